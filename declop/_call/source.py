@@ -1,0 +1,72 @@
+"""Writing and compiling generated functions. Their own names begin with `_d_`, so that no parameter hides one."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import linecache
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .._read.definition import NO_DEFAULT, Parameter, Style
+
+
+class Module:
+    """The globals of the functions that are generated for one op."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.globals: dict[str, Any] = {"__builtins__": builtins}
+        self._names: dict[int, str] = {}
+
+    def name(self, value: object, hint: str = "") -> str:
+        """The name under which generated code sees a value."""
+        if id(value) not in self._names:
+            name = "_d_" + re.sub(r"\W", "_", hint or getattr(value, "__name__", type(value).__name__.lower()))
+            while name in self.globals:
+                name += "_"
+            self.globals[name], self._names[id(value)] = value, name
+        return self._names[id(value)]
+
+    def define(self, name: str, lines: Iterable[str]) -> Any:
+        """Compile a function, so that tracebacks and debuggers can show it."""
+        text = "\n".join(lines) + "\n"
+        file = f"<declop {self.title} {name} {hash(text) & 0xFFFFFF:06x}>"
+        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+        exec(compile(text, file, "exec"), self.globals)
+        return self.globals[name]
+
+    def header(self, parameters: Sequence[Parameter], *first: str) -> str:
+        """A parameter list like `forward`'s."""
+        words = list(first)
+        for parameter, following in zip(parameters, [*parameters[1:], None]):
+            if parameter.style is Style.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
+                words.append("*")
+            default = parameter.default
+            text = "" if default is NO_DEFAULT else f"={self.name(default, parameter.name + '_default')}"
+            words.append(_STARS.get(parameter.style, "") + parameter.name + text)
+            if parameter.style is Style.POSITIONAL_ONLY and (not following or following.style != parameter.style):
+                words.append("/")
+        return ", ".join(words)
+
+
+_STARS = {Style.VAR_POSITIONAL: "*", Style.VAR_KEYWORD: "**"}
+
+
+def passing(parameters: Sequence[Parameter], values: Iterable[str] | None = None) -> list[str]:
+    """The arguments that hand these parameters on, or other values in their place."""
+    return [
+        f"{parameter.name}={value}"
+        if parameter.style is Style.KEYWORD_ONLY
+        else _STARS.get(parameter.style, "") + value
+        for parameter, value in zip(parameters, values or [parameter.name for parameter in parameters])
+    ]
+
+
+def keyword_argument(name: str, value: str) -> str:
+    return f"**{{{name!r}: {value}}}" if keyword.iskeyword(name) else f"{name}={value}"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return ["    " + line for line in lines]

@@ -1,0 +1,145 @@
+"""The schema that follows from the annotations. Stored programs depend on every choice made here."""
+
+from __future__ import annotations
+
+import math
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import attrs
+import torch
+
+from .._errors import DefinitionError
+from .._read.definition import NO_DEFAULT, Definition, Parameter
+from .._read.keywords import SCHEMA_KEYWORDS
+from .._torch import library
+from .._types.annotations import MAX_SLOTS
+from .._types.handles import Token
+from .._types.kind import Arity, Column
+from .._types.results import Packing
+from .signature import Binding, Signature, Slot
+
+NEEDS = Column("", "bool", Arity.MANY, structural=True)
+
+_NAMED = {
+    torch.strided: "strided",
+    torch.contiguous_format: "contiguous_format",
+    **{getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64", "int64")},
+}
+_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t"}
+
+
+def literal(value: object, base: str) -> str | None:
+    """The value as a default in a schema, if the schema language has a way to write it."""
+    if value is None or isinstance(value, bool):
+        return repr(value)
+    if isinstance(value, int):
+        return repr(value) if abs(value) < 2**63 else None
+    if isinstance(value, float):
+        return repr(value) if math.isfinite(value) and (value == 0 or abs(value) > 2.3e-308) else None
+    if isinstance(value, list):
+        items = [literal(item, base) for item in value]
+        numeric = base.startswith(("SymInt", "float", "bool"))
+        return f"[{', '.join(map(str, items))}]" if None not in items and (numeric or not items) else None
+    if isinstance(value, str | torch.device) and not isinstance(value, Token):
+        text = str(value)
+        spellable = all(letter in _ESCAPES or " " <= letter <= "~" for letter in text)
+        return '"' + "".join(_ESCAPES.get(letter, letter) for letter in text) + '"' if spellable else None
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        name = _NAMED.get(value) or str(value).removeprefix("torch.")
+        return name if _parses(base, name, value) else None
+    return None
+
+
+def _parses(base: str, text: str, value: object) -> bool:
+    try:
+        return library.parse_schema(f"f({base} x={text}) -> ()").arguments[0].default is value
+    except (RuntimeError, IndexError):
+        return False
+
+
+def _schema_name(name: str) -> str:
+    if not name.isascii():
+        name = "".join(c if c.isascii() else unicodedata.name(c, "u").split()[-1].lower() for c in name)
+    name = "".join(c if c.isalnum() else "_" for c in name)
+    return name + "_" * (name in SCHEMA_KEYWORDS)
+
+
+def _slots_of(parameter: Parameter, keyword: bool) -> list[Slot]:
+    kind = parameter.kind
+    defaults = [NO_DEFAULT] * len(kind.columns) if parameter.default is NO_DEFAULT else kind.flatten(parameter.default)
+    slots = []
+    for column, default in zip(kind.columns, defaults):
+        slot = Slot(parameter.name + column.suffix, column, keyword, default)
+        if default is not NO_DEFAULT and literal(default, column.base) is None:
+            if column.arity is Arity.ONE and not column.is_tensor:
+                slot = attrs.evolve(
+                    slot, column=attrs.evolve(column, arity=Arity.MAYBE), default=None, stand_in=default
+                )
+            else:
+                slot = attrs.evolve(slot, default=NO_DEFAULT)
+        slots.append(slot)
+    return slots
+
+
+def _renamed(slots: Sequence[Slot], written: Iterable[str]) -> list[Slot]:
+    """A name that the author wrote stays. One that is made up gets underscores until it is free."""
+    written, taken = set(written), set[str]()
+    renamed = []
+    for slot in slots:
+        name = _schema_name(slot.name)
+        is_written = name == slot.name and not slot.column.suffix
+        while name in taken or (name in written and not is_written):
+            name += "_"
+        taken.add(name)
+        renamed.append(slot if name == slot.name else attrs.evolve(slot, name=name))
+    return renamed
+
+
+def _text(slots: Sequence[Slot], returns: Sequence[str]) -> str:
+    words = []
+    for index, slot in enumerate(slots):
+        if slot.keyword and "*" not in words:
+            words.append("*")
+        kind = slot.column.type
+        if slot.column.mutable:
+            kind = kind.replace("Tensor", f"Tensor(a{index}!)")
+        default = "" if slot.default is NO_DEFAULT else f"={literal(slot.default, slot.column.base)}"
+        words.append(f"{kind} {slot.name}{default}")
+    return f"({', '.join(words)}) -> " + (returns[0] if len(returns) == 1 else f"({', '.join(returns)})")
+
+
+def infer(definition: Definition) -> Signature:
+    title = definition.title
+    slots: list[Slot] = []
+    bindings = []
+    for parameter in definition.parameters + definition.fields:
+        own = _slots_of(parameter, parameter.by_keyword)
+        bindings.append(Binding(title, parameter, tuple(range(len(slots), len(slots) + len(own)))))
+        slots += own
+    needs = len(slots) if definition.forward.takes_needs else None
+    if needs is not None:
+        slots.append(Slot("needs", NEEDS, True, []))
+    if len(slots) > MAX_SLOTS:
+        widest = max(bindings, key=lambda binding: len(binding.slots))
+        raise DefinitionError(
+            f"{title} ({definition.place}) needs {len(slots)} schema arguments, and the dispatcher takes {MAX_SLOTS}; "
+            f"{widest.parameter.name} alone needs {len(widest.slots)}.\n"
+            "Gather like values in a list, which takes one, or pass settings as Opaque[...]."
+        )
+    # A positional default may not come before a positional slot that has none.
+    last = max((i for i, slot in enumerate(slots) if not slot.keyword and slot.default is NO_DEFAULT), default=0)
+    slots[:last] = [
+        slot if slot.default is NO_DEFAULT else attrs.evolve(slot, default=NO_DEFAULT) for slot in slots[:last]
+    ]
+    slots = _renamed(slots, [binding.parameter.name for binding in bindings])
+
+    mutates = definition.mutates
+    result = Packing(definition.result, mutates)
+    residuals = definition.residuals and Packing(definition.residuals, mutates)
+    returns = result.schema_types(mutates) + (residuals.schema_types(mutates) if residuals else [])
+    schema = definition.identity.qualname + _text(slots, returns)
+    count = len(definition.parameters)
+    return Signature(
+        title, schema, tuple(slots), tuple(bindings[:count]), tuple(bindings[count:]), needs, result, residuals
+    )

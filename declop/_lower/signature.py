@@ -1,0 +1,225 @@
+"""The link between an op's Python values and its schema.
+
+A *flat* call is a list with one value for each slot of the schema, in order, defaults filled in. *Returns* is the same
+for the other side: the result's slots, and then the residuals'. Every rule works on these two lists.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import attrs
+from torch import Tensor
+
+from .._errors import ArgumentError, ContractError
+from .._markers import Needs, WithResiduals
+from .._read.definition import NO_DEFAULT, Parameter, Style
+from .._types.kind import Column, Mismatch, describe
+from .._types.results import Packing
+
+Flat: TypeAlias = list[Any]
+
+
+@attrs.frozen
+class Slot:
+    name: str
+    column: Column
+    keyword: bool
+    default: object = NO_DEFAULT
+    stand_in: object = None
+    """The default, where the schema cannot spell it and has None in its place."""
+
+
+@attrs.frozen
+class Binding:
+    """An argument or a field, and the positions of its slots."""
+
+    title: str
+    parameter: Parameter
+    slots: tuple[int, ...]
+
+    def flatten(self, value: object) -> list[Any]:
+        try:
+            return self.parameter.kind.flatten(value)
+        except Mismatch as error:
+            self._refuse(error)
+
+    def rebuild(self, flat: Sequence[Any], gradient: bool = False) -> Any:
+        kind = self.parameter.kind
+        if kind.exact is not None and type(flat[self.slots[0]]) is kind.exact and not gradient:
+            return flat[self.slots[0]]
+        try:
+            return kind.rebuild([flat[index] for index in self.slots], gradient)
+        except Mismatch as error:
+            self._refuse(error)
+
+    def normalise(self, value: object) -> Any:
+        """The value as a kernel would get it."""
+        return self.parameter.kind.rebuild(self.flatten(value))
+
+    def tensors(self, flat: Sequence[Any]) -> list[Tensor]:
+        return tensors_in(flat[index] for index in self.slots)
+
+    def _refuse(self, error: Mismatch) -> NoReturn:
+        raise ArgumentError(f"{self.title}: {error}.") from None
+
+
+def tensors_in(slots: Iterable[Any], kind: type = Tensor) -> list[Any]:
+    """The tensors in some slots; or, given another `kind`, whatever stands in for them."""
+    found = []
+    for slot in slots:
+        if isinstance(slot, kind):
+            found.append(slot)
+        elif isinstance(slot, (list, tuple)):
+            found += [item for item in slot if isinstance(item, kind)]
+    return found
+
+
+def map_slots(
+    function: Callable[[Any], Any], slots: Sequence[Any], only: Iterable[int] | None = None, kind: type = Tensor
+) -> Flat:
+    """The slots with each tensor replaced, in the order of `tensors_in`. `only` gives the positions to look at."""
+    changed = list(slots)
+    for index in range(len(slots)) if only is None else only:
+        slot = slots[index]
+        if isinstance(slot, kind):
+            changed[index] = function(slot)
+        elif isinstance(slot, (list, tuple)):
+            changed[index] = [function(item) if isinstance(item, kind) else item for item in slot]
+    return changed
+
+
+def pick(slots: Sequence[Any], only: Iterable[int], kind: type = Tensor) -> list[Any]:
+    return tensors_in([slots[index] for index in only], kind)
+
+
+def fill(slots: Sequence[Any], values: Iterable[Any], only: Iterable[int] | None = None, kind: type = Tensor) -> Flat:
+    """The inverse of `pick`: the slots, with these values where the tensors were."""
+    remaining = iter(values)
+    return map_slots(lambda _: next(remaining), slots, only, kind)
+
+
+def spread(styles: Iterable[tuple[str, Style]], values: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments and keywords that give parameters of these names and styles these values."""
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    for (name, style), value in zip(styles, values):
+        if style <= Style.POSITIONAL_OR_KEYWORD:
+            args.append(value)
+        elif style is Style.KEYWORD_ONLY:
+            kwargs[name] = value
+        elif style is Style.VAR_POSITIONAL:
+            args += value
+        else:
+            kwargs |= value
+    return args, kwargs
+
+
+@attrs.define(eq=False)
+class Signature:
+    title: str
+    schema: str
+    slots: tuple[Slot, ...]
+    arguments: tuple[Binding, ...]
+    fields: tuple[Binding, ...]
+    needs: int | None
+    """The position of the slot that carries `needs`."""
+    result: Packing
+    residuals: Packing | None
+    echoed: tuple[tuple[int, int], ...] = ()
+    """For a given schema that returns a written argument, as `add_` does: that return's position, and the slot's."""
+
+    positional: int = attrs.field(init=False)
+    keywords: tuple[str, ...] = attrs.field(init=False)
+    mutable: tuple[int, ...] = attrs.field(init=False)
+    """In the order of `forward`'s parameters."""
+    differentiable: tuple[int, ...] = attrs.field(init=False)
+    returns: tuple[Column, ...] = attrs.field(init=False)
+    differentiable_returns: tuple[int, ...] = attrs.field(init=False)
+    _defaults: list[object] = attrs.field(init=False)
+    _styles: list[tuple[str, Style]] = attrs.field(init=False)
+    _positions: dict[str, int] = attrs.field(init=False)
+    _stand_ins: list[int] = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.keywords = tuple(slot.name for slot in self.slots if slot.keyword)
+        self.positional = len(self.slots) - len(self.keywords)
+        in_order = [index for argument in self.arguments for index in argument.slots]
+        self.mutable = tuple(index for index in in_order if self.slots[index].column.mutable)
+        self.differentiable = tuple(index for index in in_order if self.slots[index].column.differentiable)
+        self.returns = self.result.columns + (self.residuals.columns if self.residuals else ())
+        self.differentiable_returns = tuple(i for i, column in enumerate(self.result.columns) if column.differentiable)
+        self._defaults = [slot.default for slot in self.slots]
+        self._styles = [(argument.parameter.name, argument.parameter.style) for argument in self.arguments]
+        self._positions = {slot.name: index for index, slot in enumerate(self.slots)}
+        self._stand_ins = [index for index, slot in enumerate(self.slots) if slot.stand_in is not None]
+
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Flat:
+        """From what the dispatcher passes, which leaves out whatever equals its default."""
+        flat = [*args, *self._defaults[len(args) :]]
+        for name, value in kwargs.items():
+            flat[self._positions[name]] = value
+        for index in self._stand_ins:
+            if flat[index] is None:
+                flat[index] = self.slots[index].stand_in
+        return flat
+
+    def unbind(self, flat: Flat) -> tuple[list[Any], dict[str, Any]]:
+        return flat[: self.positional], dict(zip(self.keywords, flat[self.positional :]))
+
+    def flatten(self, op: object, values: Sequence[object]) -> Flat:
+        """From an instance, and one value for each parameter of `forward`."""
+        flat = self._defaults.copy()
+        fields = [getattr(op, field.parameter.name) for field in self.fields]
+        for binding, value in zip(self.arguments + self.fields, [*values, *fields]):
+            for index, slot in zip(binding.slots, binding.flatten(value)):
+                flat[index] = slot
+        return flat
+
+    def rebuild(self, flat: Flat) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments and keywords for `forward`."""
+        return self.spread([argument.rebuild(flat) for argument in self.arguments])
+
+    def spread(self, values: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+        return spread(self._styles, values)
+
+    def read_needs(self, flags: Sequence[bool]) -> Needs:
+        return Needs(**{name: bool(flags and flags[index]) for index, (name, _) in enumerate(self._styles)})
+
+    def pack(self, value: object, flat: Flat | None, method: str) -> Flat:
+        """The returns for what a method gave. With `flat`, a returned `Mut` tensor is held against its argument."""
+        try:
+            if self.residuals is None:
+                return self.result.pack(value, flat and [flat[index] for index in self.mutable])
+            if not isinstance(value, WithResiduals):
+                raise Mismatch(f"it must return WithResiduals(result, residuals), but returned {describe(value)}")
+            written = flat and [flat[index] for index in self.mutable]
+            return self.result.pack(value.result, written) + self.residuals.pack(value.residuals)
+        except Mismatch as error:
+            raise ContractError(
+                f"{self.title}.{method} did not return what {self.title}.forward declares: {error}.\n"
+                "Correct the method, or the annotation."
+            ) from None
+
+    def unpack(self, returns: Sequence[Any], flat: Sequence[Any]) -> Any:
+        """The result that a caller gets."""
+        written = [flat[index] for index in self.mutable] if self.result.aliases else ()
+        return self.result.unpack(returns[: len(self.result.columns)], written)
+
+    def unpack_residuals(self, returns: Sequence[Any]) -> Any:
+        return self.residuals and self.residuals.unpack(returns[len(self.result.columns) :])
+
+    def to_dispatcher(self, returns: Flat, flat: Flat) -> Any:
+        if self.echoed:
+            returns = list(returns)
+            for position, slot in self.echoed:
+                returns.insert(position, flat[slot])
+        return returns[0] if len(returns) == 1 else tuple(returns) if returns else None
+
+    def from_dispatcher(self, value: Any) -> Flat:
+        count = len(self.returns) + len(self.echoed)
+        returns = [value] if count == 1 else list(value) if count else []
+        for position, _ in self.echoed[::-1]:
+            del returns[position]
+        return returns

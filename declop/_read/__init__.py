@@ -1,0 +1,1 @@
+"""Step one: read a class body into one frozen record, the `Definition`."""

@@ -1,0 +1,179 @@
+"""Reading a whole class."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import typing
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import attrs
+
+from .._errors import DefinitionError, Place, place_of
+from .._markers import Mark
+from .._torch import keys
+from .._types.annotations import Site
+from .._types.leaves import Nothing
+from .._types.scope import Scope
+from . import code
+from .definition import Definition, Function, Identity, Method, Options, Source, Style
+from .inheritance import Member, is_method_name, methods_of
+from .marks import KernelMark, marks_of
+from .methods import Template, as_function, check_ties, parameters_after, signature_of
+from .parameters import blaming, check_returned_arguments, is_needs, read_fields, read_parameter, read_result
+from .rules import Vocabulary, read_saved
+
+
+@attrs.frozen
+class Statement:
+    """A class, and what surrounded the statement that made it."""
+
+    cls: type
+    place: Place
+    identity: Identity
+    options: Options
+    concrete: Collection[type]
+    """The bases that are ops themselves."""
+    names: tuple[Mapping[str, Any], ...]
+    """The local names that its annotations, and those that it inherits, can see."""
+
+
+class _Reader:
+    def __init__(self, statement: Statement) -> None:
+        self.statement, self.cls, self.title = statement, statement.cls, statement.cls.__name__
+        self.members = methods_of(self.cls, statement.concrete)
+        self.functions = {name: as_function(self.title, name, member.value) for name, member in self.members.items()}
+        self.variables = _type_arguments(self.cls)
+
+    def site(self, owner: type, function: Function | None = None) -> Site:
+        module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        inner = inspect.unwrap(function) if function else None
+        parameters = (*getattr(owner, "__type_params__", ()), *getattr(inner, "__type_params__", ()))
+        own = {name: value for name, value in vars(owner).items() if not is_method_name(name)}
+        own = {name: value for name, value in own.items() if isinstance(value, type) or typing.get_origin(value)}
+        own |= {parameter.__name__: parameter for parameter in parameters}
+        scope = Scope(getattr(inner, "__globals__", module), own, *self.statement.names)
+        has_schema = self.statement.identity.schema is not None or self.statement.identity.existing
+        return Site("", scope, self.variables, has_schema=has_schema)
+
+    def site_of(self, name: str) -> Site:
+        return self.site(self.members[name].owner, self.functions[name])
+
+    def template(self) -> Template:
+        function, site = self.functions["forward"], self.site_of("forward")
+        place = place_of(function)
+        written = parameters_after(self.title, "forward", function, "self")
+        if self.statement.options.mutates:
+            site = attrs.evolve(site, marks=frozenset({Mark.MUT}))
+        with blaming(f"{self.title}.forward ({place})"):
+            needs = [parameter for parameter in written if is_needs(parameter, site)]
+            parameters = tuple(read_parameter(parameter, site) for parameter in written if parameter not in needs)
+        if needs and needs[0].kind is not Style.KEYWORD_ONLY:
+            raise DefinitionError(f"{self.title}.forward ({place}): write needs as `*, needs: Needs = Needs()`.")
+        return Template(self.title, Method("forward", function, place, bool(needs)), parameters)
+
+    def marks(self, name: str, member: Member) -> tuple[KernelMark, ...]:
+        key = keys.method_key(name)
+        if marks_of(member.value) and is_method_name(name) and key is None:
+            raise DefinitionError(f"{self.title}.{name} is a rule, so it cannot be a kernel too. Give it another name.")
+        return marks_of(member.value) or ((KernelMark(key, 0, None),) if key else ())
+
+    def definition(self) -> Definition:
+        statement, title, functions = self.statement, self.title, self.functions
+        template = self.template()
+        forward = template.forward
+        with blaming(f"{title}.forward ({forward.place})"):
+            annotation = signature_of(title, "forward", forward.function).return_annotation
+            result, residuals = read_result(annotation, self.site_of("forward"))
+            check_returned_arguments(result, template.parameters)
+        kernels = tuple(
+            template.kernel(name, functions[name], mark, self.site_of(name))
+            for name, member in self.members.items()
+            for mark in self.marks(name, member)
+        )
+        check_ties(title, kernels)
+        words = Vocabulary(title, template.parameters, result, residuals is not None, "save" in functions)
+        rules = {
+            name: words.rule(name, function, self.site_of(name))
+            for name, function in functions.items()
+            if name in ("save", "jvp") or (name.startswith("backward") and is_method_name(name))
+        }
+        by_key = {key: rule for name, rule in rules.items() if (key := keys.method_key(name.removeprefix("backward_")))}
+        user = next((rule for rule in by_key.values() if rule.takes(Source.SAVED)), None)
+        is_empty = code.is_empty(forward.function) and bool(
+            kernels or statement.identity.existing or not isinstance(result, Nothing)
+        )
+        return Definition(
+            title=title,
+            place=statement.place,
+            identity=statement.identity,
+            options=statement.options,
+            parameters=template.parameters,
+            fields=read_fields(self.cls, self.site),
+            result=result,
+            residuals=residuals,
+            forward=forward,
+            has_body=not (is_empty or code.only_raises(forward.function)),
+            kernels=kernels,
+            fake=self.optional(template, "fake"),
+            flops=self.optional(template, "flops"),
+            vmap=self.optional(template, "vmap", "dims"),
+            backward=rules.get("backward"),
+            backward_kernels=by_key,
+            save=rules.get("save"),
+            saved=user and read_saved(title, rules["save"], user, self.site_of("save")),
+            jvp=rules.get("jvp"),
+            sharding=functions.get("sharding"),
+            samples=functions.get("samples"),
+        )
+
+    def optional(self, template: Template, name: str, *leading: str) -> Method | None:
+        if name not in self.functions:
+            return None
+        return template.method(name, self.functions[name], self.site_of(name), *leading)
+
+
+def _type_arguments(cls: type) -> dict[object, object]:
+    """What the TypeVars of generic bases stand for in this class."""
+    variables: dict[object, object] = {}
+    for owner in cls.__mro__:
+        for base in vars(owner).get("__orig_bases__", ()):
+            for variable, value in zip(getattr(typing.get_origin(base), "__parameters__", ()), typing.get_args(base)):
+                if value is not variable:
+                    variables.setdefault(variable, value)
+    return variables
+
+
+def _check(definition: Definition) -> None:
+    """What is wrong only in combination."""
+    title, options = definition.title, definition.options
+    where = f"{title} ({definition.place})"
+    arguments = [parameter.name for parameter in definition.parameters] + ["needs"] * definition.forward.takes_needs
+    for field in definition.fields:
+        if field.name in arguments:
+            raise DefinitionError(f"{where}: {field.name} is both a field and an argument of forward. Rename one.")
+    returns = definition.result.columns or definition.residuals
+    if not (returns or definition.mutates or options.effects or definition.identity.existing):
+        raise DefinitionError(
+            f"{where} returns nothing, mutates nothing and declares no effects, so a compiler would drop its calls.\n"
+            "Mark what it writes with Mut[...], or pass effects=True."
+        )
+    backward = definition.backward or next(iter(definition.backward_kernels.values()), None)
+    if options.surrogate and backward is None:
+        raise DefinitionError(
+            f"{where}: surrogate=True says that backward is not forward's derivative. Write backward."
+        )
+    if backward and not any(parameter.kind.differentiable for parameter in definition.parameters):
+        raise DefinitionError(
+            f"{title}.{backward.name} ({backward.place}) could never run: no argument is a differentiable tensor. "
+            "Remove it, or a NoGrad mark."
+        )
+    if definition.samples is not None:
+        parameters_after(title, "samples", definition.samples, "self", "device")
+
+
+def read_class(statement: Statement) -> Definition:
+    definition = _Reader(statement).definition()
+    _check(definition)
+    return definition

@@ -1,0 +1,70 @@
+"""What a function's code shows, with no need for its source."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from .definition import Function
+
+
+def functions_in(member: Any) -> Iterator[types.FunctionType]:
+    """The Python functions behind a class attribute, through decorators and descriptors."""
+    seen = set()
+    pending = [member]
+    while pending:
+        member = pending.pop()
+        if id(member) in seen:
+            continue
+        seen.add(id(member))
+        if isinstance(member, types.FunctionType):
+            yield member
+            pending += [value for value in _closure(member) if isinstance(value, types.FunctionType)]
+        if isinstance(member, property):
+            pending.append(member.fget)
+        elif isinstance(member, functools.partial | functools.partialmethod | functools.cached_property):
+            pending.append(member.func)
+        elif isinstance(member, staticmethod | classmethod | types.MethodType):
+            pending.append(member.__func__)
+        elif callable(member) and "__wrapped__" in getattr(member, "__dict__", ()):
+            pending.append(member.__wrapped__)
+
+
+def _closure(function: types.FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    """The attributes and globals that code mentions. Strings count, since `getattr` takes them."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            names.add(constant)
+    return names
+
+
+def only_raises(function: Function) -> bool:
+    """Whether the body is `raise NotImplementedError`."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or code.co_names[:1] != ("NotImplementedError",):
+        return False
+    return not any(instruction.opname.startswith("RETURN") for instruction in dis.get_instructions(code))
+
+
+def is_empty(function: Function) -> bool:
+    """Whether the body is `...`, `pass` or a docstring."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or len(code.co_code) > 8:
+        return False
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("RESUME", "NOP")]
+    return steps[0].opname in ("LOAD_CONST", "RETURN_CONST") and steps[0].argval is None

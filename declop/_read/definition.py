@@ -1,0 +1,161 @@
+"""The record of everything that a class says about its op."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import attrs
+import torch
+
+from .._errors import Place
+from .._types.kind import Kind
+
+Function: TypeAlias = Callable[..., Any]
+Style: TypeAlias = inspect._ParameterKind
+Autocast: TypeAlias = Literal["lower", "float32", "promote"] | torch.dtype
+
+NO_DEFAULT = inspect.Parameter.empty
+
+
+@attrs.frozen
+class Parameter:
+    """An argument of `forward`, or a field."""
+
+    name: str
+    kind: Kind
+    style: Style = Style.POSITIONAL_OR_KEYWORD
+    default: object = NO_DEFAULT
+
+    @property
+    def by_keyword(self) -> bool:
+        return self.style in (Style.KEYWORD_ONLY, Style.VAR_KEYWORD)
+
+
+@attrs.frozen(eq=False)
+class Method:
+    """A function that takes `forward`'s parameters."""
+
+    name: str
+    function: Function
+    place: Place
+    takes_needs: bool = False
+    takes_mode: bool = False
+
+
+@attrs.frozen(eq=False)
+class Kernel:
+    method: Method
+    target: str | type
+    """A dispatch key, a Tensor subclass or a dispatch mode."""
+    priority: int = 0
+    when: Function | None = None
+
+
+class Source(enum.Enum):
+    """What a parameter of `backward`, `save` or `jvp` can name."""
+
+    ARGUMENT = "argument"
+    NEW = "new"
+    GRAD = "grad"
+    RESULT = "result"
+    RESIDUALS = "residuals"
+    SAVED = "saved"
+    NEEDS = "needs"
+
+
+class Want(NamedTuple):
+    parameter: str
+    style: Style
+    source: Source
+    argument: int = -1
+    """Which argument of `forward`, where the source is about one."""
+
+
+@attrs.frozen(eq=False)
+class Rule:
+    """A function that picks its parameters by name."""
+
+    name: str
+    function: Function
+    place: Place
+    wants: tuple[Want, ...]
+    consumes: bool = False
+    """It may overwrite the residuals."""
+    width: int | None = None
+    """The length of the tuple that its first parameter is annotated with."""
+
+    def takes(self, source: Source, argument: int = -1) -> bool:
+        return any(want.source is source and want.argument == argument for want in self.wants)
+
+
+@attrs.frozen
+class Options:
+    """The class keywords that a subclass inherits."""
+
+    mutates: Literal["unknown"] | None = None
+    autocast: Autocast | None = None
+    random: bool = False
+    effects: bool = False
+    surrogate: bool = False
+    inline: bool = False
+    tags: tuple[torch.Tag, ...] = ()
+
+
+@attrs.frozen
+class Identity:
+    namespace: str
+    name: str
+    overload: str = ""
+    schema: str | None = None
+    existing: bool = False
+    override: bool = False
+
+    @property
+    def qualname(self) -> str:
+        return f"{self.namespace}::{self.name}" + f".{self.overload}" * bool(self.overload)
+
+
+@attrs.frozen(eq=False)
+class Definition:
+    title: str
+    """The name of the class, as errors give it."""
+    place: Place
+    identity: Identity
+    options: Options
+    parameters: tuple[Parameter, ...]
+    fields: tuple[Parameter, ...]
+    result: Kind
+    forward: Method
+    has_body: bool
+    """False where `forward` is a signature alone."""
+    residuals: Kind | None = None
+    kernels: tuple[Kernel, ...] = ()
+    fake: Method | None = None
+    backward: Rule | None = None
+    backward_kernels: Mapping[str, Rule] = attrs.Factory(dict)
+    """By dispatch key."""
+    save: Rule | None = None
+    saved: Kind | None = None
+    """What `save` returns, where a backward kernel takes it."""
+    jvp: Rule | None = None
+    vmap: Method | None = None
+    flops: Method | None = None
+    sharding: Function | None = None
+    samples: Function | None = None
+
+    @property
+    def mutates(self) -> bool:
+        return any(parameter.kind.mutable for parameter in self.parameters)
+
+    @property
+    def draws(self) -> bool:
+        """Whether it may draw random numbers, from torch's generator or from one that it is given."""
+        kinds = (kind for parameter in self.parameters + self.fields for kind in parameter.kind.walk())
+        return self.options.random or any(getattr(kind, "cls", None) is torch.Generator for kind in kinds)
+
+    @property
+    def has_written_derivative(self) -> bool:
+        return bool(self.backward or self.backward_kernels or self.jvp)

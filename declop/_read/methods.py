@@ -1,0 +1,186 @@
+"""Kernels, `fake`, `flops` and `vmap`: the methods that take `forward`'s parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from .._errors import DefinitionError, place_of
+from .._torch import tracing
+from .._types.annotations import Site, Unsupported
+from .._types.kind import Mismatch
+from .definition import NO_DEFAULT, Function, Kernel, Method, Parameter, Style
+from .marks import KernelMark
+from .parameters import read_parameter
+
+_POSITIONAL = (Style.POSITIONAL_ONLY, Style.POSITIONAL_OR_KEYWORD)
+_PLAIN = (int, float, bool, str)
+
+
+def as_function(title: str, name: str, member: Any) -> Function:
+    """A function that takes the op first, whatever sort of attribute the method is."""
+    if isinstance(member, types.FunctionType):
+        function: Function = member
+    else:
+        bind = getattr(member, "__get__", lambda op, cls: member)
+        example = bind(object(), object) if not isinstance(member, property) else None
+        if not callable(example):
+            raise DefinitionError(f"{title}.{name} must be a method, but is {member!r}. Give it another name.")
+
+        @functools.wraps(example)
+        def function(op: object, /, *args: object, **kwargs: object) -> Any:
+            return bind(op, type(op))(*args, **kwargs)
+
+        signature = signature_of(title, name, example)
+        first = inspect.Parameter("_op", Style.POSITIONAL_ONLY)
+        vars(function)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+    yields = inspect.isgeneratorfunction(function) and name not in ("samples", "sharding")
+    if yields or inspect.iscoroutinefunction(function):
+        raise DefinitionError(f"{title}.{name} ({place_of(function)}) must return its result, not yield or await it.")
+    return function
+
+
+def signature_of(title: str, name: str, function: Function) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        raise DefinitionError(
+            f"{title}.{name} has no signature. Wrap it in a method that names its parameters."
+        ) from None
+
+
+def parameters_after(title: str, name: str, function: Function, *leading: str) -> list[inspect.Parameter]:
+    """The parameters that follow `leading`, which go by position under any name."""
+    parameters = list(signature_of(title, name, function).parameters.values())
+    if len(parameters) < len(leading) or any(p.kind not in _POSITIONAL for p in parameters[: len(leading)]):
+        raise DefinitionError(
+            f"{title}.{name} ({place_of(function)}) must begin with the parameters ({', '.join(leading)}), "
+            f"but takes {show(parameters)}. Add them; a decorator must use functools.wraps."
+        )
+    return parameters[len(leading) :]
+
+
+def show(parameters: Sequence[inspect.Parameter | Parameter]) -> str:
+    words: list[str] = []
+    for parameter in parameters:
+        style = parameter.style if isinstance(parameter, Parameter) else parameter.kind
+        if style is Style.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
+            words.append("*")
+        words.append({Style.VAR_POSITIONAL: "*", Style.VAR_KEYWORD: "**"}.get(style, "") + parameter.name)
+    return f"({', '.join(words)})"
+
+
+@attrs.frozen
+class Template:
+    """`forward`, which other methods are held against."""
+
+    title: str
+    forward: Method
+    parameters: tuple[Parameter, ...]
+
+    def method(
+        self, name: str, function: Function, site: Site | None = None, *leading: str, allows_mode: bool = False
+    ) -> Method:
+        """With a `site`, annotations and defaults are compared too."""
+        written = parameters_after(self.title, name, function, "self", *leading)
+        own = {parameter.name for parameter in self.parameters}
+        allowed = {"needs": self.forward.takes_needs, "mode": allows_mode}
+        extra = {p.name for p in written[len(self.parameters) :] if allowed.get(p.name)}
+        extra |= {p.name for p in written if p.kind is Style.KEYWORD_ONLY and allowed.get(p.name)}
+        extra -= own
+        rest = [parameter for parameter in written if parameter.name not in extra]
+        method = Method(name, function, place_of(function), "needs" in extra, "mode" in extra)
+        if not all(_fits(actual, expected) for actual, expected in itertools.zip_longest(rest, self.parameters)):
+            raise self._differs(method, show(self.parameters), show(rest), "the same names in the same order")
+        if site is not None:
+            self._compare(method, rest, site)
+        return method
+
+    def _compare(self, method: Method, written: Sequence[inspect.Parameter], site: Site) -> None:
+        annotations = getattr(inspect.unwrap(self.forward.function), "__annotations__", {})
+        for actual, expected in zip(written, self.parameters):
+            if actual.default is not NO_DEFAULT and not _same_default(actual.default, expected):
+                default = "" if expected.default is NO_DEFAULT else f"={expected.default!r}"
+                ours, theirs = expected.name + default, f"{actual.name}={actual.default!r}"
+                raise self._differs(method, ours, theirs, "the same default, or none")
+            if actual.annotation in (inspect.Parameter.empty, annotations.get(actual.name)):
+                continue
+            with contextlib.suppress(Unsupported, Mismatch):  # a looser annotation, such as Any, does no harm
+                kind = read_parameter(actual, site).kind
+                both = expected.kind.exact and kind.exact
+                if (both and expected.kind.exact is not kind.exact) or (
+                    expected.kind.holds_tensors and kind.exact in _PLAIN
+                ):
+                    ours, theirs = (f"{actual.name} is {k.label}" for k in (expected.kind, kind))
+                    raise self._differs(method, ours, theirs, "the same annotation, or none")
+
+    def _differs(self, method: Method, expected: str, actual: str, remedy: str) -> DefinitionError:
+        width = max(len(method.name), len("forward"))
+        return DefinitionError(
+            f"{self.title}.{method.name} does not take the parameters of {self.title}.forward.\n"
+            f"  {'forward':{width}} ({self.forward.place}): {expected}\n"
+            f"  {method.name:{width}} ({method.place}): {actual}\n"
+            f"Give {method.name} {remedy}."
+        )
+
+    def kernel(self, name: str, function: Function, mark: KernelMark, site: Site | None = None) -> Kernel:
+        is_mode = isinstance(mark.target, type) and issubclass(mark.target, tracing.DispatchMode)
+        kernel = Kernel(self.method(name, function, site, allows_mode=is_mode), *mark)
+        if mark.when is not None:
+            self._check_predicate(name, mark.when)
+        return kernel
+
+    def _check_predicate(self, name: str, when: Function) -> None:
+        positional = [None for p in self.parameters if p.style in _POSITIONAL]
+        keywords = {p.name: None for p in self.parameters if p.style is Style.KEYWORD_ONLY}
+        try:
+            inspect.signature(when).bind(None, *positional, **keywords)
+        except ValueError:  # a builtin with no signature
+            pass
+        except TypeError as error:
+            raise DefinitionError(
+                f"{self.title}.{name}: its `when` ({place_of(when)}) cannot be called with the op and "
+                f"{show(self.parameters)}: {error}. Give it the parameters of a kernel."
+            ) from None
+
+
+def _fits(actual: inspect.Parameter | None, expected: Parameter | None) -> bool:
+    if actual is None or expected is None or actual.name != expected.name:
+        return False
+    if expected.style in _POSITIONAL:
+        return actual.kind in _POSITIONAL
+    return actual.kind in (
+        expected.style,
+        Style.POSITIONAL_OR_KEYWORD if expected.style is Style.KEYWORD_ONLY else None,
+    )
+
+
+def _same_default(default: object, expected: Parameter) -> bool:
+    if default is expected.default or default is ...:
+        return True
+    if expected.default is NO_DEFAULT:
+        return False
+    try:
+        return repr(expected.kind.flatten(default)) == repr(expected.kind.flatten(expected.default))
+    except Mismatch:
+        return False
+
+
+def check_ties(title: str, kernels: Sequence[Kernel]) -> None:
+    seen: dict[tuple[object, int], Kernel] = {}
+    for kernel in kernels:
+        other = seen.setdefault((kernel.target, kernel.priority), kernel)
+        if other is not kernel:
+            target = getattr(kernel.target, "__name__", kernel.target)
+            raise DefinitionError(
+                f"{title} has two kernels for {target} with priority {kernel.priority}.\n"
+                f"  {other.method.name} ({other.method.place})\n  {kernel.method.name} ({kernel.method.place})\n"
+                "Give one of them another priority: @declop.kernel(..., priority=...)."
+            )

@@ -1,0 +1,119 @@
+"""The types of `forward`'s parameters and result, and of the fields."""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, get_args, get_origin
+
+import attrs
+
+from .._errors import DefinitionError
+from .._markers import Mark, Needs, WithResiduals
+from .._types.annotations import Site, Unsupported, peel, read, read_union
+from .._types.kind import Arity, Kind, Mismatch
+from .definition import NO_DEFAULT, Parameter, Style
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise DefinitionError(f"{where} has an annotation that declop cannot use.\n  {error}") from error.__cause__
+    except Mismatch as error:
+        raise DefinitionError(f"{where} has a default of the wrong type: {error}. Correct one of the two.") from None
+
+
+def is_needs(parameter: inspect.Parameter, site: Site) -> bool:
+    return parameter.name == "needs" and (
+        isinstance(parameter.default, Needs) or peel(parameter.annotation, site)[0] is Needs
+    )
+
+
+def read_parameter(parameter: inspect.Parameter, site: Site) -> Parameter:
+    name, annotation, default = parameter.name, parameter.annotation, parameter.default
+    site = attrs.evolve(site, path=name)
+    if annotation is inspect.Parameter.empty:
+        raise Unsupported(f"{name} has no annotation. The schema is inferred from them: write `{name}: Tensor`, say.")
+    if parameter.kind is Style.VAR_POSITIONAL:
+        annotation = _unpacked(annotation, site) or tuple[annotation, ...]  # type: ignore[valid-type]
+    elif parameter.kind is Style.VAR_KEYWORD:
+        annotation = _unpacked(annotation, site) or dict[str, annotation]  # type: ignore[valid-type]
+    kind = _with_default(annotation, default, site)
+    if not kind.holds_tensors and Mark.MUT in peel(annotation, site)[1].marks - site.marks:
+        raise Unsupported(f"{name} is marked Mut, but only tensors can be written in place. Return the new value.")
+    return Parameter(name, kind, parameter.kind, default)
+
+
+def _unpacked(annotation: object, site: Site) -> object:
+    annotation = peel(annotation, site)[0]
+    return get_args(annotation)[0] if getattr(get_origin(annotation), "_name", None) == "Unpack" else None
+
+
+def _with_default(annotation: object, default: object, site: Site) -> Kind:
+    kind = read(annotation, site)
+    if default is None and not kind.accepts(None, False):
+        kind = read_union([annotation, None], site)
+    if default is not NO_DEFAULT:
+        kind.flatten(default)
+    return kind
+
+
+def read_result(annotation: object, site: Site) -> tuple[Kind, Kind | None]:
+    """The kinds of the result and of the residuals."""
+    if annotation is inspect.Signature.empty:
+        raise Unsupported("the result has no annotation. Write `-> Tensor`, say, or `-> None`.")
+    annotation, site = peel(annotation, attrs.evolve(site, path="result", is_result=True))
+    if annotation is WithResiduals:
+        raise Unsupported("result: WithResiduals needs both types, as in WithResiduals[Tensor, Tensor].")
+    if get_origin(annotation) is not WithResiduals:
+        return read(annotation, site), None
+    result, residuals = get_args(annotation)
+    kept = read(residuals, attrs.evolve(site, path="residuals", marks=frozenset({Mark.NO_GRAD})))
+    if kept.mutable:
+        raise Unsupported("residuals: Mut belongs on the `residuals` parameter of backward. Move it there.")
+    return read(result, site), kept
+
+
+def check_returned_arguments(result: Kind, parameters: typing.Sequence[Parameter]) -> None:
+    returned = [column for column in result.columns if column.mutable]
+    written = [column for parameter in parameters for column in parameter.kind.columns if column.mutable]
+    for index, column in enumerate(returned):
+        if index >= len(written):
+            raise Unsupported(
+                f"result: it has {len(returned)} Mut tensors, each of which is the next Mut argument, "
+                f"but the arguments have {len(written)}. Mark the argument too, or drop the mark."
+            )
+        if column.arity is not written[index].arity and Arity.MANY in (column.arity, written[index].arity):
+            raise Unsupported(
+                f"result: its Mut value is a {column.type}, but the next Mut argument is a {written[index].type}. "
+                "Return the Mut arguments in their order."
+            )
+
+
+def read_fields(cls: type, site_of: Callable[[type], Site]) -> tuple[Parameter, ...]:
+    fields = []
+    for field in attrs.fields(cls):
+        owner = next((base for base in cls.__mro__ if field.name in inspect.get_annotations(base)), cls)
+        with blaming(f"The field {cls.__name__}.{field.name}"):
+            default = _default_of(field)
+            kind = _with_default(field.type, default, attrs.evolve(site_of(owner), path=field.name))
+        if kind.holds_tensors:
+            raise DefinitionError(
+                f"The field {cls.__name__}.{field.name} holds a tensor, but fields are constants of the graph.\n"
+                f"Make {field.name} an argument of forward, and keep the tensor in the calling nn.Module."
+            )
+        fields.append(Parameter(field.name, kind, Style.KEYWORD_ONLY, default))
+    return tuple(fields)
+
+
+def _default_of(field: Any) -> object:
+    default, converter = field.default, field.converter
+    if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
+        default = attrs.NOTHING if default.takes_self else default.factory()
+    if default is attrs.NOTHING or isinstance(converter, attrs.Converter):
+        return NO_DEFAULT
+    return default if converter is None else converter(default)

@@ -1,0 +1,106 @@
+"""`backward`, its kernels, `save` and `jvp`: the methods that pick their parameters by name."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from typing import get_args, get_origin
+
+import attrs
+
+from .._errors import DefinitionError, place_of, suggest
+from .._markers import Mark
+from .._types.annotations import Site, Unsupported, peel, read
+from .._types.kind import Kind
+from .._types.leaves import Nothing
+from .definition import Function, Parameter, Rule, Source, Style, Want
+from .methods import parameters_after
+from .parameters import blaming
+
+_HINTS = {
+    "residuals": "forward returns no WithResiduals[...].",
+    "saved": "The class has no `save` method.",
+    "result": "forward returns None.",
+    "ctx": "There is no context object: name what you need, and it is saved.",
+}
+
+
+@attrs.frozen
+class Vocabulary:
+    """The names that an op's rules may use."""
+
+    title: str
+    parameters: tuple[Parameter, ...]
+    result: Kind
+    has_residuals: bool
+    has_save: bool
+
+    def _names(self, rule: str) -> dict[str, tuple[Source, int]]:
+        special = {"needs": (Source.NEEDS, -1)}
+        if not isinstance(self.result, Nothing):
+            special["result"] = Source.RESULT, -1
+        if self.has_residuals:
+            special["residuals"] = Source.RESIDUALS, -1
+        if self.has_save and rule != "save":
+            special["saved"] = Source.SAVED, -1
+        for index, parameter in enumerate(self.parameters):
+            if parameter.kind.mutable:
+                special[f"new_{parameter.name}"] = Source.NEW, index
+                if rule.startswith("backward"):
+                    special[f"grad_{parameter.name}"] = Source.GRAD, index
+        arguments = {parameter.name: (Source.ARGUMENT, index) for index, parameter in enumerate(self.parameters)}
+        return special | {f"{name}_": meaning for name, meaning in special.items()} | arguments
+
+    def rule(self, name: str, function: Function, site: Site) -> Rule:
+        takes_gradient = name.startswith("backward") and not isinstance(self.result, Nothing)
+        leading = ["self"] + ["tangents"] * (name == "jvp") + ["grad"] * takes_gradient
+        known, wants, consumes = self._names(name), [], False
+        for parameter in parameters_after(self.title, name, function, *leading):
+            if parameter.name not in known:
+                raise self._unknown(name, function, parameter.name, known)
+            source, index = known[parameter.name]
+            starred = parameter.kind in (Style.VAR_POSITIONAL, Style.VAR_KEYWORD)
+            if starred and (source is not Source.ARGUMENT or self.parameters[index].style is not parameter.kind):
+                raise DefinitionError(f"{self.title}.{name} ({place_of(function)}): remove the star from {parameter}.")
+            wants.append(Want(parameter.name, parameter.kind, source, index))
+            consumes |= source is Source.RESIDUALS and _marks_mut(parameter.annotation, site)
+        width = None
+        if takes_gradient:
+            with contextlib.suppress(Unsupported):
+                first = peel(parameters_after(self.title, name, function, "self")[0].annotation, site)[0]
+                width = len(get_args(first)) if get_origin(first) is tuple else None
+        return Rule(name, function, place_of(function), tuple(wants), consumes, width)
+
+    def _unknown(
+        self, name: str, function: Function, parameter: str, known: dict[str, tuple[Source, int]]
+    ) -> Exception:
+        offered = [word for word in known if word.removesuffix("_") not in known or not word.endswith("_")]
+        hint = _HINTS.get(parameter.rstrip("_"), "")
+        if parameter.startswith(("new_", "grad_")):
+            hint = (
+                "new_x and grad_x exist only for a Mut argument x; the result's gradient is one parameter, the first."
+            )
+        return DefinitionError(
+            f"{self.title}.{name} ({place_of(function)}) names {parameter!r}, which is nothing that declop can pass.\n"
+            f"  It may name: {', '.join(offered)}\n"
+            f"{hint or suggest(parameter, offered).strip() or 'Rename or remove it; fields are attributes of self.'}"
+        )
+
+
+def _marks_mut(annotation: object, site: Site) -> bool:
+    try:
+        annotation, site = peel(annotation, site)
+        return Mark.MUT in site.marks or read(annotation, site).mutable
+    except Unsupported:
+        return False
+
+
+def read_saved(title: str, save: Rule, user: Rule, site: Site) -> Kind:
+    annotation = inspect.signature(save.function).return_annotation
+    if annotation is inspect.Signature.empty:
+        raise DefinitionError(
+            f"{title}.{user.name} takes `saved`, so {title}.save ({save.place}) needs a return annotation.\n"
+            "A backward kernel is an op of its own, and its schema comes from there."
+        )
+    with blaming(f"{title}.save ({save.place})"):
+        return read(annotation, attrs.evolve(site, path="saved"))

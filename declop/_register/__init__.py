@@ -1,0 +1,1 @@
+"""Step four: put an op's rules into torch's dispatcher, and take them out again."""

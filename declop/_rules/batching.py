@@ -1,0 +1,214 @@
+"""`vmap`: the written rule, or `forward` batched, or a loop over the op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from .._errors import ContractError, DeclopError
+from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._markers import Dims
+from .._torch import autograd, keys, tracing, transforms
+from . import derived, watch
+from .graft import graft, to_front
+from .nodes import may_differentiate
+from .operator import Operator
+from .record import Ref
+
+
+@attrs.frozen
+class Batch:
+    """One call on a batch. Its results are batched in front, but for the outlines, which all samples share."""
+
+    operator: Operator
+    flat: Flat
+    batched: Sequence[bool]
+    """For each tensor in `flat`, whether its first dimension is the batch."""
+    size: int
+    randomness: str = "error"
+
+    @property
+    def stacked(self) -> list[int]:
+        return [i for i, column in enumerate(self.operator.signature.returns) if not column.structural]
+
+    def on(self, tensors: Sequence[Tensor]) -> Batch:
+        return attrs.evolve(self, flat=fill(self.flat, tensors, kind=(Tensor, Ref)))  # type: ignore[arg-type]
+
+    def sample(self, index: int) -> Flat:
+        return fill(self.flat, [t[index] if flag else t for t, flag in zip(tensors_in(self.flat), self.batched)])
+
+    def loop(self) -> Flat:
+        operator, tensors = self.operator, tensors_in(self.flat)
+        if self.size == 0:
+            return self._empty()
+        replayed = watch.generators(tensors) if operator.definition.draws and self.randomness == "same" else []
+        if replayed and tracing.has_no_data(tensors):
+            raise operator.missing(
+                "cannot be traced under vmap(randomness='same')", "a loop would draw anew each time", "Write `vmap`"
+            )
+        with tracing.real_tensors():
+            states = [generator.get_state() for generator in replayed]
+        samples = []
+        for index in range(self.size):
+            for generator, state in zip(replayed, states):
+                generator.set_state(state)
+            samples.append(operator.call(self.sample(index)))
+        shapes = [repr(map_slots(lambda tensor: tensor.shape, sample)) for sample in samples]
+        if len(set(shapes)) > 1:
+            raise ContractError(
+                f"{operator.title} cannot be batched: its samples differ in shape, or in a result that is no tensor.\n"
+                "Call it once for each sample."
+            )
+        return fill(
+            samples[0], map(torch.stack, zip(*(pick(sample, self.stacked) for sample in samples))), self.stacked
+        )
+
+    def _empty(self) -> Flat:
+        """With no sample to run, one of zeros shows the shapes."""
+        if self.operator.definition.mutates or self.operator.definition.options.effects:
+            if not self.operator.signature.returns:
+                return []
+            raise self.operator.missing("cannot run on an empty batch", "no sample shows its shapes", "Write `vmap`")
+        tensors = zip(tensors_in(self.flat), self.batched)
+        sample = fill(self.flat, [t.sum(0, dtype=t.dtype) if flag else t for t, flag in tensors])
+        return map_slots(lambda tensor: tensor[None][:0], self.operator.call(sample), self.stacked)
+
+    def forward(self) -> Flat:
+        """`forward` under `vmap`."""
+        returns: Flat = []
+
+        def run(*tensors: Tensor) -> list[Tensor]:
+            returns[:] = derived.plainly(self.operator, fill(self.flat, tensors))
+            return pick(returns, self.stacked)
+
+        dims = tuple(0 if flag else None for flag in self.batched)
+        with watch.watching():
+            results = torch.vmap(run, dims, randomness=self.randomness)(*tensors_in(self.flat))
+        return fill(returns, [result.clone() for result in results], self.stacked)
+
+    def written(self) -> Flat:
+        operator, signature = self.operator, self.operator.signature
+        assert operator.definition.vmap is not None
+        flags = fill(self.flat, self.batched)
+        dims, flat = {}, list(self.flat)
+        for argument in signature.arguments:
+            slots = [slot for slot in argument.slots if signature.slots[slot].column.is_tensor]
+            dims[argument.parameter.name] = any(pick(flags, slots, bool))
+            if dims[argument.parameter.name]:  # a structure is batched as a whole
+                pairs = zip(pick(flat, slots), pick(flags, slots, bool))
+                flat = fill(flat, [to_front(t, 0 if flag else None, self.size) for t, flag in pairs], slots)
+        with keys.without_autocast():
+            value = operator.invoke(operator.definition.vmap, flat, Dims(**dims))
+        returns = signature.pack(value, None, "vmap")
+        for tensor in pick(returns, self.stacked):
+            if tensor.dim() == 0 or tensor.shape[0] != self.size:
+                raise ContractError(
+                    f"{operator.title}.vmap returned a tensor of shape {tuple(tensor.shape)}, for a batch of "
+                    f"{self.size}.\nReturn every result with the batch dimension first."
+                )
+        shared = {id(tensor) for tensor in tensors_in(flat)}
+        return map_slots(lambda tensor: tensor.clone() if id(tensor) in shared else tensor, returns)
+
+    def with_derivative_of(self, returns: Flat, source: Callable[[Batch], Flat]) -> Flat:
+        bare = attrs.evolve(self, flat=map_slots(Ref.to, self.flat))
+
+        def outputs(*tensors: Tensor) -> list[Tensor]:
+            return derived.outputs_of(self.operator, source(bare.on(tensors)), bare.flat)
+
+        values = derived.outputs_of(self.operator, returns, bare.flat)
+        tied = dict(zip(map(id, values), graft(values, outputs, tensors_in(self.flat)) if values else ()))
+        return map_slots(lambda tensor: tied[id(tensor)] if id(tensor) in tied else tensor.detach(), returns)
+
+    def run(self) -> Flat:
+        definition = self.operator.definition
+        self.check_writes()
+        is_pure = not (definition.mutates or definition.options.effects)
+        differentiated = may_differentiate(tensors_in(self.flat))
+        if definition.vmap is not None:
+            return self._by_rule(is_pure and not definition.draws, differentiated)
+        bypasses = differentiated and (definition.has_written_derivative or self.operator.is_foreign("Autograd"))
+        if definition.has_body and is_pure and not bypasses and self.size != 0:
+            try:
+                returns = self.forward()
+            except Exception:  # forward is no code that vmap takes. If it is wrong as well, the loop says so.
+                return self.loop()
+            outputs = derived.outputs_of(self.operator, returns, [None] * len(self.flat))
+            if not differentiated or all(_is_tracked(output) for output in outputs):
+                return returns
+        return self.loop()
+
+    def _by_rule(self, repeatable: bool, differentiated: bool) -> Flat:
+        """The rule gives the values. Derivatives are the op's own, unless the rule gets them by calling the op."""
+        operator = self.operator
+        if not differentiated:
+            return self.written()
+        if not repeatable:
+            return self.loop()
+        try:
+            with watch.watching() as watcher:
+                returns = self.written()
+        except Exception as error:
+            if isinstance(error, DeclopError) or not watch.leaves_torch(error):
+                raise
+            return self.loop()
+        return returns if operator.overload in watcher.called else self.with_derivative_of(returns, Batch.loop)
+
+    def check_writes(self) -> None:
+        signature, flags = self.operator.signature, fill(self.flat, self.batched)
+        for argument in signature.arguments:
+            if not all(pick(flags, [slot for slot in argument.slots if slot in signature.mutable], bool)):
+                name = argument.parameter.name
+                raise ContractError(
+                    f"vmap: {self.operator.title} writes to {name}, which is not batched, so every sample would write "
+                    f"to the same place.\nGive {name} a batch dimension too."
+                )
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    """Whether any level of autograd follows this tensor. Where none does, only the op's own rule knows why."""
+    return (
+        any(layer.requires_grad for layer in transforms.layers(tensor)) or autograd.unpack_dual(tensor)[1] is not None
+    )
+
+
+def _unbatched(flat: Flat, unbatch: Callable[[Tensor], tuple[Tensor, int | None]]) -> tuple[Any, ...]:
+    pairs = [unbatch(tensor) for tensor in tensors_in(flat)]
+    return fill(flat, [tensor for tensor, _ in pairs]), [dim for _, dim in pairs]
+
+
+def at_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    level = transforms.Level()
+    flat, dims = _unbatched(flat, level.unbatch)
+    draws = operator.definition.draws
+    if draws and level.randomness == "error":
+        raise ContractError(
+            f"vmap: {operator.title} draws random numbers, and randomness='error'.\n"
+            "Pass randomness='same' or randomness='different' to vmap."
+        )
+    with level.lowered():
+        if all(dim is None for dim in dims) and not (draws and level.randomness == "different"):
+            return operator.call(flat)
+        fronts = [tensor.movedim(dim, 0) if dim else tensor for tensor, dim in zip(tensors_in(flat), dims)]
+        batch = Batch(
+            operator, fill(flat, fronts), [dim is not None for dim in dims], level.batch_size, level.randomness
+        )
+        if draws and (not any(batch.batched) or (level.randomness == "same" and operator.definition.vmap)):
+            batch.check_writes()
+            returns = batch.loop()
+        else:
+            returns = batch.run()
+    return map_slots(level.batch, returns, batch.stacked)
+
+
+def at_old_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    """The vmap behind `is_grads_batched`, whose own fallback takes neither lists nor writes."""
+    level = transforms.OldLevel()
+    flat, dims = _unbatched(flat, level.unbatch)
+    size = next(tensor.shape[0] for tensor, dim in zip(tensors_in(flat), dims) if dim is not None)
+    batch = Batch(operator, flat, [dim is not None for dim in dims], size)
+    batch.check_writes()
+    return map_slots(level.batch, batch.loop(), batch.stacked)

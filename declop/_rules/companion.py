@@ -1,0 +1,69 @@
+"""The op `<name>_backward`, whose kernels are `backward_cpu`, `backward_cuda` and so on. Compilers do not look inside."""
+
+from __future__ import annotations
+
+import functools
+
+import attrs
+from torch import Tensor
+
+from .._lower.inferred import infer
+from .._markers import Mark
+from .._read.definition import Definition, Identity, Kernel, Method, Options, Parameter, Rule
+from .._types.annotations import Site, read
+from .._types.kind import Kind
+from .._types.scope import Scope
+from . import outline
+from .gradients import run_rule, with_copied_residuals
+from .operator import Operator
+
+
+class _NoFields:
+    pass
+
+
+@functools.cache
+def _types() -> tuple[tuple[Parameter, ...], Kind]:
+    site = Site("result", Scope({}), marks=frozenset({Mark.NO_GRAD}))
+    types = {"grads": list[Tensor], "saved": list[Tensor], "sizes": list[int], "outline": str}
+    parameters = tuple(Parameter(name, read(kind, attrs.evolve(site, path=name))) for name, kind in types.items())
+    return parameters, read(list[Tensor], site)
+
+
+def _kernel(operator: Operator, rule: Rule) -> Method:
+    def run(_: object, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
+        record, gradients, wanted = outline.decode(operator, grads, sizes, text)
+        # To a compiler this op writes nothing, so it overwrites only copies.
+        kept = with_copied_residuals(record, saved) if rule.consumes else saved
+        found = run_rule(record, rule, kept, gradients, wanted)
+        return [ref.zeros() if grad is None else grad.to(ref.dtype).contiguous() for ref, grad in zip(wanted, found)]
+
+    return Method(rule.name, run, rule.place)
+
+
+def companion_of(operator: Operator) -> Operator | None:
+    own = operator.definition
+    if not own.backward_kernels:
+        return None
+
+    def fake(_: object, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
+        wanted = outline.decode(operator, grads, sizes, text)[2]
+        return [grads[0].new_empty(ref.shape, dtype=ref.dtype, device=ref.device) for ref in wanted]
+
+    parameters, result = _types()
+    # The ops of an existing namespace are not ours to add to.
+    namespace = "declop_" * own.identity.existing + own.identity.namespace
+    definition = Definition(
+        title=f"{own.title}.backward",
+        place=own.place,
+        identity=Identity(namespace, own.identity.name + "_backward", own.identity.overload),
+        options=Options(),
+        parameters=parameters,
+        fields=(),
+        result=result,
+        forward=Method("forward", fake, own.place),
+        has_body=False,
+        kernels=tuple(Kernel(_kernel(operator, rule), key) for key, rule in own.backward_kernels.items()),
+        fake=Method("fake", fake, own.place),
+    )
+    return Operator(_NoFields, definition, infer(definition))

@@ -1,0 +1,236 @@
+"""The backward pass of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import ContractError, MissingRuleError
+from .._lower.signature import map_slots, pick, tensors_in
+from .._read.definition import Rule, Source
+from .._torch import autograd, guards, keys, tracing, transforms
+from .._types import handles
+from .._types.leaves import Nothing
+from . import deferred, derived, outline
+from .forcing import forced_name
+from .graft import graft, refusing, tripwire
+from .matching import match_gradients, result_shaped
+from .nodes import Gradients, Pure, may_differentiate
+from .operator import Operator
+from .record import Record, Ref
+
+
+def choose_rule(operator: Operator, backend: str) -> Rule | None:
+    """The written method that gives the gradients on this backend. None where they are derived."""
+    definition = operator.definition
+    kernels = definition.backward_kernels
+    if not kernels or (forced_name(operator) == "forward" and (definition.backward or not derived.obstacle(operator))):
+        return definition.backward
+    return kernels.get(backend) or definition.backward or (next(iter(kernels.values())) if backend == "Meta" else None)
+
+
+def run_rule(record: Record, rule: Rule, kept: Sequence[Tensor], grads: Gradients, wanted: Sequence[Ref]) -> Gradients:
+    """Call `backward`, or one of its kernels, and check what it returns."""
+    signature = record.operator.signature
+
+    def gradient(ref: Ref) -> Tensor:
+        grad = grads[ref.output] if ref.output >= 0 else None
+        return ref.zeros() if grad is None else grad
+
+    taken = [index for argument in taken_arguments(rule) for index in signature.arguments[argument].slots]
+    new = map_slots(gradient, record.new, {*taken, *signature.mutable[: len(signature.result.aliases)]}, Ref)
+    returns = map_slots(gradient, record.returns, signature.differentiable_returns, Ref)
+    first = () if isinstance(signature.result.kind, Nothing) else (result_shaped(signature, returns, new, rule.width),)
+    return match_gradients(record, rule, record.restore(kept).call(rule, *first, grads=new), wanted)
+
+
+def taken_arguments(rule: Rule) -> list[int]:
+    return [want.argument for want in rule.wants if want.source is Source.GRAD]
+
+
+def with_copied_residuals(record: Record, kept: Sequence[Tensor], like: Sequence[Tensor] = ()) -> list[Tensor]:
+    """The saved tensors, with residuals that a rule may overwrite. They are batched wherever one of `like` is."""
+    copied = list(kept)
+    for ref in record.named(Source.RESIDUALS, -1, Ref):
+        copy = kept[ref.kept].clone()
+        for grad in like:
+            copy = copy + grad.detach().new_zeros((), dtype=copy.dtype)
+        copied[ref.kept] = copy
+    return copied
+
+
+class Backward:
+    """What a node needs to give the gradients of one call. It holds no tensor."""
+
+    def __init__(self, record: Record, rule: Rule | None, wanted: Sequence[bool], outputs: int) -> None:
+        self.record, self.rule, self.operator, self.outputs = record, rule, record.operator, outputs
+        self.inputs: list[Ref] = pick(record.flat, self.operator.signature.differentiable, Ref)
+        self.wanted = [ref for ref, want in zip(self.inputs, wanted) if want]
+        self.named_all = False
+        """The rule names every tensor among the arguments."""
+        self.hides = False
+        """The rule takes values whose dependence on the arguments autograd does not know."""
+        self.anchors: Sequence[int] = ()
+        """Saved tensors that are tied to the arguments, where those are not all named."""
+        self.is_transformed = transforms.active()
+        self.is_consumed = False
+        self.tokens = handles.keep_alive(record.flat)
+
+    def __call__(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        if any(grad is not None for grad in grads[self.outputs :]):
+            raise self._no_higher_derivative()
+        grads = grads[: self.outputs]
+        present = [grad for grad in grads if grad is not None]
+        if not present:
+            return [None] * len(self.inputs)
+        try:
+            with keys.without_autocast():
+                found = self._derive(kept, grads, derived.REVERSE) if self.rule is None else self._written(kept, grads)
+        except MissingRuleError as error:
+            if not deferred.can_wait(present):
+                raise
+            found = self._plus([None] * len(self.wanted), deferred.zero_or_raise(present, error))
+        by_ref = dict(zip(self.wanted, found))
+        return [by_ref.get(ref) for ref in self.inputs]
+
+    def _plus(self, found: Gradients, zero: Tensor) -> list[Tensor]:
+        return [grad + zero.to(grad.device, grad.dtype) for grad in self._filled(found)]
+
+    def _filled(self, found: Gradients) -> list[Tensor]:
+        return [ref.zeros() if grad is None else grad for ref, grad in zip(self.wanted, found)]
+
+    def _derive(self, kept: Sequence[Tensor], grads: Gradients, purpose: tuple[str, str]) -> Gradients:
+        refs: list[Ref] = tensors_in(self.record.flat, Ref)
+        reference = derived.Reference(self.operator, self.record.flat, purpose)
+        if any(ref.kept < 0 for ref in refs):
+            raise reference.refuse(derived.obstacle(self.operator) or "its arguments were not saved")
+        wanted = set(self.wanted)
+        found = dict(
+            zip(refs, reference.pull([kept[ref.kept] for ref in refs], [ref in wanted for ref in refs], grads))
+        )
+        return [found[ref] for ref in self.wanted]
+
+    def _written(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        rule, present = self.rule, [grad for grad in grads if grad is not None]
+        assert rule is not None
+        zero = self._check_ignored(rule, grads)
+        is_kernel = rule is not self.operator.definition.backward
+        if not ((is_kernel or self.hides) and may_differentiate([*kept, *present])):
+            found = self._run(rule, kept, grads)
+        elif is_kernel or self._names_all_arguments():
+            with autograd.modes(False, False):
+                values = self._filled(self._run(rule, kept, grads, is_last=False))
+            values = [
+                value if value.dtype is ref.dtype else value.to(ref.dtype) for ref, value in zip(self.wanted, values)
+            ]
+            found = graft(values, self._differentiable(len(kept), grads), [*kept, *present])
+        else:
+            found = self._guarded(rule, kept, grads)
+        return found if zero is None else self._plus(found, zero)
+
+    def _run(self, rule: Rule, kept: Sequence[Tensor], grads: Gradients, is_last: bool = True) -> Gradients:
+        """`is_last` is false where a higher derivative may come back to the saved tensors."""
+        operator, record = self.operator, self.record
+        tensors = [*kept, *(grad for grad in grads if grad is not None)]
+        is_kernel = rule is not operator.definition.backward
+        is_plain = (is_kernel or rule.consumes) and _is_unwatched(tensors)
+        if rule.consumes:
+            if self.is_consumed:
+                raise ContractError(
+                    f"{operator.title}.{rule.name} has overwritten its residuals, so it cannot run a second time.\n"
+                    "Run the forward pass again, or drop Mut from `residuals`."
+                )
+            may_come_back = not is_last or self.is_transformed or transforms.active() or torch.is_grad_enabled()
+            self.is_consumed = not (may_come_back or tracing.has_no_data(tensors))
+            if not (is_plain and self.is_consumed):
+                kept = with_copied_residuals(record, kept, () if is_plain else tensors[len(kept) :])
+        if not is_kernel:
+            return run_rule(record, rule, kept, grads, self.wanted)
+        if is_plain:
+            with autograd.modes(False, False):
+                return run_rule(record, rule, kept, grads, self.wanted)
+        assert operator.companion is not None
+        return list(operator.companion.call(outline.encode(record, kept, grads, self.wanted))[0])
+
+    def _guarded(self, rule: Rule, kept: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
+        """Differentiable torch code, run so that a derivative through what it hides raises."""
+        found = self._filled(self._run(rule, kept, grads, is_last=False))
+        return tripwire(found, self._no_higher_derivative, [kept[index] for index in self.anchors])
+
+    def _names_all_arguments(self) -> bool:
+        return self.named_all and not derived.obstacle(self.operator)
+
+    def _differentiable(self, count: int, grads: Gradients) -> Pure:
+        """The gradients as a function that can be differentiated, of the saved tensors and the gradients that came."""
+        came, written = [grad is not None for grad in grads], self.operator.definition.backward
+
+        def split(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Gradients]:
+            remaining = iter(tensors[count:])
+            return tensors[:count], [next(remaining) if present else None for present in came]
+
+        def from_forward(*tensors: Tensor) -> list[Tensor]:
+            with keys.without_autocast():
+                return self._filled(self._derive(*split(tensors), derived.HIGHER))
+
+        def from_written(*tensors: Tensor) -> list[Tensor]:
+            assert written is not None
+            with keys.without_autocast():
+                return self._guarded(written, *split(tensors))
+
+        usable = written is not None and all(self._is_kept(want.source, want.argument) for want in written.wants)
+        if self._names_all_arguments() and not (usable and not self.hides):
+            return from_forward
+        return from_written if usable else refusing(self._no_higher_derivative)
+
+    def _is_kept(self, source: Source, argument: int) -> bool:
+        assert self.rule is not None
+        if source in (Source.SAVED, Source.RESIDUALS, Source.RESULT):
+            return self.rule.takes(source)
+        return all(ref.kept >= 0 for ref in self.record.named(source, argument, Ref))
+
+    def _no_higher_derivative(self) -> MissingRuleError:
+        operator, rule = self.operator, self.rule
+        assert rule is not None
+        is_kernel = rule is not operator.definition.backward
+        reason = f"{rule.name} is opaque" if is_kernel else f"{rule.name} uses values whose own derivatives are unknown"
+        blocked = derived.obstacle(operator)
+        if blocked:
+            return operator.missing(derived.HIGHER[0], f"{reason}, and {blocked}", derived.HIGHER[1])
+        arguments = enumerate(operator.definition.parameters)
+        names = [p.name for index, p in arguments if p.kind.holds_tensors and not rule.takes(Source.ARGUMENT, index)]
+        return operator.missing(
+            derived.HIGHER[0],
+            f"{reason}, and forward cannot stand in, since {' and '.join(names)} was not saved",
+            f"Add {', '.join(names)} to the parameters of {rule.name}",
+        )
+
+    def _check_ignored(self, rule: Rule, grads: Gradients) -> Tensor | None:
+        """A gradient for a written argument that the rule does not take would be dropped."""
+        signature, zero = self.operator.signature, None
+        returned, taken = signature.mutable[: len(signature.result.aliases)], taken_arguments(rule)
+        for index, argument in enumerate(signature.arguments if signature.mutable else ()):
+            slots = [slot for slot in argument.slots if slot in signature.mutable and slot not in returned]
+            refs = () if index in taken else pick(self.record.new, slots, Ref)
+            came = [grad for ref in refs if ref.output >= 0 and (grad := grads[ref.output]) is not None]
+            if came:
+                name = argument.parameter.name
+                error = self.operator.missing(
+                    derived.REVERSE[0],
+                    f"the new value of {name} has a gradient, which {rule.name} does not take",
+                    f"Add the parameter grad_{name} to {rule.name}, or mark {name} Mut[NoGrad[...]]",
+                )
+                if not (deferred.can_wait(came) or (_is_unwatched(came) and not torch.is_grad_enabled())):
+                    raise error
+                zero = deferred.zero_or_raise(came, error) + (0 if zero is None else zero)
+        return zero
+
+
+def _is_unwatched(tensors: Sequence[Any]) -> bool:
+    return (
+        all(map(guards.is_plain, tensors))
+        and not guards.is_watched()
+        and bool(keys.plain_backend(keys.of_call(tensors)))
+    )

@@ -1,0 +1,96 @@
+"""Choosing a kernel, and running it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._errors import ArgumentError
+from .._lower.signature import Flat, tensors_in
+from .._read.definition import Kernel, Method
+from .._torch import autograd, keys
+from . import aliasing, strides
+from .forcing import forced_name, method_named
+from .operator import Operator
+
+
+def candidates(operator: Operator, key: str | type) -> Sequence[Kernel]:
+    """The kernels that could serve a dispatch key, a Tensor subclass or a mode, in the order in which they are tried."""
+    cache = operator.cache
+    found: list[Kernel] | None = cache.get(key)
+    if found is None:
+        found = [kernel for kernel in operator.kernels if _distance(kernel.target, key) is not None]
+        # As in the dispatcher, a kernel for the key itself comes before one for an alias.
+        found.sort(key=lambda kernel: (_distance(kernel.target, key), -kernel.priority))
+        cache[key] = found
+    return found
+
+
+def _distance(target: str | type, key: str | type) -> int | None:
+    if isinstance(target, type):
+        return key.__mro__.index(target) if isinstance(key, type) and target in key.__mro__ else None
+    if isinstance(key, type) or not keys.covers(target, key):
+        return None
+    return 0 if target == key else 2 if "Implicit" in target else 1
+
+
+def choose(
+    operator: Operator, key: str | type, op: object, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Method | None:
+    """The written kernel that serves this call, if one does."""
+    found, name = candidates(operator, key), forced_name(operator)
+    if name is None:
+        for kernel in found:
+            if kernel.when is None or kernel.when(op, *args, **kwargs):
+                return kernel.method
+        return None
+    method = method_named(operator, name)
+    if any(kernel.method is method for kernel in found):
+        return method
+    if name != "forward" and key in keys.BACKENDS:
+        raise ArgumentError(
+            f"{operator.title}.{name} is forced, but is no kernel for {keys.method_name(str(key))}. "
+            "Force another, or move the arguments."
+        )
+    return None
+
+
+def choose_for(operator: Operator, key: str | type, flat: Flat) -> Method | None:
+    if any(kernel.when for kernel in candidates(operator, key)):
+        return choose(operator, key, operator.instance(flat), *operator.signature.rebuild(flat))
+    return choose(operator, key, None, (), {})
+
+
+def fallback(operator: Operator, key: str) -> Method:
+    """`forward`, for a backend that no other kernel serves."""
+    if operator.definition.has_body:
+        return operator.definition.forward
+    device, declined = keys.method_name(key), [kernel.method.name for kernel in candidates(operator, key)]
+    reason = f"the `when` of {' and of '.join(declined)} is false" if declined else "it has no kernel for that device"
+    raise operator.missing(
+        f"cannot run on {device}", f"{reason}, and forward has no body", f"Add a method `{device}`, or write forward"
+    )
+
+
+def run_backend(operator: Operator, key: str, flat: Flat) -> Flat:
+    """Run the kernel for a backend, so that neither autograd nor autocast acts inside it."""
+    with keys.with_autograd(), autograd.modes(False, False), keys.without_autocast():
+        returns = operator.run(choose_for(operator, key, flat) or fallback(operator, key), flat)
+        returns = aliasing.unshared(returns, tensors_in(flat))
+        return strides.as_traced(operator, flat, returns) if operator.traced_strides else returns
+
+
+def at_backend(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    key = keys.top(key_set)
+    return run_backend(operator, key if key in keys.BACKENDS else keys.of_device(torch.get_default_device()), flat)
+
+
+def select_backend(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    """A call with no tensor dispatches on its device."""
+    if tensors_in(flat):
+        return operator.redispatch(key_set & keys.after("BackendSelect"), flat)
+    named = {slot.name: value for slot, value in zip(operator.signature.slots, flat) if isinstance(value, torch.device)}
+    device = named.get("device") or next(iter(named.values()), None) or torch.get_default_device()
+    return operator.redispatch(keys.key_set(keys.of_device(device)), flat)

@@ -1,0 +1,107 @@
+"""Arguments that are written in place.
+
+Under autograd the kernel writes to a copy, and `copy_` brings the new value back. So views, lists and several results
+all work as they do for any in-place op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._errors import ContractError
+from .._lower.signature import Flat, fill, map_slots, pick
+from .._read.definition import Rule, Source
+from .._torch import autograd, keys, memory, tracing, transforms
+from . import aliasing
+from .operator import Operator
+
+
+def at_in_place(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    """Count the write, however the kernel makes it."""
+    autograd.bump_versions(pick(flat, operator.signature.mutable))
+    with keys.below_in_place():
+        return operator.redispatch(key_set & keys.after("ADInplaceOrView"), flat)
+
+
+def at_lazy_view(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    """Conjugate and negative views are resolved for the kernel, and what it writes is written through them."""
+    resolved = map_slots(lambda tensor: tensor.resolve_conj().resolve_neg(), flat)
+    returns = operator.redispatch(key_set - keys.key_set("Conjugate", "Negative"), resolved)
+    for view, plain in zip(*(pick(slots, operator.signature.mutable) for slots in (flat, resolved))):
+        if view is not plain:
+            view.copy_(plain)
+    return returns
+
+
+def to_copy(operator: Operator, flat: Flat) -> list[bool]:
+    """For each `Mut` tensor, whether autograd has to know of its new value."""
+    signature = operator.signature
+    flags = [
+        autograd.is_inexact(tensor) and (slot in signature.differentiable or tensor.requires_grad)
+        for slot in signature.mutable
+        for tensor in pick(flat, [slot])
+    ]
+    if any(flags):
+        refuse_overlap(operator, flat, flags, "be differentiated")
+    return flags
+
+
+def refuse_overlap(operator: Operator, flat: Flat, copied: Sequence[bool], purpose: str) -> None:
+    """A kernel that runs on a copy would not see its own writes through another argument."""
+    signature = operator.signature
+    flags = iter(copied)
+    sharing: dict[int, list[tuple[str, Tensor, bool]]] = {}
+    for argument in signature.arguments:
+        for slot in argument.slots:
+            for tensor in pick(flat, [slot]):
+                name, is_copied = argument.parameter.name, slot in signature.mutable and next(flags)
+                inner = transforms.innermost(tensor)
+                group = sharing.setdefault(memory.storage_identity(inner) or id(inner), [])
+                for other_name, other, other_is_copied in group:
+                    if (is_copied or other_is_copied) and aliasing.overlap(tensor, other):
+                        raise ContractError(
+                            f"{operator.title} cannot {purpose} when {other_name} and {name} overlap in memory, "
+                            "since it writes to one of them.\nPass a clone of the one that it only reads."
+                        )
+                group.append((name, tensor, is_copied))
+
+
+def with_copies(operator: Operator, flat: Flat, copied: Sequence[bool]) -> Flat:
+    if not any(copied):
+        return flat
+    mutable = operator.signature.mutable
+    return fill(flat, [t.clone() if flag else t for t, flag in zip(pick(flat, mutable), copied)], mutable)
+
+
+def before_call(operator: Operator, flat: Flat, readers: Sequence[Rule] | None) -> Flat:
+    """The arguments, with a copy of each `Mut` tensor whose old value a rule reads."""
+    signature = operator.signature
+    read = [
+        slot
+        for index, argument in enumerate(signature.arguments if signature.mutable else ())
+        if readers is None or any(rule.takes(Source.ARGUMENT, index) for rule in readers)
+        for slot in argument.slots
+        if slot in signature.mutable
+    ]
+    return map_slots(torch.clone, flat, read)
+
+
+def write_back(operator: Operator, flat: Flat, new: Flat, copied: Sequence[bool]) -> None:
+    mutable, definition = operator.signature.mutable, operator.definition
+    for tensor, value, flag in zip(pick(flat, mutable), pick(new, mutable), copied):
+        if flag and not (definition.options.mutates and _was_only_read(operator, tensor, value)):
+            tensor.copy_(value)
+
+
+def _was_only_read(operator: Operator, tensor: Tensor, value: Tensor) -> bool:
+    """With `mutates="unknown"`, a parameter is passed like any other argument, and autograd forbids writing to it."""
+    is_parameter = tensor.is_leaf and tensor.requires_grad
+    if tracing.has_no_data([tensor]):
+        return is_parameter
+    if not (is_parameter or operator.definition.has_written_derivative):
+        return False
+    with tracing.real_tensors():
+        return torch.allclose(transforms.innermost(tensor), transforms.innermost(value), 0, 0, equal_nan=True)

@@ -1,0 +1,147 @@
+"""What is kept of one call, and the values that `backward`, `save` and `jvp` can name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from .._errors import ContractError
+from .._lower.signature import Flat, map_slots, pick, spread
+from .._read.definition import Rule, Source
+from .._types import tree
+from .._types.kind import Mismatch
+from .operator import Operator
+
+
+@attrs.define(eq=False)
+class Ref:
+    """What is known of a tensor without holding it."""
+
+    shape: Any
+    dtype: torch.dtype
+    device: torch.device
+    kept: int = -1
+    """Its position among the saved tensors."""
+    output: int = -1
+    """Its position among the outputs that have gradients."""
+
+    @staticmethod
+    def to(tensor: Tensor) -> Ref:
+        has_shape = not tensor.is_nested or tensor.layout is not torch.strided
+        return Ref(tensor.shape if has_shape else None, tensor.dtype, tensor.device)
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+
+@attrs.define(eq=False)
+class Record:
+    """One call. Its slots hold either tensors or, once it has to outlive the call, `Ref`s."""
+
+    operator: Operator
+    flat: Flat
+    """The arguments before the call."""
+    new: Flat
+    returns: Flat
+    needs: Sequence[bool]
+    """For each argument of `forward`."""
+    saved: Any = None
+
+    def map(self, function: Any, kind: type) -> Record:
+        """The record with each tensor, or each `Ref`, replaced."""
+        flat = map_slots(function, self.flat, kind=kind)
+        new = flat if self.new is self.flat else map_slots(function, self.new, kind=kind)
+        saved = tree.map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, self.saved)
+        return Record(self.operator, flat, new, map_slots(function, self.returns, kind=kind), self.needs, saved)
+
+    def restore(self, kept: Sequence[Tensor]) -> Record:
+        return self.map(lambda ref: ref if ref.kept < 0 else kept[ref.kept], Ref)
+
+    def named(self, source: Source, argument: int, kind: type = Tensor) -> list[Any]:
+        """The tensors, or `Ref`s, behind one name."""
+        signature = self.operator.signature
+        if source in (Source.ARGUMENT, Source.NEW):
+            return pick(self.flat if source is Source.ARGUMENT else self.new, signature.arguments[argument].slots, kind)
+        if source is Source.SAVED:
+            return [leaf for leaf in tree.leaves(self.saved) if isinstance(leaf, kind)]
+        count = len(signature.result.columns)
+        span = {Source.RESULT: range(count), Source.RESIDUALS: range(count, len(self.returns))}.get(source, ())
+        found = pick(self.returns, [index for index in span if not signature.returns[index].structural], kind)
+        if source is Source.RESULT:
+            found += pick(self.new, signature.mutable[: len(signature.result.aliases)], kind)
+        return found
+
+    def value(self, source: Source, argument: int) -> Any:
+        signature, saved = self.operator.signature, self.operator.definition.saved
+        if source is Source.ARGUMENT:
+            return signature.arguments[argument].rebuild(self.flat)
+        if source is Source.NEW:
+            return signature.arguments[argument].rebuild(self.new)
+        if source is Source.RESULT:
+            return signature.unpack(self.returns, self.new)
+        if source is Source.RESIDUALS:
+            return signature.unpack_residuals(self.returns)
+        if source is Source.NEEDS:
+            return signature.read_needs(self.needs)
+        return self.saved if saved is None else saved.rebuild(self.saved)
+
+    def call(self, rule: Rule, *leading: object, grads: Flat = ()) -> Any:  # type: ignore[assignment]
+        """`grads` is like `new`, with gradients for tensors."""
+        arguments = self.operator.signature.arguments
+        values = [
+            arguments[want.argument].rebuild(grads, gradient=True)
+            if want.source is Source.GRAD
+            else self.value(want.source, want.argument)
+            for want in rule.wants
+        ]
+        args, kwargs = spread([(want.parameter, want.style) for want in rule.wants], values)
+        return rule.function(self.operator.instance(self.flat), *leading, *args, **kwargs)
+
+    def run_save(self) -> None:
+        definition = self.operator.definition
+        assert definition.save is not None
+        self.saved = self.call(definition.save)
+        if definition.saved is not None:
+            try:
+                self.saved = definition.saved.flatten(self.saved)
+            except Mismatch as error:
+                raise ContractError(
+                    f"{definition.title}.save did not return what it declares: {error}.\n"
+                    "Correct the method, or its annotation."
+                ) from None
+
+    def hidden_tensors(self, rule: Rule) -> list[Tensor]:
+        """Tensors that the rule takes, which may depend on the arguments in ways that autograd does not know."""
+        tracked = {id(tensor) for tensor in self._tracked()}
+        signature = self.operator.signature
+        constant = [i for i, column in enumerate(signature.result.columns) if not column.differentiable]
+        found = [
+            tensor
+            for want in rule.wants
+            if want.source in (Source.RESIDUALS, Source.SAVED, Source.RESULT)
+            for tensor in (
+                pick(self.returns, constant) if want.source is Source.RESULT else self.named(want.source, -1)
+            )
+            if id(tensor) not in tracked and (tensor.is_floating_point() or tensor.is_complex())
+        ]
+        return list({id(tensor): tensor for tensor in found}.values())
+
+    def hides_numbers(self, rule: Rule) -> bool:
+        """Whether the rule takes Python floats that may have been computed from the arguments."""
+        save = self.operator.definition.save
+        values = self.value(Source.RESIDUALS, -1) if rule.takes(Source.RESIDUALS) else None
+        if save and rule.takes(Source.SAVED) and any(self.named(want.source, want.argument) for want in save.wants):
+            values = values, self.saved
+        given = tree.leaves(self.flat)
+        return any(
+            isinstance(leaf, float | complex) and not any(leaf is v for v in given) for leaf in tree.leaves(values)
+        )
+
+    def _tracked(self) -> list[Tensor]:
+        everything = range(len(self.flat))
+        results = pick(self.returns, self.operator.signature.differentiable_returns)
+        return pick(self.flat, everything) + pick(self.new, everything) + results

@@ -1,0 +1,62 @@
+"""An op under `torch.func`. It handles the innermost transform, and calls itself for those further out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from .._lower.signature import Flat, map_slots, pick, tensors_in
+from .._torch import autograd, keys, library, transforms
+from . import autocast, batching, mutation
+from .operator import Operator
+from .recording import differentiate
+
+
+class _Wrapped:
+    """A level of `grad`, `jvp` or `functionalize`."""
+
+    def __init__(self, operator: Operator, level: transforms.Level) -> None:
+        self.operator, self.level = operator, level
+
+    def lift(self, flat: Flat) -> Flat:
+        return map_slots(self.level.lift, flat)
+
+    def run(self, flat: Flat, copied: Sequence[bool] = ()) -> tuple[Flat, Flat]:
+        level, mutable = self.level, self.operator.signature.mutable
+        inner = map_slots(level.unwrap, flat)
+        with level.lowered():
+            inner = mutation.with_copies(self.operator, inner, copied)
+            returns = self.operator.call(inner)
+        flags = copied or [False] * len(pick(flat, mutable))
+        autograd.bump_versions([tensor for tensor, flag in zip(pick(flat, mutable), flags) if not flag])
+        return map_slots(level.wrap, returns), map_slots(level.wrap, inner, mutable)
+
+
+def at_transforms(torchs_own: library.Handler, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    signature, level = operator.signature, transforms.Level()
+    if operator.definition.options.autocast:
+        flat = autocast.cast(operator, flat)
+    if level.kind in ("Grad", "Jvp") and not _autograd_is_replaced(operator, flat):
+        return differentiate(operator, flat, _Wrapped(operator, level), level.kind == "Jvp" or autograd.in_dual_level())
+    if level.kind == "Functionalize" and signature.mutable:
+        return _functionalized(operator, _Wrapped(operator, level), flat)
+    if level.kind == "Vmap" and operator.definition.draws and not operator.is_foreign("FuncTorchBatched"):
+        return batching.at_batched(operator, key_set, flat)  # even if no argument is batched
+    args, kwargs = signature.unbind(flat)
+    return signature.from_dispatcher(torchs_own(key_set, *args, **kwargs))
+
+
+def _autograd_is_replaced(operator: Operator, flat: Flat) -> bool:
+    names = ("Autograd", "Autograd" + keys.backend_of(tensors_in(flat)))
+    return operator.is_foreign(*names) or any(kernel.target in names for kernel in operator.kernels)
+
+
+def _functionalized(operator: Operator, level: _Wrapped, flat: Flat) -> Flat:
+    written = pick(flat, operator.signature.mutable)
+    copied = [True] * len(written)
+    mutation.refuse_overlap(operator, flat, copied, "be functionalized")
+    returns, new = level.run(level.lift(flat), copied)
+    for tensor, value in zip(written, pick(new, operator.signature.mutable)):
+        torch.Tensor.copy_(tensor, value)
+    return returns

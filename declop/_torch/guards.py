@@ -1,0 +1,40 @@
+"""The quickest ways to learn that nothing watches a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+
+from . import C
+
+NAMES: dict[str, object] = {
+    "_d_function_mode": C._is_torch_function_mode_enabled,
+    "_d_profiler": profiler,
+    "_d_forward_ad": forward_ad,
+}
+
+WATCHED_TEST = "_d_function_mode() or _d_profiler._is_profiler_enabled or _d_forward_ad._current_level >= 0"
+"""As source, over `NAMES`: something is active that dispatch keys do not show."""
+
+
+def is_watched() -> bool:
+    return bool(C._is_torch_function_mode_enabled() or profiler._is_profiler_enabled or forward_ad._current_level >= 0)
+
+
+def is_plain(tensor: object) -> bool:
+    return type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that as many distinct tensors agree with these in type, dtype, rank, `requires_grad` and dispatch keys.
+
+    It takes the thread's own keys into account, and keeps no tensor alive.
+    """
+    free = [[None] * tensor.dim() for tensor in tensors]
+    check: Callable[..., bool] = C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free
+    ).check
+    return check

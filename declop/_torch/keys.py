@@ -1,0 +1,172 @@
+"""Dispatch keys: their names, and the sets that tensors and threads carry."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import torch
+
+from . import C
+
+KeySet: TypeAlias = Any
+
+DEFAULT = "CompositeExplicitAutograd"
+COMPOSITES = (DEFAULT, "CompositeExplicitAutogradNonFunctional")
+TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+
+
+@functools.cache
+def parse(name: str) -> Any:
+    """The dispatch key with this name, or None."""
+    return C.DispatchKey.__members__.get(name) or C._parse_dispatch_key(name)
+
+
+def key_set(*names: str) -> KeySet:
+    return functools.reduce(lambda left, right: left | right, (C.DispatchKeySet(parse(name)) for name in names))
+
+
+_MEMBERS = list(C.DispatchKey.__members__)
+DEVICES: tuple[str, ...] = tuple(
+    _MEMBERS[_MEMBERS.index("StartOfDenseBackends") + 1 : _MEMBERS.index("EndOfDenseBackends")]
+)
+_LAYOUTS = {"": "", "sparse_": "Sparse", "sparse_csr_": "SparseCsr", "quantized_": "Quantized"}
+_LAYOUTS["nested_tensor_"] = "NestedTensor"
+
+METHOD_KEYS: dict[str, str] = {
+    prefix + device.lower(): layout + device
+    for prefix, layout in _LAYOUTS.items()
+    for device in DEVICES
+    if device != "Meta" and layout + device in C.DispatchKey.__members__
+} | {"mkldnn_cpu": "MkldnnCPU"}
+"""The name of each kernel method, and its dispatch key."""
+
+BACKENDS = frozenset(METHOD_KEYS.values()) | {layout + "Meta" for layout in _LAYOUTS.values()}
+AUTOCAST: dict[str, str] = {
+    name: name.removeprefix("Autocast").lower() for name in _MEMBERS if name.startswith("Autocast")
+}
+
+_AUTOGRAD = key_set("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+_IN_PLACE = parse("ADInplaceOrView")
+_AUTOGRAD_FUNCTIONALITY = parse("AutogradFunctionality")
+_PASS_THROUGH = _AUTOGRAD | key_set("BackendSelect", *AUTOCAST)
+_NOTHING = contextlib.nullcontext()
+
+of_tensor = C._dispatch_keys
+included = C._dispatch_tls_local_include_set
+excluded = C._dispatch_tls_local_exclude_set
+_is_excluded = C._dispatch_tls_is_dispatch_key_excluded
+
+
+def method_key(name: str) -> str | None:
+    """The key that a method with this name serves. An out-of-tree device goes by the name that it was given."""
+    custom = C._get_privateuse1_backend_name()
+    if name == custom or name.endswith("_" + custom):
+        name = name.removesuffix(custom) + "privateuse1"
+    return METHOD_KEYS.get(name)
+
+
+def method_name(key: str) -> str:
+    name = next((name for name, served in METHOD_KEYS.items() if served == key), key)
+    return name.replace("privateuse1", C._get_privateuse1_backend_name())
+
+
+def of_device(device: torch.device) -> str:
+    return str(C._dispatch_key_for_device(device.type))
+
+
+def covers(target: str, key: str) -> bool:
+    """Whether a kernel registered for `target`, which may be an alias, serves `key`."""
+    return target == key or (parse(key) is not None and C._dispatch_is_included_in_alias(parse(key), parse(target)))
+
+
+def is_alias(key: str) -> bool:
+    return bool(C._dispatch_is_alias_key(parse(key)))
+
+
+@functools.cache
+def _top(raw: int) -> str:
+    return str(C._dispatch_key_name(C.DispatchKeySet.from_raw_repr(raw).highestPriorityTypeId()))
+
+
+def top(keys: KeySet) -> str:
+    return _top(keys.raw_repr())
+
+
+@functools.cache
+def after(key: str) -> KeySet:
+    """The keys that the dispatcher visits later than this one."""
+    return C._after_autograd_keyset if key.startswith("Autograd") else C._dispatch_keyset_full_after(parse(key))
+
+
+@functools.cache
+def _plain_backend(raw: int) -> str | None:
+    name = top(C.DispatchKeySet.from_raw_repr(raw) - _PASS_THROUGH)
+    return name if name in BACKENDS and not name.endswith("Meta") else None
+
+
+def plain_backend(keys: KeySet) -> str | None:
+    """The backend that these keys lead to, if nothing but autograd and autocast lies on the way."""
+    return _plain_backend(keys.raw_repr())
+
+
+def on_the_way(keys: KeySet, backend: str) -> list[str]:
+    """The keys and aliases that a call with these plain keys passes before its backend."""
+    own = "AutogradNestedTensor" if "Nested" in backend else "Autograd" + (backend if backend in DEVICES else "Other")
+    names = [name for name in (*AUTOCAST, own, "ADInplaceOrView", "BackendSelect") if keys.has(parse(name))]
+    return names + ["Autograd"] * (own in names)
+
+
+def of_call(tensors: Iterable[torch.Tensor]) -> KeySet:
+    """The keys that the dispatcher would compute for a call with these tensors, on this thread."""
+    keys = included()
+    for tensor in tensors:
+        keys = keys | of_tensor(tensor)
+    return keys - excluded()
+
+
+def backend_of(tensors: Iterable[torch.Tensor]) -> str:
+    """The backend that a call with these tensors ends at, whatever wraps or imitates them."""
+    found = "CPU"
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_quantized:
+            return top(of_tensor(tensor) & after("BackendSelect"))
+        if not tensor.is_cpu:
+            found = of_device(tensor.device)
+    return found
+
+
+def autocast_device(keys: KeySet) -> str | None:
+    """The device type whose autocast acts on a call with these keys."""
+    for name, device in AUTOCAST.items():
+        if keys.has(parse(name)):
+            return str(C._get_privateuse1_backend_name()) if device == "privateuse1" else device
+    return None
+
+
+def with_autograd(*also: str) -> contextlib.AbstractContextManager[object]:
+    """Undo the exclusions that the dispatcher made on the way down, so that code runs as it would at the top."""
+    if not (also or _is_excluded(_IN_PLACE) or _is_excluded(_AUTOGRAD_FUNCTIONALITY)):
+        return _NOTHING
+    exclude = excluded() if torch.is_inference_mode_enabled() else excluded() - _AUTOGRAD
+    if also:
+        exclude = exclude - key_set(*also)
+    guard: contextlib.AbstractContextManager[object] = C._ForceDispatchKeyGuard(
+        included().remove(parse("FuncTorchVmapMode")), exclude
+    )
+    return guard
+
+
+def without(key: str) -> contextlib.AbstractContextManager[object]:
+    guard: contextlib.AbstractContextManager[object] = C._ExcludeDispatchKeyGuard(key_set(key))
+    return guard
+
+
+def without_autocast() -> contextlib.AbstractContextManager[object]:
+    return C._DisableAutocast() if C._is_any_autocast_enabled() else _NOTHING
+
+
+below_autograd = C._AutoDispatchBelowAutograd
+below_in_place = C._AutoDispatchBelowADInplaceOrView

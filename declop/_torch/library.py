@@ -1,0 +1,232 @@
+"""Defining operators, and giving them kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch._library.effects import EffectType
+from torch._library.simple_registry import singleton
+
+from . import C, T, keys
+
+Overload: TypeAlias = torch._ops.OpOverload[..., Any]
+Handler: TypeAlias = Callable[..., Any]
+
+FOREIGN: set[str] = T.library._impls
+"""Every kernel registered through `torch.library`. declop's own are not in it: they use the library below it."""
+
+_pins: dict[str, Any] = {}
+_SCALAR_TYPES = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def foreign_name(qualname: str, key: str) -> str:
+    """How `FOREIGN` names a kernel."""
+    return f"{qualname.replace('::', '/')}/{key}"
+
+
+def is_defined(qualname: str) -> bool:
+    name, _, overload = qualname.partition(".")
+    try:
+        C._dispatch_find_schema_or_throw(name, overload)
+    except RuntimeError:
+        return False
+    return True
+
+
+def find(qualname: str) -> Overload:
+    namespace, _, rest = qualname.partition("::")
+    name, _, overload = rest.partition(".")
+    found: Overload = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    return found
+
+
+def has_kernel(qualname: str, key: str) -> bool:
+    return bool(C._dispatch_has_kernel_for_dispatch_key(qualname, key))
+
+
+def schema_of(overload: Overload) -> str:
+    return str(overload._schema)
+
+
+def reserved(level: str, name: str) -> bool:
+    """Whether `torch.ops` keeps this name for itself, as a "namespace", "name" or "overload"."""
+    owner = {"namespace": torch.ops, "name": torch.ops.prim, "overload": torch.ops.aten.alias}[level]
+    own = {"namespace": ("loaded_libraries", "higher_order"), "name": ("name",), "overload": ("default",)}[level]
+    return name in own or hasattr(type(owner), name) or (name.startswith("_") and name in _private(owner))
+
+
+def _private(owner: object) -> list[str]:
+    return [name for name, value in vars(owner).items() if not isinstance(value, T._ops.OpOverloadPacket)]
+
+
+class ParsedArgument(NamedTuple):
+    name: str
+    type: str
+    keyword: bool
+    written: bool
+    aliased: bool
+    has_default: bool
+    default: object
+
+
+class ParsedSchema(NamedTuple):
+    text: str
+    arguments: tuple[ParsedArgument, ...]
+    returns: tuple[ParsedArgument, ...]
+
+
+def parse_schema(text: str) -> ParsedSchema:
+    """Raises RuntimeError if torch cannot read the schema."""
+    schema = C.parse_schema(text)
+    return ParsedSchema(str(schema), tuple(map(_argument, schema.arguments)), tuple(map(_argument, schema.returns)))
+
+
+def _argument(argument: Any) -> ParsedArgument:
+    alias, kind, default = argument.alias_info, _type_name(argument.real_type), argument.default_value
+    if type(default) is int:
+        default = from_number(kind.rstrip("?"), default)
+    written = alias is not None and alias.is_write
+    return ParsedArgument(
+        argument.name, kind, argument.kwarg_only, written, alias is not None, argument.has_default_value(), default
+    )
+
+
+def _type_name(kind: Any) -> str:
+    if kind.kind() in ("OptionalType", "ListType"):
+        return _type_name(kind.getElementType()) + ("?" if kind.kind() == "OptionalType" else "[]")
+    name = kind.kind().removesuffix("Type")
+    return {
+        "Int": "SymInt", "Float": "float", "SymFloat": "float", "Bool": "bool", "SymBool": "bool",
+        "String": "str", "Number": "Scalar", "DeviceObj": "Device",
+    }.get(name, name)  # fmt: skip
+
+
+_numbered: dict[tuple[str, int], object] = {}
+
+
+def from_number(base: str, number: int) -> object:
+    """The dtype, layout or memory format that the dispatcher holds as this number. Other numbers stay as they are."""
+    if base not in ("ScalarType", "Layout", "MemoryFormat"):
+        return number
+    if not _numbered:
+        for value in vars(torch).values():
+            for name, kind in zip(("ScalarType", "Layout", "MemoryFormat"), _SCALAR_TYPES):
+                if type(value) is kind:
+                    _numbered[name, torch.ops.aten.add.int(value, 0)] = value
+    return _numbered[base, number]
+
+
+class Library:
+    """What declop registered for one overload, which can be taken away as a whole."""
+
+    def __init__(self, qualname: str, file: str, line: int) -> None:
+        self.qualname = qualname
+        self.namespace, _, self.name = qualname.partition("::")
+        self.keys: set[str] = set()
+        self._library = C._dispatch_library("FRAGMENT", self.namespace, "", file, line)
+        self._undo: list[Callable[[], object]] = []
+        self._defined = False
+
+    def define(self, schema: str, tags: Iterable[torch.Tag]) -> Overload:
+        self._library.define(schema.partition("::")[2], "", tuple(tags))
+        self._defined = True
+        T.library._defs.add(self.qualname)
+        self._undo.append(lambda: T.library._defs.discard(self.qualname))
+        if self.qualname not in _pins:
+            # The dispatcher frees an operator with its last registration, and then an OpOverload
+            # that somebody still holds points at freed memory. This registration is never removed.
+            pin = _pins[self.qualname] = C._dispatch_library("FRAGMENT", self.namespace, "", "declop", 0)
+            pin.impl(self.name, "TESTING_ONLY_GenericMode", torch.library.fallthrough_kernel, False)
+        self._refresh()
+        return find(self.qualname)
+
+    def implement(self, key: str, handler: Handler) -> None:
+        """`handler` gets the key set, and then the arguments."""
+        self._library.impl(self.name, key, handler, True)
+        self.keys.add(key)
+
+    def implement_fake(self, handler: Handler) -> None:
+        holder = singleton.find(self.qualname).fake_impl
+        register = holder.register
+        self._undo.append(register(handler, "declop", lib=_NoMeta(), allow_override=True).destroy)
+        # Every declop op has a fake, so `torch.library.register_fake` could never be used without this.
+        vars(holder)["register"] = lambda *args, **kwargs: register(*args, **{**kwargs, "allow_override": True})
+        self._undo.append(lambda: vars(holder).pop("register"))
+
+    def implement_python(self, find_rule: Callable[[type], Handler | None]) -> None:
+        """`find_rule` gives the op's rule for a dispatch mode or Tensor subclass. Rules of others come first."""
+        holder = singleton.find(self.qualname).torch_dispatch_rules
+        vars(holder)["find"] = lambda kind: holder._data.get(kind) or find_rule(kind)
+
+        def register(kind: type, rule: Handler) -> object:
+            plain = type(holder)(self.qualname)
+            plain._data = holder._data
+            return plain.register(kind, rule)
+
+        vars(holder)["register"] = register
+        self._undo.append(lambda: (vars(holder).pop("find"), vars(holder).pop("register")))
+
+    def declare_effects(self) -> None:
+        self._undo.append(singleton.find(self.qualname).effect.register(EffectType.ORDERED).destroy)
+
+    def destroy(self) -> None:
+        overload = find(self.qualname) if self._defined else None
+        while self._undo:
+            self._undo.pop()()
+        self._library.reset()
+        if overload is not None:
+            self._forget(overload)
+
+    def _packet(self) -> Any:
+        return vars(getattr(torch.ops, self.namespace)).get(self.name.partition(".")[0])
+
+    def _refresh(self) -> None:
+        packet = self._packet()
+        if packet is not None:
+            T._ops._refresh_packet(packet)
+
+    def _forget(self, overload: Any) -> None:
+        def gone(*args: object, **kwargs: object) -> None:
+            raise RuntimeError(f"{self.qualname} was unregistered, or redefined with another schema. Look it up again.")
+
+        overload._op = overload._op_dk = gone
+        overload._pyobj_dispatcher = None
+        overload._dispatch_cache.clear()
+        name, _, variant = self.name.partition(".")
+        packet, namespace = self._packet(), getattr(torch.ops, self.namespace)
+        _drop(packet, variant or "default")
+        if C._jit_get_schemas_for_operator(f"{self.namespace}::{name}"):
+            self._refresh()
+        else:
+            packet._op = gone
+            _drop(namespace, name)
+        schemas = sys.modules.get("torch.fx.operator_schemas")
+        if schemas is not None:
+            schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((f"{self.namespace}::{name}", variant), None)
+
+
+def _drop(owner: Any, name: str) -> None:
+    vars(owner).pop(name, None)
+    with contextlib.suppress(ValueError):
+        owner._dir.remove(name)
+
+
+class _NoMeta:
+    """Stands in for the library on which torch would put a Meta kernel. declop registers its own."""
+
+    def impl(self, *args: object, **kwargs: object) -> None:
+        pass
+
+
+def redispatch(overload: Overload, key_set: keys.KeySet, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+    return overload.redispatch(key_set, *args, **kwargs)
+
+
+def current_handler(qualname: str, key: str) -> Handler:
+    """What serves this key now, in a form that can still be called once something has taken its place."""
+    handler: Handler = C._dispatch_get_computed_kernel_for_dispatch_key(qualname, keys.parse(key)).call_boxed
+    return handler

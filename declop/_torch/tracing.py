@@ -1,0 +1,184 @@
+"""Dynamo, fake tensors and symbolic sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from . import VERSION, C, T, keys, transforms
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+DispatchMode = TorchDispatchMode
+
+TRACES_METACLASSES = VERSION >= (2, 13)
+"""Whether Dynamo finds an attribute of a class on its metaclass."""
+
+_frames = C._dynamo.eval_frame
+_SKIP_ALL = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+_SKIP_CALLEES = _frames._FrameExecStrategy(_frames._FrameAction.DEFAULT, _frames._FrameAction.SKIP)
+
+
+def never_captured(function: _F) -> _F:
+    """Keep Dynamo from compiling this function, or what it calls, when it runs after a graph break."""
+    _frames.set_code_exec_strategy(function.__code__, _SKIP_ALL)
+    return function
+
+
+def callees_never_captured(function: _F) -> _F:
+    """Dynamo may trace this function. Where it runs as plain Python instead, so does all that it calls."""
+    _frames.set_code_exec_strategy(function.__code__, _SKIP_CALLEES)
+    return function
+
+
+def run_while_tracing(function: _F) -> _F:
+    """Dynamo calls this function once, as it traces, and takes the result for a constant."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def reset_dynamo() -> None:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def is_recording() -> bool:
+    """Whether a tracer may be writing this call into a graph."""
+    return bool(
+        torch.compiler.is_compiling()
+        or C._len_torch_dispatch_stack()
+        or C._get_tracing_state()
+        or T.fx._symbolic_trace._is_fx_tracing_flag
+    )
+
+
+def has_no_data(tensors: Iterable[Tensor]) -> bool:
+    """Whether any of these is a fake or meta tensor, under whatever wrappers."""
+    for tensor in map(transforms.innermost, tensors):
+        if tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor)):
+            return True
+    return False
+
+
+def _fake_context() -> Any:
+    try:
+        return T._library.fake_impl.global_ctx_getter()
+    except RuntimeError:  # inside the Meta kernel of another op
+        return None
+
+
+def dynamic_size(low: int, high: int | None) -> int | None:
+    """A new size that depends on data, or None where no tracer could represent one."""
+    context = _fake_context()
+    return None if context is None else context.new_dynamic_size(min=low, max=high)
+
+
+def hint(size: int | torch.SymInt) -> int | None:
+    """The value that a size had when it was traced. Asking adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def surely_contiguous(tensor: Tensor) -> bool:
+    """False where it depends on data."""
+    return tensor.layout is not torch.strided or bool(T._prims_common.is_contiguous_or_false(tensor))
+
+
+def forbid_pointer(tensor: Tensor) -> None:
+    """Make `data_ptr()` raise, even from C++, where it would give a null pointer."""
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def is_data_dependent(error: BaseException) -> bool:
+    """Whether code branched on the data of a fake tensor, and Dynamo could not get round that by a graph break."""
+    name = type(error).__name__
+    breaks = name == "DataDependentOutputException" and torch.compiler.is_compiling()
+    return name in ("GuardOnDataDependentSymNode", "DataDependentOutputException") and not breaks
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Compute with real tensors, unseen by any tracer or transform."""
+    with C._DisableTorchDispatch(), transforms.suspended(), C.DisableTorchFunction(), keys.without("PreDispatch"):
+        yield
+
+
+@contextlib.contextmanager
+def new_fake_mode() -> Iterator[Callable[[Tensor], Tensor]]:
+    """Yields the function that makes a fake tensor from a real one."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    with mode:
+        yield lambda real: torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=real.device)
+
+
+@contextlib.contextmanager
+def function_modes_enabled() -> Iterator[None]:
+    """Let `__torch_function__` modes act, as the dispatcher may have turned them off."""
+    before = C._get_torch_function_state()
+    if before == C._TorchFunctionState.ALL_DISABLED:
+        C._set_torch_function_state(C._TorchFunctionState.SUBCLASSES_DISABLED)
+    try:
+        yield
+    finally:
+        C._set_torch_function_state(before)
+
+
+def overrides_dispatch(kind: type) -> bool:
+    """Whether a Tensor subclass has a `__torch_dispatch__` of its own."""
+    return isinstance(getattr(kind, "__torch_dispatch__", None), types.MethodType | types.FunctionType)
+
+
+def schema_arguments(overload: Any, args: Iterable[object], kwargs: dict[str, object]) -> dict[str, object]:
+    """The arguments of a call to any operator, by name, with the defaults filled in."""
+    arguments = overload._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in arguments}
+    return defaults | dict(zip(defaults, args)) | kwargs
+
+
+def _symbols(values: Iterable[object]) -> set[object]:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return set(free_unbacked_symbols([value for value in values if isinstance(value, Tensor | torch.SymInt)]))
+
+
+@contextlib.contextmanager
+def private_sizes(inputs: Iterable[object]) -> Iterator[Callable[[Any], Any]]:
+    """Keep the data-dependent sizes that a block makes out of the graph, where nothing would compute them.
+
+    Yields a function to call afterwards, which gives a size that the graph may hold in place of one that the block
+    made: the same one for equal expressions.
+    """
+    context = _fake_context()
+    shapes = context and context._shape_env
+    if shapes is None:
+        yield lambda size: size
+        return
+    made: dict[object, Any] = {}
+
+    def public(size: Any) -> Any:
+        if not isinstance(size, torch.SymInt) or hint(size) is not None or _symbols([size]) <= _symbols(inputs):
+            return size
+        if size.node.expr not in made:
+            made[size.node.expr] = shapes.create_unbacked_symint()
+            if shapes.bound_sympy(size.node.expr).lower >= 0:
+                T.fx.experimental.symbolic_shapes._constrain_range_for_size(made[size.node.expr])
+        return made[size.node.expr]
+
+    with shapes.ignore_fresh_unbacked_symbols():
+        yield public
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    """The memory of a contiguous CPU tensor."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)

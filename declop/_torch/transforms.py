@@ -1,0 +1,106 @@
+"""The stack of `torch.func` transforms, and the older vmap behind `is_grads_batched`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.pyfunctorch import coerce_cinterpreter
+
+from . import C, T, keys
+
+_F = C._functorch
+
+active: Callable[[], bool] = C._are_functorch_transforms_active
+unwrap_if_dead: Callable[[Tensor], Tensor] = _F.unwrap_if_dead
+
+
+class Level:
+    """The innermost transform. `kind` is "Grad", "Jvp", "Vmap" or "Functionalize"."""
+
+    def __init__(self) -> None:
+        self._interpreter: Any = coerce_cinterpreter(_F.peek_interpreter_stack())
+        self.kind: str = self._interpreter.key().name
+        self._number: int = self._interpreter.level()
+
+    @contextlib.contextmanager
+    def lowered(self) -> Iterator[None]:
+        """Run a block as the code around this transform would run."""
+        with self._interpreter.lower(), keys.with_autograd(keys.TRANSFORMS):
+            yield
+
+    def lift(self, tensor: Tensor) -> Tensor:
+        """Make a tensor from outside the transform belong to it."""
+        tensor = unwrap_if_dead(tensor)
+        return tensor if _F.maybe_get_level(tensor) == self._number else self.wrap(tensor)
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        inner: Tensor = tensor
+        if self.kind != "Functionalize":
+            inner = _F._unwrap_for_grad(tensor, self._number)
+        elif T._is_functional_tensor(tensor) and _F.maybe_get_level(tensor) == self._number:
+            T._sync(tensor)
+            inner = _F._unwrap_functional_tensor(tensor, self._interpreter.functionalize_add_back_views())
+        return inner
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        wrap = _F._wrap_functional_tensor if self.kind == "Functionalize" else _F._wrap_for_grad
+        wrapped: Tensor = wrap(tensor, self._number)
+        return wrapped
+
+    @property
+    def batch_size(self) -> int:
+        size: int = self._interpreter.batch_size()
+        return size
+
+    @property
+    def randomness(self) -> str:
+        return str(self._interpreter.randomness())
+
+    def unbatch(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        """The tensor inside, and its batch dimension if it has one at this level."""
+        inner, dim = _F._unwrap_batched(unwrap_if_dead(tensor), self._number)
+        return inner, dim
+
+    def batch(self, tensor: Tensor) -> Tensor:
+        batched: Tensor = _F._add_batch_dim(tensor, 0, self._number)
+        return batched
+
+
+def kinds() -> list[str]:
+    """The active transforms, outermost first."""
+    return [interpreter.key().name for interpreter in _F.get_interpreter_stack() or ()]
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """The tensor as each transform sees it, from the innermost transform to none."""
+    found = [tensor]
+    while _F.is_functorch_wrapped_tensor(found[-1]):
+        found.append(_F.get_unwrapped(found[-1]))
+    return found
+
+
+def innermost(tensor: Tensor) -> Tensor:
+    return layers(tensor)[-1]
+
+
+suspended: Callable[[], contextlib.AbstractContextManager[object]] = C._DisableFuncTorch
+
+
+class OldLevel:
+    """The innermost level of the older vmap."""
+
+    def __init__(self) -> None:
+        C._vmapmode_increment_nesting()
+        self._number = max(C._vmapmode_decrement_nesting(), 1)
+
+    def unbatch(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        if not _F.is_legacy_batchedtensor(tensor):
+            return tensor, None
+        return T._remove_batch_dim(tensor, self._number, 1, 0), 0
+
+    def batch(self, tensor: Tensor) -> Tensor:
+        return torch._add_batch_dim(tensor, 0, self._number)

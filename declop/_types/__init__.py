@@ -1,0 +1,1 @@
+"""The algebra of types: how each kind of annotation lowers to schema slots, flattens and rebuilds."""

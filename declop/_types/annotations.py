@@ -1,0 +1,309 @@
+"""Reading an annotation into a kind."""
+
+from __future__ import annotations
+
+import collections.abc
+import dataclasses
+import enum
+import inspect
+import numbers
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args, get_origin
+
+import attrs
+import torch
+import typing_extensions
+from torch import Tensor
+
+from .._markers import Mark
+from . import leaves
+from .collections import Entries, Items, OptionalItems
+from .custom import CONVERSIONS, Converted
+from .handles import GroupKind, OpaqueKind
+from .kind import Arity, Column, Kind
+from .records import Absent, Keys, Object, Tuple
+from .scope import Scope, Unresolved
+from .unions import Union
+
+MAX_SLOTS = 64
+"""The dispatcher's limit on the arguments of one op."""
+MAX_DEPTH = 32
+
+_NUMBERED = {torch.dtype: "ScalarType", torch.layout: "Layout", torch.memory_format: "MemoryFormat"}
+_SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_SEQUENCES = (list, collections.abc.Sequence, collections.abc.MutableSequence, collections.abc.Iterable)
+_MAPPINGS = (dict, collections.abc.Mapping, collections.abc.MutableMapping)
+_QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
+
+
+class Unsupported(Exception):
+    """An annotation cannot be lowered. The catcher knows in which op and method."""
+
+
+@attrs.frozen
+class Site:
+    """Where an annotation stands, and what surrounds it."""
+
+    path: str
+    scope: Scope
+    variables: Mapping[object, object] = attrs.Factory(dict)
+    """What each TypeVar stands for."""
+    is_result: bool = False
+    has_schema: bool = False
+    """The schema is given and not inferred, so a Generator is the dispatcher's own."""
+    arity: Arity = Arity.ONE
+    marks: frozenset[Mark] = frozenset()
+    enclosing: tuple[object, ...] = ()
+
+    def at(self, step: str, arity: Arity | None = None) -> Site:
+        if len(self.enclosing) > MAX_DEPTH:
+            raise Unsupported(
+                f"{self.path} nests deeper than {MAX_DEPTH} levels. Flatten it, or pass it as Opaque[...]."
+            )
+        wider = self.arity if arity is None or self.arity is Arity.MANY else arity
+        return attrs.evolve(self, path=self.path + step, arity=wider, enclosing=(*self.enclosing, None))
+
+    def entering(self, definition: Any, arguments: Sequence[object]) -> Site:
+        """The site inside a named type: a class or an alias."""
+        if self.enclosing.count((definition, tuple(arguments))):
+            raise Unsupported(
+                f"{self.path}: {definition.__name__} is recursive, and a schema has a fixed number of slots. "
+                "Use a flat list, or pass it as Opaque[...]."
+            )
+        parameters = getattr(definition, "__type_params__", ()) or getattr(definition, "__parameters__", ())
+        given = {parameter: self.variables.get(value, value) if isinstance(value, typing.TypeVar) else value
+                 for parameter, value in zip(parameters, arguments)}  # fmt: skip
+        return attrs.evolve(
+            self,
+            scope=self.scope.inside(definition) if isinstance(definition, type) else self.scope,
+            variables={**self.variables, **given},
+            enclosing=(*self.enclosing, (definition, tuple(arguments))),
+        )
+
+
+def peel(annotation: Any, site: Site) -> tuple[Any, Site]:
+    """Look through all that only names or marks another type: strings, aliases, `Annotated`, `NewType`, `TypeVar`."""
+    for _ in range(8 * MAX_DEPTH):
+        origin = get_origin(annotation)
+        if isinstance(annotation, str | typing.ForwardRef):
+            try:
+                annotation = site.scope.evaluate(annotation)
+            except Exception as error:
+                raise Unsupported(f"{site.path}: {annotation!r} cannot be evaluated ({error}). Correct it.") from error
+        elif origin is typing.Annotated:
+            marks = {mark for mark in annotation.__metadata__ if isinstance(mark, Mark)}
+            annotation, site = annotation.__origin__, attrs.evolve(site, marks=site.marks | marks)
+        elif getattr(origin, "_name", None) in _QUALIFIERS:
+            annotation = get_args(annotation)[0]
+        elif Mark.OPAQUE in site.marks:
+            break
+        elif isinstance(annotation, typing.NewType):
+            annotation = annotation.__supertype__
+        elif type(origin or annotation).__name__ == "TypeAliasType":
+            alias = origin or annotation
+            annotation, site = alias.__value__, site.entering(alias, get_args(annotation))
+        elif isinstance(annotation, typing.TypeVar):
+            annotation = _meaning(annotation, site)
+        else:
+            break
+    return type(None) if annotation is None else annotation, site
+
+
+def _meaning(variable: Any, site: Site) -> object:
+    given = site.variables.get(variable, variable)
+    if given is not variable:
+        return given
+    if variable.__constraints__:
+        return typing.Union[variable.__constraints__]  # noqa: UP007 (a tuple of options)
+    if variable.__bound__ is None:
+        raise Unsupported(f"{site.path}: the TypeVar {variable.__name__} could be anything. Give it a bound.")
+    return variable.__bound__
+
+
+def read(annotation: object, site: Site) -> Kind:
+    kind = _read(*peel(annotation, site))
+    if len(kind.columns) > MAX_SLOTS:
+        raise Unsupported(
+            f"{site.path} flattens to {len(kind.columns)} slots or more, and the dispatcher takes {MAX_SLOTS}. "
+            "Gather like values in a list, which takes one slot, or pass settings as Opaque[...]."
+        )
+    return kind
+
+
+def _read(annotation: Any, site: Site) -> Kind:
+    origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
+    if Mark.OPAQUE in site.marks:
+        return _by_identity(site, object)
+    if origin is typing.Union or origin is types.UnionType:
+        return read_union(arguments, site)
+    if origin is typing.Literal or origin is typing_extensions.Literal:
+        return read_union([annotation], site) if None in arguments else leaves.literal(site.path, site.arity, arguments)
+    if isinstance(origin, Unresolved):
+        raise Unsupported(
+            f"{site.path}: the name {origin.__name__} is not defined when the class is made. "
+            "Import it outside `if TYPE_CHECKING:`, or define it earlier."
+        )
+    kind = None
+    if isinstance(origin, type):
+        kind = _converted(origin, site) or _leaf(origin, site)
+        kind = kind or _collection(annotation, origin, arguments, site) or _record(origin, arguments, site)
+    if kind is None:
+        name = inspect.formatannotation(annotation).replace("collections.abc.", "")
+        bare = origin in (*_SEQUENCES, *_MAPPINGS, tuple) and not arguments
+        remedy = (
+            "Say what it holds, as in list[Tensor]."
+            if bare
+            else "Use a supported type, or add this one with declop.register_type."
+            if site.is_result
+            else f"Write Opaque[{name}] to pass it by identity, or add the type with declop.register_type."
+        )
+        raise Unsupported(f"{site.path}: {name} is not a type that a schema can carry. {remedy}")
+    return kind
+
+
+def _by_identity(site: Site, cls: type) -> Kind:
+    if site.is_result:
+        raise Unsupported(f"{site.path}: an object that is passed by identity cannot be returned. Return its data.")
+    return OpaqueKind(site.path, site.arity, cls)
+
+
+def _converted(cls: type, site: Site) -> Kind | None:
+    conversion = CONVERSIONS.get(cls)
+    if conversion is None:
+        return None
+    return Converted(cls, conversion, read(conversion.annotation, site.entering(cls, ())))
+
+
+def _tensor(cls: Any, site: Site, holes: bool = False) -> Kind | None:
+    shape = cls if hasattr(cls, "array_type") and hasattr(cls, "dims") else None
+    cls = cls.array_type if shape else cls
+    if cls is torch.nn.Parameter or type(cls) is type(torch.FloatTensor):
+        cls = Tensor
+    if not (isinstance(cls, type) and issubclass(cls, Tensor)):
+        return None
+    mutable, differentiable = Mark.MUT in site.marks, Mark.NO_GRAD not in site.marks
+    return leaves.TensorKind(site.path, Column("", "Tensor", site.arity, holes, mutable, differentiable), cls, shape)
+
+
+def _leaf(cls: Any, site: Site) -> Kind | None:
+    path, arity = site.path, site.arity
+    cls = _SYMBOLIC.get(cls, cls)
+    simple = {int: leaves.Int, float: leaves.Float, bool: leaves.Bool, torch.device: leaves.Device}.get(cls)
+    if simple is not None:
+        return simple(path, arity)
+    if cls is type(None):
+        return leaves.Nothing(path)
+    if cls is str:
+        return leaves.Atom(path, arity, str, "str")
+    if cls in (complex, numbers.Number, numbers.Real):
+        return leaves.Scalar(path, arity, cls is not numbers.Real)
+    if cls in _NUMBERED:
+        return leaves.Numbered(path, arity, cls, _NUMBERED[cls])
+    if cls is torch.Generator:
+        return leaves.Atom(path, arity, cls, "Generator") if site.has_schema else _by_identity(site, cls)
+    if cls is getattr(torch.distributed, "ProcessGroup", None):
+        return GroupKind(path, arity)
+    if issubclass(cls, enum.Flag):
+        return leaves.Flags(path, arity, cls)
+    if getattr(cls, "__members__", None):  # an Enum, of Python's or of a C++ extension's
+        return leaves.enumeration(path, arity, cls)
+    return _tensor(cls, site)
+
+
+def _collection(annotation: Any, cls: type, arguments: Sequence[Any], site: Site) -> Kind | None:
+    if cls is torch.Size:
+        return _items(int, site, cls)
+    if cls in _SEQUENCES and arguments:
+        return _items(arguments[0], site, list)
+    if cls is tuple and len(arguments) == 2 and arguments[1] is ...:
+        return _items(arguments[0], site, tuple)
+    if cls is tuple and hasattr(annotation, "__args__"):
+        members = [argument for argument in arguments if argument != ()]
+        return Tuple(site.path, [read(member, site.at(f"[{index}]")) for index, member in enumerate(members)])
+    if cls in _MAPPINGS and arguments:
+        key = read(arguments[0], site.at(".keys()", Arity.MANY))
+        if not isinstance(key, leaves.Leaf) or key.holds_tensors:
+            raise Unsupported(f"{site.path}: the keys of a dict must be strings, ints or Enums. Use a list of pairs.")
+        return Entries(site.path, site.arity, key, read(arguments[1], site.at("[key]", Arity.MANY)))
+    return None
+
+
+def _items(annotation: object, site: Site, container: type) -> Kind:
+    item = read(annotation, site.at("[i]", Arity.MANY))
+    if site.arity is Arity.MAYBE and isinstance(item, leaves.Leaf) and not item.holds_tensors and not site.is_result:
+        return OptionalItems(Items(site.path, Arity.ONE, item, container))
+    return Items(site.path, site.arity, item, container)
+
+
+def _record(cls: Any, arguments: Sequence[Any], site: Site) -> Kind | None:
+    if dataclasses.is_dataclass(cls):
+        names, frozen = [field.name for field in dataclasses.fields(cls)], vars(cls).get("__dataclass_params__")
+        return Object(site.path, cls, _members(cls, arguments, names, site), bool(frozen and frozen.frozen))
+    if attrs.has(cls):
+        frozen = cls.__setattr__.__name__ == "_frozen_setattrs"
+        return Object(site.path, cls, _members(cls, arguments, [a.name for a in attrs.fields(cls)], site), frozen)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return Tuple(site.path, list(_members(cls, arguments, cls._fields, site).values()), cls)
+    if typing_extensions.is_typeddict(cls):
+        inside = site.entering(cls, arguments)
+        members = {}
+        for name, annotation in cls.__annotations__.items():
+            member = inside.at(f"[{name!r}]")
+            qualifier = getattr(get_origin(inside.scope.evaluate(annotation)), "_name", None)
+            required = qualifier == "Required" or (qualifier != "NotRequired" and name in cls.__required_keys__)
+            members[name] = read(annotation, member) if required else read_union([annotation], member, or_absent=True)
+        return Keys(site.path, members)
+    return None
+
+
+def _members(cls: type, arguments: Sequence[Any], names: Sequence[str], site: Site) -> dict[str, Kind]:
+    inside = site.entering(cls, arguments)
+    members = {}
+    for name in names:
+        owner = next((base for base in cls.__mro__ if name in inspect.get_annotations(base)), None)
+        if owner is None:
+            raise Unsupported(f"{site.path}.{name} has no annotation. Annotate it in {cls.__name__}.")
+        member = attrs.evolve(inside, scope=site.scope.inside(owner)).at(f".{name}")
+        members[name] = read(inspect.get_annotations(owner)[name], member)
+    return members
+
+
+def _options(annotations: Sequence[Any], site: Site) -> list[tuple[Any, Site]]:
+    options: list[tuple[Any, Site]] = []
+    for written in annotations:
+        annotation, inner = peel(written, site)
+        origin, arguments = get_origin(annotation), get_args(annotation)
+        if Mark.OPAQUE in inner.marks:
+            options.append((annotation, inner))
+        elif origin is typing.Union or origin is types.UnionType:
+            options += _options(arguments, inner)
+        elif origin is typing.Literal and None in arguments:
+            rest = tuple(value for value in arguments if value is not None)
+            options += [(typing.Literal[rest], inner)] * bool(rest) + [(type(None), inner)]
+        else:
+            options.append((_SYMBOLIC.get(annotation, annotation) if origin is None else annotation, inner))
+    return [option for index, option in enumerate(options) if option[0] not in [seen for seen, _ in options[:index]]]
+
+
+def read_union(annotations: Sequence[Any], site: Site, or_absent: bool = False) -> Kind:
+    options = _options(annotations, site)
+    nullable = any(annotation is type(None) for annotation, _ in options)
+    options = [option for option in options if option[0] is not type(None)]
+    number = [annotation for annotation, _ in options if annotation in (int, float, bool, complex)]
+    if int in number and float in number:
+        options = [option for option in options if option[0] not in number]
+        options.append((numbers.Number if complex in number else numbers.Real, site))
+    if len(options) + nullable + or_absent == 1:
+        return read(*options[0]) if options else leaves.Nothing(site.path)
+    if len(options) == 1 and site.arity is Arity.MANY and not site.is_result and not or_absent:
+        with_holes = Mark.OPAQUE not in options[0][1].marks and _tensor(*options[0], holes=True)
+        if with_holes:
+            return with_holes
+    kinds = [read(annotation, inner.at("", Arity.MAYBE)) for annotation, inner in options]
+    # Python takes `A | B` and `B | A` for one type, and its caches hand back either. The schema must not vary.
+    kinds.sort(key=lambda kind: (not kind.holds_tensors, kind.label, [column.type for column in kind.columns]))
+    return Union(
+        site.path, site.arity, kinds + [leaves.Nothing(site.path)] * nullable + [Absent(site.path)] * or_absent
+    )

@@ -1,0 +1,55 @@
+"""Types that users add."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from .._errors import DefinitionError
+from .kind import Columns, Kind
+
+_T = TypeVar("_T")
+_Lowered = TypeVar("_Lowered")
+
+
+class Conversion(NamedTuple):
+    annotation: object
+    lower: Callable[[Any], Any]
+    rebuild: Callable[[Any], Any]
+
+
+CONVERSIONS: dict[type, Conversion] = {}
+
+
+def register_type(
+    cls: type[_T], as_type: object, *, lower: Callable[[_T], _Lowered], rebuild: Callable[[_Lowered], _T]
+) -> None:
+    """Let ops that are defined from now on take and return `cls`.
+
+    `as_type` is any supported annotation. `lower` turns a value into that type, and `rebuild` turns it back.
+    Gradients of such a value have the form of `as_type`.
+    """
+    if not isinstance(cls, type) or not callable(lower) or not callable(rebuild):
+        raise DefinitionError(
+            f"register_type takes a class and two functions, but got {cls!r}, {lower!r}, {rebuild!r}."
+        )
+    CONVERSIONS[cls] = Conversion(as_type, lower, rebuild)
+
+
+class Converted(Kind):
+    def __init__(self, cls: type, conversion: Conversion, inner: Kind) -> None:
+        self.path, self.label = inner.path, f"a {cls.__name__}"
+        self.columns, self.witness, self.members = inner.columns, inner.witness, (inner,)
+        self.cls, self.inner, self.to_inner, self.from_inner = cls, inner, conversion.lower, conversion.rebuild
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        return isinstance(value, self.cls)
+
+    def put(self, value: Any, columns: Columns, at: int) -> None:
+        if not isinstance(value, self.cls):
+            self.refuse(value)
+        self.inner.put(self.to_inner(value), columns, at)
+
+    def take(self, columns: Columns, at: int, gradient: bool) -> Any:
+        value = self.inner.take(columns, at, gradient)
+        return value if gradient else self.from_inner(value)

@@ -1,0 +1,94 @@
+"""Objects that the dispatcher cannot carry. They travel as a name that leads back to them."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .._torch import C, tracing
+from .kind import Arity, Column, Mismatch, Namer, Shortcut
+from .leaves import Leaf
+
+_PREFIX = f"opaque:{os.urandom(6).hex()}:"
+"""Differs between processes, so that a stored name never leads to another object."""
+
+
+class Token(str):
+    """The name of an object, which keeps that object alive."""
+
+    value: object
+
+
+_live: weakref.WeakValueDictionary[str, Token] = weakref.WeakValueDictionary()
+_in_graphs: dict[str, Token] = {}
+
+
+def _token(value: object) -> Token:
+    name = f"{_PREFIX}{id(value):x}"
+    token = Token(name)
+    token.value = value
+    return _live.setdefault(name, token)
+
+
+@tracing.run_while_tracing
+def _pinned(value: object) -> str:
+    """A graph holds only the name, and nothing tells when the graph is gone; so its object stays for good."""
+    token = _token(value)
+    name = str.__str__(token)
+    _in_graphs[name] = token
+    return name
+
+
+def keep_alive(slots: Iterable[object]) -> list[Token]:
+    """The tokens that these slots name, for whoever will read the slots after the call."""
+    names = [name for slot in slots for name in (slot if isinstance(slot, list) else [slot]) if isinstance(name, str)]
+    return [_live[name] for name in names if name in _live]
+
+
+class OpaqueKind(Leaf):
+    def __init__(self, path: str, arity: Arity, cls: type = object) -> None:
+        super().__init__(path, f"a {cls.__name__}", Column("", "str", arity))
+        self.cls = cls
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        if self.cls is object:
+            return not strictly
+        return isinstance(value, self.cls)
+
+    def lower(self, value: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            id(value)  # makes Dynamo guard on the object's identity
+            return _pinned(value)
+        return _pinned(value) if tracing.is_recording() else _token(value)
+
+    def restore(self, slot: Any) -> Any:
+        token = _live.get(slot)
+        if token is None:
+            raise Mismatch(
+                f"{self.path} is passed by identity, and {slot!r} names no object in this process. "
+                "Call the op through its class; such an argument cannot be stored in an exported program"
+            )
+        return token.value
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        return Shortcut("" if self.cls is object else f"{name(isinstance)}({source}, {name(self.cls)})")
+
+
+class GroupKind(Leaf):
+    """A process group travels under its name, as in torch's functional collectives."""
+
+    def __init__(self, path: str, arity: Arity) -> None:
+        super().__init__(path, "a ProcessGroup", Column("", "str", arity))
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        return isinstance(value, torch.distributed.ProcessGroup)
+
+    def lower(self, value: Any) -> Any:
+        return value.group_name
+
+    def restore(self, slot: Any) -> Any:
+        return C._distributed_c10d._resolve_process_group(slot)

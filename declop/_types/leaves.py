@@ -1,0 +1,287 @@
+"""Types that take one slot, or none."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from .._torch import library, tracing
+from .kind import Arity, Column, Columns, Kind, Namer, Shortcut
+
+_INT64 = "-0x8000000000000000 <= {0} <= 0x7FFFFFFFFFFFFFFF"
+
+
+class Leaf(Kind):
+    witness = 0
+
+    def __init__(self, path: str, label: str, column: Column) -> None:
+        self.path, self.label, self.columns = path, label, (column,)
+
+    @abc.abstractmethod
+    def accepts(self, value: Any, strictly: bool) -> bool: ...
+
+    def lower(self, value: Any) -> Any:
+        return value
+
+    def restore(self, slot: Any) -> Any:
+        return slot
+
+    def put(self, value: Any, columns: Columns, at: int) -> None:
+        if self.accepts(value, False):
+            columns[at].append(self.lower(value))
+        elif isinstance(value, Proxy):
+            columns[at].append(value)
+        else:
+            self.refuse(value)
+
+    def take(self, columns: Columns, at: int, gradient: bool) -> Any:
+        slot = columns[at].pop()
+        if gradient:
+            return slot if self.columns[0].differentiable else None
+        return self.restore(slot)
+
+
+class TensorKind(Leaf):
+    """A tensor, or one of a subclass."""
+
+    def __init__(self, path: str, column: Column, cls: type[Tensor] = Tensor, shape: object = None) -> None:
+        super().__init__(path, f"a {cls.__name__}", column)
+        self.cls = cls
+        self.shape = shape
+        """The jaxtyping annotation, if there is one."""
+        self.dispatches = cls is not Tensor and tracing.overrides_dispatch(cls)
+        self.exact = Tensor if cls is Tensor else None
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        if value is None:
+            return self.columns[0].holes
+        return isinstance(value, self.cls) or isinstance(value, Proxy)  # noqa: SIM101 (Dynamo knows no unions)
+
+    def restore(self, slot: Any) -> Any:
+        if slot is None and not self.columns[0].holes:
+            self.refuse(slot)
+        if self.cls is Tensor or self.dispatches or type(slot) not in (Tensor, torch.nn.Parameter):
+            return slot
+        return slot.as_subclass(self.cls)
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        return Shortcut(tensors=(source,)) if self.cls is Tensor and not self.columns[0].holes else None
+
+
+class Atom(Leaf):
+    """A value that the dispatcher carries as it is."""
+
+    def __init__(self, path: str, arity: Arity, cls: type, base: str) -> None:
+        super().__init__(path, f"a {cls.__name__}", Column("", base, arity))
+        self.cls = self.exact = cls
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        return isinstance(value, self.cls)
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        return Shortcut(f"{name(type)}({source}) is {name(self.cls)}")
+
+
+class Int(Atom):
+    def __init__(self, path: str, arity: Arity) -> None:
+        super().__init__(path, arity, int, "SymInt")
+        self.label = "an int"
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        if type(value) is int or isinstance(value, torch.SymInt):
+            return True
+        return not strictly and isinstance(value, numbers.Integral)
+
+    def lower(self, value: Any) -> Any:
+        return value if type(value) is int or isinstance(value, torch.SymInt) else int(value)
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        return Shortcut(f"{name(type)}({source}) is {name(int)} and {_INT64.format(source)}")
+
+
+class Float(Atom):
+    def __init__(self, path: str, arity: Arity) -> None:
+        super().__init__(path, arity, float, "float")
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        if isinstance(value, (float, torch.SymFloat)):
+            return True
+        return not strictly and isinstance(value, (int, torch.SymInt, numbers.Real))
+
+    def lower(self, value: Any) -> Any:
+        if type(value) is float:
+            return value
+        return torch.sym_float(value) if isinstance(value, (torch.SymInt, torch.SymFloat)) else float(value)
+
+
+class Bool(Atom):
+    def __init__(self, path: str, arity: Arity) -> None:
+        super().__init__(path, arity, bool, "bool")
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        if isinstance(value, (bool, torch.SymBool)):
+            return True
+        return not strictly and (_is_numpy_bool(value) or (type(value) is int and value in (0, 1)))
+
+    def lower(self, value: Any) -> Any:
+        return value if isinstance(value, (bool, torch.SymBool)) else bool(value)
+
+
+def _is_numpy_bool(value: object) -> bool:
+    return type(value).__module__ == "numpy" and type(value).__name__.startswith("bool")
+
+
+class Scalar(Leaf):
+    """A number that keeps its type."""
+
+    def __init__(self, path: str, arity: Arity, allows_complex: bool = False) -> None:
+        super().__init__(path, "a number", Column("", "Scalar", arity))
+        self.allows_complex = allows_complex
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)):
+            return True
+        if isinstance(value, complex):
+            return self.allows_complex or not strictly
+        return not strictly and isinstance(value, numbers.Real)
+
+    def lower(self, value: Any) -> Any:
+        if type(value) in (int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool):
+            return value
+        return int(value) if isinstance(value, numbers.Integral) else float(value) if value.imag == 0 else value
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        kind = f"{name(type)}({source})"
+        return Shortcut(f"({kind} is {name(float)} or {kind} is {name(int)} and {_INT64.format(source)})")
+
+
+class Numbered(Atom):
+    """A dtype, layout or memory format. Lists of them hold names, since export stores no other form."""
+
+    def __init__(self, path: str, arity: Arity, cls: type, base: str) -> None:
+        self.by_name = arity is Arity.MANY
+        super().__init__(path, arity, cls, "str" if self.by_name else base)
+        self.base = base
+
+    def lower(self, value: Any) -> Any:
+        return str(value).removeprefix("torch.") if self.by_name else value
+
+    def restore(self, slot: Any) -> Any:
+        if type(slot) is int:
+            return library.from_number(self.base, slot)
+        value = getattr(torch, slot, None) if isinstance(slot, str) else slot
+        return value if isinstance(value, self.cls) else self.refuse(slot)
+
+
+class Device(Atom):
+    def __init__(self, path: str, arity: Arity) -> None:
+        self.by_name = arity is Arity.MANY
+        super().__init__(path, arity, torch.device, "str" if self.by_name else "Device")
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        return isinstance(value, torch.device) or (not strictly and isinstance(value, str))
+
+    def lower(self, value: Any) -> Any:
+        return str(value) if self.by_name else self.restore(value)
+
+    def restore(self, slot: Any) -> Any:
+        try:
+            return torch.device(slot) if isinstance(slot, str) else slot
+        except RuntimeError:
+            self.refuse(slot)
+
+
+class Choice(Leaf):
+    """One of a few known values: an Enum, or a Literal. `slots` are their forms in the schema."""
+
+    def __init__(self, path: str, arity: Arity, label: str, values: Sequence[object], slots: Sequence[object]) -> None:
+        base = {str: "str", int: "SymInt", bool: "bool"}[type(slots[0])]
+        super().__init__(path, label, Column("", base, arity))
+        self.values, self.slots = tuple(values), tuple(slots)
+
+    def _index(self, value: object) -> int | None:
+        for index, known in enumerate(self.values):
+            kind = int if isinstance(value, torch.SymInt) else type(value)
+            if kind is type(known) and value == known:
+                return index
+        return None
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        return self._index(value) is not None
+
+    def lower(self, value: Any) -> Any:
+        return self.slots[self._index(value) or 0]
+
+    def restore(self, slot: Any) -> Any:
+        for known, value in zip(self.slots, self.values):
+            if slot == known:
+                return value
+        self.refuse(slot)
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        kinds = {type(value) for value in self.values}
+        if len(kinds) > 1:
+            return None
+        kind = kinds.pop()
+        whole = issubclass(kind, enum.Enum) and len(self.values) == len(kind)
+        member = "" if whole else f" and {source} in {name(self.values)}"
+        return Shortcut(f"{name(type)}({source}) is {name(kind)}{member}")
+
+
+def enumeration(path: str, arity: Arity, cls: Any) -> Choice:
+    """Members travel by name, so that a stored program survives a change of their values or order."""
+    members = {member.name: member for member in cls.__members__.values()}
+    label = f"a {cls.__name__} ({', '.join(members)})"
+    return Choice(path, arity, label, list(members.values()), list(members))
+
+
+def literal(path: str, arity: Arity, values: Sequence[object]) -> Choice:
+    label = f"one of {', '.join(map(repr, values))}"
+    if {type(value) for value in values} in ({str}, {int}, {bool}):
+        return Choice(path, arity, label, values, values)
+    names = [
+        f"{type(value).__name__}.{value.name}" if isinstance(value, enum.Enum) else repr(value) for value in values
+    ]
+    return Choice(path, arity, label, values, names)
+
+
+class Flags(Atom):
+    def __init__(self, path: str, arity: Arity, cls: type[enum.Flag]) -> None:
+        super().__init__(path, arity, cls, "SymInt")
+        self.exact = None
+
+    def lower(self, value: Any) -> Any:
+        return value.value
+
+    def restore(self, slot: Any) -> Any:
+        try:
+            return self.cls(int(slot))
+        except ValueError:
+            self.refuse(slot)
+
+
+class Nothing(Kind):
+    label = "None"
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def accepts(self, value: Any, strictly: bool) -> bool:
+        return value is None
+
+    def put(self, value: Any, columns: Columns, at: int) -> None:
+        if value is not None:
+            self.refuse(value)
+
+    def take(self, columns: Columns, at: int, gradient: bool) -> Any:
+        return None
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        return Shortcut(f"{source} is None")

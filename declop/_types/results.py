@@ -1,0 +1,115 @@
+"""How a result travels as the returns of a schema.
+
+Compilers and export take fewer types in returns than in arguments. Tensors and lone ints go as they are, and so does
+every result that `torch.library.infer_schema` takes. All else goes in one more return, the *outline*: a tensor with no
+elements whose sizes spell the values, so that a tracer knows them without running the op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from . import leaves
+from .collections import Items
+from .kind import Arity, Column, Kind, Mismatch
+from .records import Tuple
+
+OUTLINE = Column("_outline", "Tensor", Arity.ONE, structural=True)
+
+
+def _is_native(kind: Kind) -> bool:
+    if isinstance(kind, Items):
+        return isinstance(kind.item, leaves.TensorKind)
+    return isinstance(kind, leaves.TensorKind | leaves.Int | leaves.Float | leaves.Bool | leaves.Scalar)
+
+
+class Packing:
+    """A result, or the residuals, as returns. A `Mut` tensor takes no return: it is an argument."""
+
+    def __init__(self, kind: Kind, mutating: bool) -> None:
+        self.kind = kind
+        native = all(map(_is_native, kind.members if isinstance(kind, Tuple) else [kind]))
+        self.aliases = tuple(index for index, column in enumerate(kind.columns) if column.mutable)
+        self.returned = tuple(
+            index
+            for index, column in enumerate(kind.columns)
+            if not column.mutable
+            and (native or column.is_tensor or (column.type == "SymInt" and not (mutating or column.structural)))
+        )
+        self.spelled = tuple(index for index in range(len(kind.columns)) if index not in self.aliases + self.returned)
+        self.columns = tuple(kind.columns[index] for index in self.returned) + (OUTLINE,) * bool(self.spelled)
+        self.is_plain = kind.exact is Tensor and not self.aliases
+
+    def pack(self, value: object, mutated: Sequence[Tensor] | None = None) -> list[Any]:
+        slots = self.kind.flatten(value)
+        for index, argument in zip(self.aliases, mutated or ()):
+            if slots[index] is not argument:
+                raise Mismatch(f"a Mut tensor in {self.kind.path} must be the next Mut argument itself, but is another")
+        returns = [slots[index] for index in self.returned]
+        if self.spelled:
+            sizes = [0]
+            for index in self.spelled:
+                sizes += _spell(self.kind.columns[index], slots[index])
+            returns.append(torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.uint8, device="cpu"))
+        return returns
+
+    def slots(self, returns: Sequence[Any], mutated: Sequence[Any] = ()) -> list[Any]:
+        slots: list[Any] = [None] * len(self.kind.columns)
+        for index, value in zip(self.returned, returns):
+            slots[index] = value
+        for index, value in zip(self.aliases, mutated):
+            slots[index] = value
+        if self.spelled:
+            sizes = list(returns[-1].shape)[:0:-1]
+            for index in self.spelled:
+                slots[index] = _read(self.kind.columns[index], sizes)
+        return slots
+
+    def unpack(self, returns: Sequence[Any], mutated: Sequence[Any] = ()) -> Any:
+        return returns[0] if self.is_plain else self.kind.rebuild(self.slots(returns, mutated))
+
+    def schema_types(self, mutating: bool) -> list[str]:
+        # Compilers functionalize an op that writes only if it returns plain `Tensor`s, and None may stand for one.
+        return [
+            attrs.evolve(column, arity=Arity.ONE).type if mutating and column.type == "Tensor?" else column.type
+            for column in self.columns
+        ]
+
+
+def _spell(column: Column, slot: Any) -> list[int]:
+    entries = slot if column.arity is Arity.MANY else [] if slot is None else [slot]
+    sizes = [len(entries)]
+    for entry in entries:
+        if column.base == "SymInt" or (column.base == "Scalar" and isinstance(entry, torch.SymInt)):
+            sizes += [0, torch.sym_max(entry, 0), torch.sym_max(-entry, 0)]
+        else:
+            text = _text(entry)
+            sizes += [len(text) + 1, *map(ord, text)]
+    return sizes
+
+
+def _text(entry: object) -> str:
+    if isinstance(entry, bool | torch.SymBool):
+        return "b" + "1" * bool(entry)
+    if isinstance(entry, float | torch.SymFloat):
+        return f"f{float(entry)!r}"
+    if isinstance(entry, int | complex):
+        return f"{type(entry).__name__[0]}{entry!r}"
+    return f"s{entry}" if isinstance(entry, str | torch.device) else "s" + str(entry).removeprefix("torch.")
+
+
+def _read(column: Column, sizes: list[int]) -> Any:
+    entries: list[Any] = []
+    for _ in range(sizes.pop()):
+        length = sizes.pop()
+        if length == 0:
+            entries.append(sizes.pop() - sizes.pop())
+            continue
+        text = "".join([chr(sizes.pop()) for _ in range(length - 1)])
+        entries.append({"b": bool, "f": float, "i": int, "c": complex, "s": str}[text[0]](text[1:]))
+    return entries if column.arity is Arity.MANY else entries[0] if entries else None

@@ -1,0 +1,35 @@
+import os
+import sys
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import declop
+from declop._register import registry
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def isolated():
+    """Each test starts from one seed, and takes with it the ops that it defines inside functions."""
+    torch.manual_seed(0)
+    before = set(registry.operators())
+    yield
+    for operator in registry.operators():
+        if operator not in before and "<locals>" in operator.cls.__qualname__:
+            declop.unregister(operator.cls)
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
