@@ -1,0 +1,7 @@
+"""`python -m declop`."""
+
+import sys
+
+from ._cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,34 @@
+"""`declop list`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from .._functions import info
+from . import loading
+from .main import Subparsers
+
+
+def add(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser("list", description="List the ops of modules, with their schemas and kernels.")
+    parser.add_argument("targets", nargs="+", metavar="MODULE", help=loading.TARGET_HELP)
+    parser.add_argument("--json", action="store_true", help="print a JSON list")
+    loading.add_imports(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    loading.load_all(arguments.imports)
+    classes = dict.fromkeys(cls for target in arguments.targets for cls in loading.load_ops(target))
+    rows = [(f"{cls.__module__}:{cls.__qualname__}", info(cls)) for cls in classes]
+    if arguments.json:
+        records = [
+            {"class": name, "qualname": about.qualname, "schema": about.schema, "kernels": about.kernels}
+            for name, about in rows
+        ]
+        print(json.dumps(records, indent=2))
+        return 0
+    for name, about in rows:
+        print(f"{name}\n  {about.schema}\n  kernels: {', '.join(about.kernels) or 'none of its own'}")
+    return 0

@@ -1,0 +1,70 @@
+"""The entry point: picks a command, and turns what goes wrong into a message."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from .._errors import DeclopError
+
+if TYPE_CHECKING:
+    Subparsers: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
+else:
+    Subparsers = argparse._SubParsersAction
+
+COMMANDS = {
+    "list": ("listing", "list the ops of a module"),
+    "explain": ("explaining", "show what serves each dispatch key of an op"),
+    "check": ("check", "test every promise that ops make"),
+    "bench": ("bench", "time the kernels of ops"),
+    "stubs": ("stubs", "write the .pyi file that types the imports from a namespace"),
+}
+"""The module and the summary of each command. Only the module of the command that runs is imported."""
+
+
+def _parser(command: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="declop", description="Work with PyTorch operators declared as classes.")
+    parser.add_argument("--version", action="version", version=f"declop {_version()}")
+    parser.add_argument("--traceback", action="store_true", help="show the traceback of an error")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (module, summary) in COMMANDS.items():
+        if importlib.util.find_spec(f".{module}", __package__) is None:
+            continue
+        if name == command:
+            importlib.import_module(f".{module}", __package__).add(subparsers)
+        else:
+            subparsers.add_parser(name, help=summary)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("declop")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status: what the command's `run` returns, or 2 where it could not do its job."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = _parser(next((word for word in words if not word.startswith("-")), None)).parse_args(words)
+    try:
+        status = int(arguments.run(arguments) or 0)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `declop list aten | head`; Python would complain again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except (DeclopError, OSError) as error:
+        if arguments.traceback:
+            raise
+        print(f"declop {arguments.command}: {error}", file=sys.stderr)
+        return 2
+    return status
