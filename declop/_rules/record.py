@@ -17,17 +17,17 @@ from .._types.kind import Mismatch
 from .operator import Operator
 
 
-@attrs.define(eq=False)
 class Ref:
-    """What is known of a tensor without holding it."""
+    """What is known of a tensor without holding it. It is no attrs class, so that a tree takes it for a leaf."""
 
-    shape: Any
-    dtype: torch.dtype
-    device: torch.device
-    kept: int = -1
-    """Its position among the saved tensors."""
-    output: int = -1
-    """Its position among the outputs that have gradients."""
+    __slots__ = ("device", "dtype", "kept", "output", "shape")
+
+    def __init__(self, shape: Any, dtype: torch.dtype, device: torch.device, kept: int = -1, output: int = -1) -> None:
+        self.shape, self.dtype, self.device = shape, dtype, device
+        self.kept = kept
+        """Its position among the saved tensors."""
+        self.output = output
+        """Its position among the outputs that have gradients."""
 
     @staticmethod
     def to(tensor: Tensor) -> Ref:
