@@ -13,7 +13,7 @@ from ._op import Op, operator_of
 from ._read import marks
 from ._read.methods import Template
 from ._register import registry
-from ._rules.forcing import forcing
+from ._rules.forcing import Forcing, check_name, outside_graphs
 from ._torch import library
 
 _Op = TypeVar("_Op", bound=Op)
@@ -66,7 +66,13 @@ def replace(op: _Op, /, **fields: object) -> _Op:
 
 def use(op: Op | type[Op], name: str) -> contextlib.AbstractContextManager[None]:
     """Force the kernel with this name, on this thread, for the length of a `with` block."""
-    return forcing(operator_of(op), name)
+    outside_graphs()
+    operator = operator_of(op)
+    check_name(operator, name)
+    if not operator.was_forced:
+        operator.was_forced = True
+        operator.changed()
+    return Forcing(operator.qualname, name)
 
 
 def kernel(

@@ -6,15 +6,18 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator
+
+import torch
 
 from .._errors import ArgumentError, suggest
-from .._read.definition import Method
+from .._torch import library
 from .operator import Operator
 
 
 class _Forced(threading.local):
     def __init__(self) -> None:
+        self.blocks: list[Forcing] = []
+        """The `with` blocks that are open, from the outermost."""
         self.names: dict[str, str] = {}
 
 
@@ -23,11 +26,11 @@ _forced = _Forced()
 
 @functools.cache
 def _parse(setting: str) -> dict[str, str]:
-    entries = [entry.strip().partition("=") for entry in setting.split(",") if entry.strip()]
+    entries = [entry.partition("=") for entry in setting.split(",") if entry.strip()]
     for qualname, _, name in entries:
-        if "::" not in qualname or not name:
+        if "::" not in qualname or not name.strip():
             raise ArgumentError(f"DECLOP_USE={setting!r} must have the form 'namespace::name=kernel,...'.")
-    return {qualname.strip(): name.strip() for qualname, _, name in entries}
+    return {qualname.strip().removesuffix(".default"): name.strip() for qualname, _, name in entries}
 
 
 _SETTING = os.environ.get("DECLOP_USE", "")
@@ -37,30 +40,62 @@ def forced_name(operator: Operator) -> str | None:
     return _forced.names.get(operator.qualname) or (_parse(_SETTING).get(operator.qualname) if _SETTING else None)
 
 
+def forced_by(operator: Operator) -> str:
+    return "declop.use" if operator.qualname in _forced.names else "DECLOP_USE"
+
+
 def may_be_forced(operator: Operator) -> bool:
     return operator.was_forced or forced_name(operator) is not None
 
 
-def method_named(operator: Operator, name: str) -> Method:
-    methods = {kernel.method.name: kernel.method for kernel in operator.kernels}
-    if operator.definition.has_body:
-        methods["forward"] = operator.definition.forward
-    if name not in methods:
+def is_fixed_by_tracing(operator: Operator) -> bool:
+    """Whether a traced graph depends on the forced name. Otherwise the op reads that name each time that it runs."""
+    return bool(operator.definition.backward_kernels) or operator.definition.options.inline
+
+
+def guard(qualname: str) -> None:
+    """Where Dynamo traces this, it keeps the graph for calls under the same forced name only."""
+    if _forced.names.get(qualname) == "forward":
+        return
+
+
+def kernel_names(operator: Operator) -> tuple[str, ...]:
+    names = [kernel.method.name for kernel in operator.kernels] + ["forward"] * operator.definition.has_body
+    return tuple(dict.fromkeys(names))
+
+
+def check_name(operator: Operator, name: str) -> None:
+    names = kernel_names(operator)
+    if name not in names:
         raise ArgumentError(
-            f"{operator.title} has no kernel called {name!r}. It has: {', '.join(methods)}.{suggest(name, methods)}"
+            f"{operator.title} has no kernel called {name!r} to force. It has: {', '.join(names) or 'none'}."
+            + suggest(str(name), names)
         )
-    return methods[name]
 
 
-@contextlib.contextmanager
-def forcing(operator: Operator, name: str) -> Iterator[None]:
-    method_named(operator, name)
-    if not operator.was_forced:
-        operator.was_forced = True
-        operator.changed()
-    before = _forced.names
-    _forced.names = {**before, operator.qualname: name}
-    try:
-        yield
-    finally:
-        _forced.names = before
+def outside_graphs() -> None:
+    """A block that Dynamo traced through would be over by the time that the graph runs the op."""
+    if torch.compiler.is_dynamo_compiling():
+        library.break_graph("declop.use cannot be compiled. Put the `with` block around the call of the compiled code.")
+
+
+class Forcing(contextlib.ContextDecorator):
+    """It holds no state of its own, so threads may share it."""
+
+    def __init__(self, qualname: str, name: str) -> None:
+        self.qualname, self.name = qualname, name
+
+    def __enter__(self) -> None:
+        outside_graphs()
+        _open([*_forced.blocks, self])
+
+    def __exit__(self, *error: object) -> None:
+        outside_graphs()
+        blocks = _forced.blocks[::-1]
+        if self in blocks:  # generators may close their blocks in any order
+            blocks.remove(self)
+        _open(blocks[::-1])
+
+
+def _open(blocks: list[Forcing]) -> None:
+    _forced.blocks, _forced.names = blocks, {block.qualname: block.name for block in blocks}

@@ -10,30 +10,45 @@ import torch
 from .._errors import ArgumentError
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Kernel, Method
-from .._torch import autograd, keys
+from .._torch import autograd, keys, library
 from . import aliasing, strides
-from .forcing import forced_name, method_named
+from .forcing import check_name, forced_by, forced_name
 from .operator import Operator
 
 
 def candidates(operator: Operator, key: str | type) -> Sequence[Kernel]:
-    """The kernels that could serve a dispatch key, a Tensor subclass or a mode, in the order in which they are tried."""
+    """The kernels that could serve a dispatch key, a Tensor subclass or a mode, in the order of trying."""
     cache = operator.cache
     found: list[Kernel] | None = cache.get(key)
     if found is None:
-        found = [kernel for kernel in operator.kernels if _distance(kernel.target, key) is not None]
+        distances = {kernel: _distance(operator, kernel.target, key) for kernel in operator.kernels}
+        found = [kernel for kernel, distance in distances.items() if distance is not None]
         # As in the dispatcher, a kernel for the key itself comes before one for an alias.
-        found.sort(key=lambda kernel: (_distance(kernel.target, key), -kernel.priority))
+        found.sort(key=lambda kernel: (distances[kernel], -kernel.priority))
         cache[key] = found
     return found
 
 
-def _distance(target: str | type, key: str | type) -> int | None:
+def _distance(operator: Operator, target: str | type, key: str | type) -> int | None:
     if isinstance(target, type):
         return key.__mro__.index(target) if isinstance(key, type) and target in key.__mro__ else None
-    if isinstance(key, type) or not keys.covers(target, key):
+    if target == key:
+        return 0
+    if isinstance(key, type) or target not in library.ALIASES or not keys.covers(target, key):
         return None
-    return 0 if target == key else 2 if "Implicit" in target else 1
+    if key == "Meta" and (operator.definition.fake or operator.definition.has_body):
+        return None
+    if "Implicit" in target and key not in keys.BACKENDS and not _may_decompose(operator, key):
+        return None
+    return 1 + library.ALIASES.index(target)
+
+
+def _may_decompose(operator: Operator, key: str) -> bool:
+    """An implicit composite stands in for autograd only where that bypasses no other kernel, and no written rule."""
+    others = [k.target for k in operator.kernels if isinstance(k.target, str) and "Implicit" not in k.target]
+    backends = [backend for backend in keys.BACKENDS if library.autograd_key(backend) == key]
+    is_served = any(keys.covers(target, backend) for target in others for backend in backends)
+    return bool(backends) and not (is_served or operator.definition.has_written_derivative)
 
 
 def choose(
@@ -41,20 +56,31 @@ def choose(
 ) -> Method | None:
     """The written kernel that serves this call, if one does."""
     found, name = candidates(operator, key), forced_name(operator)
-    if name is None:
-        for kernel in found:
-            if kernel.when is None or kernel.when(op, *args, **kwargs):
-                return kernel.method
-        return None
-    method = method_named(operator, name)
-    if any(kernel.method is method for kernel in found):
-        return method
-    if name != "forward" and key in keys.BACKENDS:
-        raise ArgumentError(
-            f"{operator.title}.{name} is forced, but is no kernel for {keys.method_name(str(key))}. "
-            "Force another, or move the arguments."
-        )
+    if name is not None and is_forced_at(operator, key, name):
+        return next((kernel.method for kernel in found if kernel.method.name == name), None)
+    for kernel in found:
+        if kernel.when is None or kernel.when(op, *args, **kwargs):
+            return kernel.method
     return None
+
+
+def is_forced_at(operator: Operator, key: str | type, name: str) -> bool:
+    """A forced kernel sets aside the others at its key, and those on the way there. Below it, they are chosen as ever."""
+    check_name(operator, name)
+    if any(kernel.method.name == name for kernel in candidates(operator, key)):
+        return True
+    if key == "Meta":
+        return False
+    if name == "forward":
+        return True
+    targets = [kernel.target for kernel in operator.kernels if kernel.method.name == name]
+    is_backend = any(target in keys.BACKENDS or str(target).startswith("Composite") for target in targets)
+    if is_backend and key in keys.BACKENDS:
+        raise ArgumentError(
+            f"{operator.title}.{name} is forced by {forced_by(operator)}, but is no kernel for "
+            f"{keys.method_name(str(key))}. Force another, or move the arguments."
+        )
+    return is_backend
 
 
 def choose_for(operator: Operator, key: str | type, flat: Flat) -> Method | None:

@@ -19,6 +19,17 @@ Handler: TypeAlias = Callable[..., Any]
 FOREIGN: set[str] = T.library._impls
 """Every kernel registered through `torch.library`. declop's own are not in it: they use the library below it."""
 
+IMPLICIT = "CompositeImplicitAutograd"
+ALIASES = (
+    "CompositeExplicitAutogradNonFunctional",
+    keys.DEFAULT,
+    "CompositeImplicitAutogradNestedTensor",
+    IMPLICIT,
+    "Autograd",
+    "FuncTorchBatchedDecomposition",
+)
+"""In the order in which the dispatcher prefers them."""
+
 _pins: dict[str, Any] = {}
 _SCALAR_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -26,6 +37,10 @@ _SCALAR_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 def foreign_name(qualname: str, key: str) -> str:
     """How `FOREIGN` names a kernel."""
     return f"{qualname.replace('::', '/')}/{key}"
+
+
+def autograd_key(backend: str) -> str:
+    return "AutogradNestedTensor" if "Nested" in backend else "Autograd" + (backend if backend in keys.DEVICES else "Other")
 
 
 def is_defined(qualname: str) -> bool:
@@ -230,3 +245,8 @@ def current_handler(qualname: str, key: str) -> Handler:
     """What serves this key now, in a form that can still be called once something has taken its place."""
     handler: Handler = C._dispatch_get_computed_kernel_for_dispatch_key(qualname, keys.parse(key)).call_boxed
     return handler
+
+
+def break_graph(reason: str) -> None:
+    """For code that Dynamo is tracing."""
+    torch._dynamo.graph_break(reason)
