@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch._library.effects import EffectType
 from torch._library.simple_registry import singleton
 
-from . import C, T, keys
+from . import C, T, keys, overloads, tables
 
 Overload: TypeAlias = torch._ops.OpOverload[..., Any]
 Handler: TypeAlias = Callable[..., Any]
@@ -44,19 +43,23 @@ def autograd_key(backend: str) -> str:
 
 
 def is_defined(qualname: str) -> bool:
-    name, _, overload = qualname.partition(".")
-    try:
-        C._dispatch_find_schema_or_throw(name, overload)
-    except RuntimeError:
-        return False
-    return True
+    return overloads.is_defined(qualname)
 
 
 def find(qualname: str) -> Overload:
-    namespace, _, rest = qualname.partition("::")
-    name, _, overload = rest.partition(".")
-    found: Overload = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    found: Overload = overloads.find(qualname)
     return found
+
+
+def names_in(namespace: str) -> list[str]:
+    """The qualified names of a namespace's ops."""
+    return sorted(name for name in C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::") and is_defined(name))
+
+
+def is_runtime_key(name: str) -> bool:
+    """Whether a kernel can be registered for it. The other names stand for groups of keys, or mark their ends."""
+    groups = ("Undefined", "Dense", "Quantized", "Sparse", "SparseCsr", "NestedTensor", "AutogradFunctionality")
+    return keys.parse(name) is not None and name not in groups and not name.startswith(("StartOf", "EndOf"))
 
 
 def has_kernel(qualname: str, key: str) -> bool:
@@ -139,12 +142,17 @@ class Library:
     """What declop registered for one overload, which can be taken away as a whole."""
 
     def __init__(self, qualname: str, file: str, line: int) -> None:
-        self.qualname = qualname
+        self.qualname, self.place = qualname, (file, line)
         self.namespace, _, self.name = qualname.partition("::")
         self.keys: set[str] = set()
-        self._library = C._dispatch_library("FRAGMENT", self.namespace, "", file, line)
+        self._library = self._open()
+        self._removable: dict[str, Any] = {}
         self._undo: list[Callable[[], object]] = []
+        self._overload: Overload | None = None
         self._defined = False
+
+    def _open(self) -> Any:
+        return C._dispatch_library("FRAGMENT", self.namespace, "", *self.place)
 
     def define(self, schema: str, tags: Iterable[torch.Tag]) -> Overload:
         self._library.define(schema.partition("::")[2], "", tuple(tags))
@@ -152,17 +160,42 @@ class Library:
         T.library._defs.add(self.qualname)
         self._undo.append(lambda: T.library._defs.discard(self.qualname))
         if self.qualname not in _pins:
-            # The dispatcher frees an operator with its last registration, and then an OpOverload
+            # The dispatcher frees an operator with its last registration, and then a handle
             # that somebody still holds points at freed memory. This registration is never removed.
             pin = _pins[self.qualname] = C._dispatch_library("FRAGMENT", self.namespace, "", "declop", 0)
-            pin.impl(self.name, "TESTING_ONLY_GenericMode", torch.library.fallthrough_kernel, False)
-        self._refresh()
-        return find(self.qualname)
+            pin.impl(self.name, tables.PIN, torch.library.fallthrough_kernel, False)
+        overloads.refresh(self.qualname)
+        return self.attach()
 
-    def implement(self, key: str, handler: Handler) -> None:
-        """`handler` gets the key set, and then the arguments."""
-        self._library.impl(self.name, key, handler, True)
+    def attach(self) -> Overload:
+        """For an op that is defined already."""
+        self._overload = find(self.qualname)
+        return self._overload
+
+    def implement(self, key: str, handler: Handler, removable: bool = False) -> None:
+        """`handler` gets the key set, and then the arguments. What is `removable` can be withdrawn alone."""
+        library = self._open() if removable else self._library
+        if has_kernel(self.qualname, key):
+            with warnings.catch_warnings():  # torch warns of an accident, and this is none
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                library.impl(self.name, key, handler, True)
+        else:
+            library.impl(self.name, key, handler, True)
+        if removable:
+            self._removable[key] = library
         self.keys.add(key)
+        self._changed()
+
+    def withdraw(self, keep: Collection[str] = ()) -> None:
+        """Remove the removable kernels, but for these keys."""
+        for key in [key for key in self._removable if key not in keep]:
+            self._removable.pop(key).reset()
+            self.keys.remove(key)
+        self._changed()
+
+    def _changed(self) -> None:
+        if self._overload is not None:
+            overloads.forget_dispatch(self._overload)
 
     def implement_fake(self, handler: Handler) -> None:
         holder = singleton.find(self.qualname).fake_impl
@@ -189,45 +222,12 @@ class Library:
         self._undo.append(singleton.find(self.qualname).effect.register(EffectType.ORDERED).destroy)
 
     def destroy(self) -> None:
-        overload = find(self.qualname) if self._defined else None
         while self._undo:
             self._undo.pop()()
         self._library.reset()
-        if overload is not None:
-            self._forget(overload)
-
-    def _packet(self) -> Any:
-        return vars(getattr(torch.ops, self.namespace)).get(self.name.partition(".")[0])
-
-    def _refresh(self) -> None:
-        packet = self._packet()
-        if packet is not None:
-            T._ops._refresh_packet(packet)
-
-    def _forget(self, overload: Any) -> None:
-        def gone(*args: object, **kwargs: object) -> None:
-            raise RuntimeError(f"{self.qualname} was unregistered, or redefined with another schema. Look it up again.")
-
-        overload._op = overload._op_dk = gone
-        overload._pyobj_dispatcher = None
-        overload._dispatch_cache.clear()
-        name, _, variant = self.name.partition(".")
-        packet, namespace = self._packet(), getattr(torch.ops, self.namespace)
-        _drop(packet, variant or "default")
-        if C._jit_get_schemas_for_operator(f"{self.namespace}::{name}"):
-            self._refresh()
-        else:
-            packet._op = gone
-            _drop(namespace, name)
-        schemas = sys.modules.get("torch.fx.operator_schemas")
-        if schemas is not None:
-            schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((f"{self.namespace}::{name}", variant), None)
-
-
-def _drop(owner: Any, name: str) -> None:
-    vars(owner).pop(name, None)
-    with contextlib.suppress(ValueError):
-        owner._dir.remove(name)
+        self.withdraw()
+        if self._defined and self._overload is not None:
+            overloads.retire(self._overload)
 
 
 class _NoMeta:
