@@ -92,6 +92,11 @@ class OpMeta(abc.ABCMeta):
     def __init__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any], /, **keywords: Any) -> None:
         super().__init__(name, bases, body)
 
+    def _declop_register(cls, statement: Statement) -> None:
+        definition = read_class(statement)
+        cls._declop = Operator(cls, definition, lower(definition))
+        registry.register(cls._declop)
+
     if TYPE_CHECKING:
 
         @overload
@@ -178,7 +183,4 @@ def _define(cls: OpMeta, keywords: Mapping[str, Any], place: Place) -> None:
         cls._declop_keywords["namespace"] = identity.namespace
     concrete = [base for base in family[1:] if base._declop is not None]
     names = tuple(base._declop_locals for base in family)
-    definition = read_class(Statement(cls, place, identity, options, concrete, names))
-    made = Operator(cls, definition, lower(definition))
-    cls._declop = made
-    registry.register(made)
+    cls._declop_register(Statement(cls, place, identity, options, concrete, names))

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import builtins
+import functools
+import types
 from typing import Any, NoReturn
 
 import attrs
 
 from .._errors import ArgumentError, DeclopError, DefinitionError
 from .._register import registry
-from .._rules.operator import Operator
+from .._rules.operator import Operator, declines
 from .._torch import tracing
 from .construct import generate_init
-from .direct import call_body
+from .direct import call_body, dispatching
+from .entrance import generate_entrance
+from .routes import Routes
+from . import switches
 from .dispatched import generate_dispatched
 from .source import Module, indented
 
@@ -25,6 +31,15 @@ def _first_init(op: Any, /, **fields: object) -> None:
 def _first_call(op: Any, /, *args: object, **kwargs: object) -> Any:
     _prepare(type(op))
     return type(op)._declop_call(op, *args, **kwargs)
+
+
+_cls: Any = None
+
+
+def _first_apply(*args: object, **kwargs: object) -> Any:
+    """Each class has a copy, with globals in which `_cls` is that class."""
+    _prepare(_cls)
+    return _cls._declop_ready_apply(*args, **kwargs)
 
 
 class _ClassOnly(staticmethod):  # type: ignore[type-arg]
@@ -47,20 +62,38 @@ def _set_apply(cls: type, function: Any) -> None:
 
 def install(cls: Any) -> None:
     """Give a class the functions that generate the real ones."""
-
-    @tracing.callees_never_captured
-    def apply(*args: object, **kwargs: object) -> Any:
-        _prepare(cls)
-        return cls._declop_ready_apply(*args, **kwargs)
-
+    # No closure, on whose cells Dynamo would guard; and code of its own, under which Dynamo keeps what it compiles.
+    names = {"__builtins__": builtins, "_prepare": _prepare, "_cls": cls}
+    apply = tracing.callees_never_captured(types.FunctionType(_first_apply.__code__.replace(), names, "apply"))
     cls.__init__, cls.__call__ = _first_init, _first_call
     _set_apply(cls, apply)
     if cls._declop is not None:
-        cls._declop.listeners.append(lambda: cls._declop.is_current or _reinstall(cls))
+        cls._declop.entrance = functools.partial(_first_entrance, cls._declop)
+        cls._declop.listeners.append(functools.partial(_reinstall, cls))
+
+
+def _module_of(operator: Operator) -> Module:
+    """The globals that the op's generated functions share."""
+    cls: Any = operator.cls
+    if "_declop_module" not in vars(cls):
+        module = Module(operator.qualname)
+        module.globals["_d_routes"] = Routes(operator, module)
+        cls._declop_module = module
+    made: Module = cls._declop_module
+    return made
+
+
+def _first_entrance(operator: Operator, /, *args: object, **kwargs: object) -> Any:
+    is_specialised = switches.specialises(operator)
+    with registry.lock:
+        operator.entrance = generate_entrance(operator, _module_of(operator)) if is_specialised else declines
+    return operator.entrance(*args, **kwargs)
 
 
 def _reinstall(cls: Any) -> None:
     """A class that has been replaced looks up its successor on each call."""
+    if cls._declop.is_current:
+        return
 
     def call(op: object, /, *args: object, **kwargs: object) -> Any:
         _follow(cls)
@@ -98,9 +131,11 @@ def _prepare(cls: Any) -> None:
 
 
 def _generate(cls: Any, operator: Operator) -> None:
-    module, parameters = Module(operator.qualname), operator.definition.parameters
+    module, parameters = _module_of(operator), operator.definition.parameters
     generate_dispatched(operator, module)
-    body = indented(call_body(operator, module))
+    if operator.front is not None:
+        module.globals["_d_dispatched"] = operator.front
+    body = indented(call_body(operator, module) if switches.goes_direct(operator) else [dispatching(operator)])
     init = generate_init(operator, module)
     call = module.define("__call__", [f"def __call__({module.header(parameters, '_d_op')}):", *body])
     required = [field.alias for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]

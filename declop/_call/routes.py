@@ -2,112 +2,161 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._read.definition import Method
 from .._rules import kernels
 from .._rules.forcing import may_be_forced
 from .._rules.operator import Operator
 from .._torch import guards, keys, library
-
-ENABLED = os.environ.get("DECLOP_DIRECT", "1") != "0"
+from .recorder import Recorders
+from .source import Module, indented, passing
 
 _REMEMBERED = 8
 
 
 class Route(NamedTuple):
-    """Generated code unpacks this by position."""
+    """Generated code gets this as a plain tuple, which it unpacks several times faster."""
 
     guard: Callable[..., bool]
     """Holds for tensors that may take the route."""
-    method: Method | None
-    """The kernel. None where it is chosen anew for each call."""
     kernel: Callable[..., Any]
     """Takes the op and the arguments."""
-    foreign: tuple[str, ...]
+    foreign: frozenset[str]
     """Registrations of others that would change the call."""
     requires_grad: bool
+    recorder: Callable[..., Any] | None
+    """Runs the kernel and records the gradient. None where that is left to the dispatcher's rule."""
     backend: str
+    casts: bool
+    """The op's autocast policy applies."""
+
+
+Unpacked: TypeAlias = tuple[Any, ...]
 
 
 def _never(*tensors: object) -> bool:
     return False
 
 
-CLOSED = Route(_never, None, _never, (), False, "")
+CLOSED: Unpacked = tuple(Route(_never, _never, frozenset(), False, None, "", False))
+FIELDS = ", ".join(f"_d_{field}" for field in Route._fields)
 
 
 class Routes:
-    """The routes of one op. The one used last is a global of the generated code."""
+    """The routes of one op. The last one used, and the last for each number of tensors, are globals of its code."""
 
-    def __init__(self, operator: Operator, namespace: dict[str, Any]) -> None:
-        self.operator, self.namespace = operator, namespace
+    def __init__(self, operator: Operator, module: Module) -> None:
+        self.operator, self.module, self.recorders = operator, module, Recorders(operator, module)
         self.reset()
         operator.listeners.append(self.reset)
 
     def reset(self) -> None:
-        self.guarded: dict[int, list[Route]] = {}
+        self.guarded: dict[int, list[Unpacked]] = {}
         self.by_keys: dict[tuple[int, bool], Route | None] = {}
-        self.namespace["_d_route"] = CLOSED
+        self.module.globals.update(_d_route=CLOSED, _d_route_by_count={}, _d_route_by_keys={})
 
-    def find(self, *tensors: Any) -> Route | None:
-        guarded, by_keys = self.guarded, self.by_keys
-        known = guarded.get(len(tensors), ())
-        for route in known:
-            if route.guard(*tensors):
-                return self._keep(route, guarded)
-        if not (tensors and all(map(guards.is_plain, tensors))):
-            return None
-        key_set = keys.of_call(tensors)
-        key = key_set.raw_repr(), any(tensor.requires_grad for tensor in tensors)
-        found = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._plan(key_set, key[1]))
-        # A guard fails on a tensor that is passed twice, and cannot describe every layout.
-        guardable = len(set(map(id, tensors))) == len(tensors) and all(map(_is_dense, tensors))
-        if found is None or not guardable or len(known) >= _REMEMBERED or len(guarded) > _REMEMBERED:
-            return found
-        route = found._replace(guard=guards.tensor_guard(tensors))
-        guarded[len(tensors)] = [*known, route]
-        return self._keep(route, guarded)
-
-    def _keep(self, route: Route, guarded: object) -> Route:
-        self.namespace["_d_route"] = route
+    def find(self, *tensors: Any) -> Unpacked | None:
+        guarded, names, count = self.guarded, self.module.globals, len(tensors)
+        for route in guarded.get(count, ()):
+            if route[0](*tensors):
+                break
+        else:
+            return self._learn(tensors, guarded)
+        names["_d_route"] = names["_d_route_by_count"][count] = route
         if guarded is not self.guarded:  # another thread has changed the op meanwhile
-            self.namespace["_d_route"] = CLOSED
+            self.reset()
         return route
 
-    def _plan(self, key_set: keys.KeySet, requires_grad: bool) -> Route | None:
-        operator, definition = self.operator, self.operator.definition
+    def _learn(self, tensors: tuple[Any, ...], guarded: dict[int, list[Unpacked]]) -> Unpacked | None:
+        if not (tensors and all(map(guards.is_plain, tensors))):
+            return None
+        by_keys, key_set = self.by_keys, keys.of_call(tensors)
+        key = key_set.raw_repr(), any(tensor.requires_grad for tensor in tensors)
+        route = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._plan(key_set, key[1]))
+        known = guarded.get(len(tensors), ())
+        if route is None or len(known) >= _REMEMBERED or len(guarded) > _REMEMBERED:
+            return route
+        # A guard fails on a tensor that is passed twice, and cannot describe every layout.
+        if len(set(map(id, tensors))) == len(tensors) and all(map(_is_dense, tensors)):
+            route = route._replace(guard=guards.tensor_guard(tensors))
+            guarded[len(tensors)] = [*known, tuple(route)]
+        return route
+
+    def from_dispatcher(self, key_set: keys.KeySet) -> Unpacked:
+        """The route for a call that the dispatcher has brought this far. Its guard means nothing."""
+        known = self.module.globals["_d_route_by_keys"]
+        is_counted = self.operator.signature.mutable and keys.top(key_set) in keys.BACKENDS  # at a key further up
+        plan = None if is_counted else self._plan(key_set, True, entered=True)
+        route: Unpacked = known.setdefault(key_set.raw_repr(), tuple(plan or CLOSED))
+        return route
+
+    def _plan(self, key_set: keys.KeySet, requires_grad: bool, entered: bool = False) -> Route | None:
+        operator = self.operator
         backend, autocast = keys.plain_backend(key_set), keys.autocast_device(key_set)
-        if backend is None or not operator.is_current or (autocast and definition.options.autocast):
+        if backend is None or not operator.is_current or not (entered or keys.is_at_the_top(key_set)):
             return None
         above = keys.on_the_way(key_set, backend)
         if any(kernels.candidates(operator, key) for key in above):
             return None
-        foreign = tuple(library.foreign_name(operator.qualname, key) for key in [*above, backend, *keys.COMPOSITES])
-        found = kernels.candidates(operator, backend)
-        is_fixed = not may_be_forced(operator) and (found[0].when is None if found else definition.has_body)
-        method = (found[0].method if found else definition.forward) if is_fixed else None
-        if method is None or definition.forward.takes_needs:
-            return None
-        kernel = method.function
+        if not keys.registered_natively(operator.qualname).isdisjoint([*above, backend, *keys.COMPOSITES]):
+            return None  # Asking is slow, so each call looks only for what Python code has registered since.
+        foreign = frozenset(library.foreign_name(operator.qualname, key) for key in [*above, backend, *keys.COMPOSITES])
+        kernel = self._kernel(backend)
         if autocast:
-            kernel = functools.partial(_without_autocast, autocast, kernel)
-        return Route(_never, method, kernel, foreign, requires_grad, backend)
+            kernel = _without_autocast(autocast, kernel)
+        recorder = self.recorders.get(backend) if requires_grad else None
+        casts = bool(autocast and operator.definition.options.autocast)
+        return Route(_never, kernel, foreign, requires_grad, recorder, backend, casts)
+
+    def _kernel(self, backend: str) -> Callable[..., Any]:
+        """One function for all of a backend's kernels, which takes the op and the caller's arguments."""
+        operator, module = self.operator, self.module
+        definition, name = operator.definition, module.name
+        found = kernels.candidates(operator, backend)
+        if not (may_be_forced(operator) or definition.forward.takes_needs):
+            if found and found[0].when is None:
+                return found[0].method.function
+            if not found and definition.has_body:
+                return definition.forward.function
+        given = ", ".join(["_d_op", *passing(definition.parameters)])
+        needs = f"needs={name(operator.signature.read_needs(()), 'no_needs')}" if definition.forward.takes_needs else ""
+        lines = []
+        if may_be_forced(operator):
+            arguments = f"*{name(operator.signature.spread)}([{', '.join(p.name for p in definition.parameters)}])"
+            chosen = f"{name(kernels.choose)}({name(operator, 'operator')}, {backend!r}, _d_op, {arguments})"
+            lines.append(f"_d_method = {chosen} or {name(kernels.fallback)}({name(operator)}, {backend!r})")
+        else:
+            for kernel in found:
+                method = kernel.method
+                call = f"return {name(method.function)}({given}{f', {needs}' * method.takes_needs})"
+                lines += [f"if {name(kernel.when, 'when')}({given}):", f"    {call}"] if kernel.when else [call]
+            if definition.has_body and not needs:
+                lines.append(f"return {name(definition.forward.function)}({given})")
+            lines.append(f"_d_method = {name(kernels.fallback)}({name(operator, 'operator')}, {backend!r})")
+        if needs:
+            lines += ["if _d_method.takes_needs:", f"    return _d_method.function({given}, {needs})"]
+        lines.append(f"return _d_method.function({given})")
+        header = f"def _d_choose_kernel({module.header(definition.parameters, '_d_op')}):"
+        chooser: Callable[..., Any] = module.define("_d_choose_kernel", [header, *indented(lines)])
+        return chooser
 
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
-def _without_autocast(device: str, kernel: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    torch.set_autocast_enabled(device, False)
-    try:
-        return kernel(*args, **kwargs)
-    finally:
-        torch.set_autocast_enabled(device, True)
+def _without_autocast(device: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    switch = torch.set_autocast_enabled
+
+    def run(*args: object, **kwargs: object) -> Any:
+        try:
+            switch(device, False)
+            return kernel(*args, **kwargs)
+        finally:
+            switch(device, True)
+
+    return run

@@ -1,4 +1,7 @@
-"""Writing and compiling generated functions. Their own names begin with `_d_`, so that no parameter hides one."""
+"""Writing and compiling generated functions.
+
+Their own names begin with `_d_`, and the objects that they refer to with `_g_`, so that no parameter hides one.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ class Module:
     def name(self, value: object, hint: str = "") -> str:
         """The name under which generated code sees a value."""
         if id(value) not in self._names:
-            name = "_d_" + re.sub(r"\W", "_", hint or getattr(value, "__name__", type(value).__name__.lower()))
+            name = "_g_" + re.sub(r"\W", "_", hint or getattr(value, "__name__", type(value).__name__.lower()))
             while name in self.globals:
                 name += "_"
             self.globals[name], self._names[id(value)] = value, name
@@ -34,8 +37,10 @@ class Module:
         text = "\n".join(lines) + "\n"
         file = f"<declop {self.title} {name} {hash(text) & 0xFFFFFF:06x}>"
         linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-        exec(compile(text, file, "exec"), self.globals)
-        return self.globals[name]
+        made: dict[str, Any] = {}
+        exec(compile(text, file, "exec"), self.globals, made)
+        self.globals[name] = made[name]
+        return made[name]
 
     def header(self, parameters: Sequence[Parameter], *first: str) -> str:
         """A parameter list like `forward`'s."""

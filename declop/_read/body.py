@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
@@ -17,7 +17,7 @@ from .._types.annotations import Site
 from .._types.leaves import Nothing
 from .._types.scope import Scope
 from . import code
-from .definition import Definition, Function, Identity, Method, Options, Source, Style
+from .definition import Definition, Function, Identity, Method, Options, Parameter, Source, Style
 from .inheritance import Member, is_method_name, methods_of
 from .marks import KernelMark, marks_of
 from .methods import Template, as_function, check_ties, parameters_after, signature_of
@@ -37,6 +37,8 @@ class Statement:
     """The bases that are ops themselves."""
     names: tuple[Mapping[str, Any], ...]
     """The local names that its annotations, and those that it inherits, can see."""
+    read_first: Callable[[inspect.Parameter, Site], Parameter] = read_parameter
+    """Reads the first parameter of `forward`, which for a higher-order op is a function."""
 
 
 class _Reader:
@@ -68,7 +70,8 @@ class _Reader:
             site = attrs.evolve(site, marks=frozenset({Mark.MUT}))
         with blaming(f"{self.title}.forward ({place})"):
             needs = [parameter for parameter in written if is_needs(parameter, site)]
-            parameters = tuple(read_parameter(parameter, site) for parameter in written if parameter not in needs)
+            readers = [self.statement.read_first, *[read_parameter] * len(written)]
+            parameters = tuple(read(p, site) for read, p in zip(readers, written) if p not in needs)
         if needs and needs[0].kind is not Style.KEYWORD_ONLY:
             raise DefinitionError(f"{self.title}.forward ({place}): write needs as `*, needs: Needs = Needs()`.")
         return Template(self.title, Method("forward", function, place, bool(needs)), parameters)

@@ -11,9 +11,15 @@ from .._read.definition import Definition, Kernel, Method
 from .._torch import keys, library
 
 
+def declines(*args: object, **kwargs: object) -> Any:
+    return NotImplemented
+
+
 class Operator:
     overload: library.Overload
     """Set when the op is registered."""
+    front: Callable[..., Any] | None = None
+    """Takes the op and one value for each parameter, in place of the generated call to the dispatcher."""
 
     def __init__(self, cls: type, definition: Definition, signature: Signature) -> None:
         self.cls, self.definition, self.signature = cls, definition, signature
@@ -32,6 +38,8 @@ class Operator:
         """Whatever rules work out from the above. `changed` empties it."""
         self.traced_strides: set[bool] = set()
         """For the results of the derived fake: whether each was contiguous."""
+        self.entrance: Callable[..., Any] = declines
+        """A quicker kernel for the dispatcher, made for this op. It gives NotImplemented for a call that it leaves."""
         self.listeners: list[Callable[[], None]] = []
 
     def changed(self) -> None:

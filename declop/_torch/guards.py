@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
-from . import C
+from . import C, for_speed
+
+_TensorGuards = for_speed("_C._dynamo.guards.TensorGuards")
+for_speed("autograd.profiler._is_profiler_enabled")
 
 NAMES: dict[str, object] = {
     "_d_function_mode": C._is_torch_function_mode_enabled,
@@ -21,7 +24,8 @@ WATCHED_TEST = "_d_function_mode() or _d_profiler._is_profiler_enabled or _d_for
 
 
 def is_watched() -> bool:
-    return bool(C._is_torch_function_mode_enabled() or profiler._is_profiler_enabled or forward_ad._current_level >= 0)
+    is_profiled = getattr(profiler, "_is_profiler_enabled", True)
+    return bool(C._is_torch_function_mode_enabled() or is_profiled or forward_ad._current_level >= 0)
 
 
 def is_plain(tensor: object) -> bool:
@@ -34,7 +38,5 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     It takes the thread's own keys into account, and keeps no tensor alive.
     """
     free = [[None] * tensor.dim() for tensor in tensors]
-    check: Callable[..., bool] = C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free
-    ).check
+    check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
     return check

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import torch
 
-from . import C
+from . import C, for_speed
 
 KeySet: TypeAlias = Any
 
@@ -57,6 +58,7 @@ _NOTHING = contextlib.nullcontext()
 of_tensor = C._dispatch_keys
 included = C._dispatch_tls_local_include_set
 excluded = C._dispatch_tls_local_exclude_set
+_dump = for_speed("_C._dispatch_dump")
 _is_excluded = C._dispatch_tls_is_dispatch_key_excluded
 
 
@@ -117,6 +119,17 @@ def on_the_way(keys: KeySet, backend: str) -> list[str]:
     own = "AutogradNestedTensor" if "Nested" in backend else "Autograd" + (backend if backend in DEVICES else "Other")
     names = [name for name in (*AUTOCAST, own, "ADInplaceOrView", "BackendSelect") if keys.has(parse(name))]
     return names + ["Autograd"] * (own in names)
+
+
+def is_at_the_top(keys: KeySet) -> bool:
+    """False inside another op's kernel, where the dispatcher has turned autograd off and a kernel would turn it on."""
+    return bool(keys.has(_AUTOGRAD_FUNCTIONALITY)) or torch.is_inference_mode_enabled() or with_autograd() is _NOTHING
+
+
+def registered_natively(qualname: str) -> set[str]:
+    """The keys at which C++ code has registered a kernel for this op."""
+    active = re.findall(r"^(\w+)(?:\[alias\])?: (?:fallthrough )?registered at (\S+):\d+", _dump(qualname), re.M)
+    return {key for key, file in active if file.endswith((".cpp", ".cc", ".cxx", ".cu", ".h", ".hpp", ".mm", ".hip"))}
 
 
 def of_call(tensors: Iterable[torch.Tensor]) -> KeySet:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import C, T, keys
+from . import C, T, for_speed, keys
 
-storage_users: Callable[[int], int] = C._storage_Use_Count
+NAMES: dict[str, object] = {"_d_users": for_speed("_C._storage_Use_Count"), "_d_references": sys.getrefcount}
 
-SOLE_USER = 2
-"""What `storage_users` gives for a storage with one tensor: the Python object that asks counts too."""
-
+# The count is 2 for a storage with one tensor, since the Python object that asks is a user too.
 SOLE_OWNER_TEST = "_d_users((_d_storage := {0}.untyped_storage())._cdata) == 2 and _d_storage.resizable()"
-"""As source: no other tensor, and no NumPy array, uses the memory of a dense tensor. `_d_users` is `storage_users`."""
+"""As source, over `NAMES`: no other tensor or array uses this tensor's memory. It raises NotImplementedError for a
+tensor that has no storage."""
+
+
+def _lone_references() -> tuple[int, int]:
+    local, held = object(), [object()]
+    return sys.getrefcount(local), sys.getrefcount(held[0])
+
+
+LONE_LOCAL, LONE_MEMBER = _lone_references()
+"""What `_d_references` gives for an object that only one local variable holds, and only one container."""
 
 
 def storage_identity(tensor: Tensor) -> int | None:
@@ -43,3 +52,12 @@ def is_view(tensor: Tensor) -> bool:
 
 def version(tensor: Tensor) -> int:
     return tensor._version
+
+
+def edge_metadata(node: Any, index: int) -> tuple[torch.dtype, torch.device] | None:
+    """The dtype and device of one of a node's tensor inputs. None if that input needs no gradient."""
+    following, position = node.next_functions[index]
+    if following is None:
+        return None
+    metadata = following._input_metadata[position]
+    return metadata.dtype, metadata.device

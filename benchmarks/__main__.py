@@ -1,0 +1,81 @@
+"""Print declop's costs as ratios to its peers: `python -m benchmarks [calls] [definition] [memory] [model]`."""
+
+import argparse
+import platform
+
+import torch
+
+from .timing import interleaved
+
+
+def line(work, ours, ratio, target=""):
+    print(f"| {work} | {ours} | {ratio} | {target} |", flush=True)
+
+
+def calls(options):
+    from . import calls
+
+    for row in calls.rows():
+        times = interleaved(row.contestants, options.rounds)
+        ours = times.pop("declop")
+        ratios = ", ".join(f"{ours / time:.2f}x {peer} ({time:.1f})" for peer, time in times.items())
+        targets = ", ".join(f"{target}x {peer}" for peer, target in row.targets.items() if target)
+        line(row.work, f"{ours:.1f} µs", ratios, targets)
+    times = interleaved(calls.choosing(), options.rounds)
+    extra = times["three kernels"] - times["one kernel"] - (times["predicates"] - times["nothing"])
+    share = extra / (times["torch.add"] - times["nothing"])
+    line(
+        "three kernels with `when`", f"{times['three kernels']:.1f} µs", f"predicates + {share:.2f} `torch.add`", "0.3"
+    )
+
+
+def definition(options):
+    from . import definition
+
+    sides = {"declop": definition.define_with_declop, "custom_op": definition.define_with_custom_op}
+    ours, theirs = interleaved(sides, rounds=30, calls=10).values()
+    line("defining an op", f"{ours:.0f} µs", f"{ours / theirs:.2f}x custom_op ({theirs:.0f})", "1.0x custom_op")
+    first, last = definition.growth(options.ops)
+    line(f"the last tenth of {options.ops} ops", f"{last:.0f} µs", f"{last / first:.2f}x the first tenth", "linear")
+    with_torch, imported, called, loaded = definition.start_up(runs=5)
+    share = f"{(imported + called) / with_torch:.1%} of `import torch`; Dynamo {'is' if loaded else 'not'} loaded"
+    line("`import declop`, a first op and call", f"{1000 * (imported + called):.0f} ms", share, "5%")
+
+
+def memory(options):
+    from . import memory
+
+    kept, named = memory.kept_for_backward()
+    line("memory kept for backward", f"{kept} bytes", f"{kept / named:.2f}x the tensors named", "1.0x")
+
+
+def model(options):
+    from . import model
+
+    times = model.decoding(options.rounds // 4, options.layers)
+    ratios = ", ".join(f"{name} {times[name] / times['plain']:.3f}x" for name in ("declop", "custom_op"))
+    line("one decoding step", f"{times['declop'] / 1000:.1f} ms", f"{ratios} plain functions", "1.03x")
+    times = model.compile_times(options.compiled_layers)
+    ratio = f"{times['declop'] / times['custom_op']:.2f}x custom_op ({times['custom_op']:.1f})"
+    line("`torch.compile` of the model", f"{times['declop']:.1f} s", ratio, "1.1x custom_op")
+
+
+def main():
+    parts = {part.__name__: part for part in (calls, definition, memory, model)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("--rounds", type=int, default=200, help="how often each contestant is timed")
+    parser.add_argument("--ops", type=int, default=10_000, help="how many ops to define")
+    parser.add_argument("--layers", type=int, default=30, help="layers of the model that decodes")
+    parser.add_argument("--compiled-layers", type=int, default=30, help="layers of the model that is compiled")
+    options = parser.parse_args()
+    if not set(options.parts) <= set(parts):
+        parser.error(f"the parts are: {', '.join(parts)}")
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}\n")
+    print("| work | declop | ratio to peers (their time) | target |\n|---|---|---|---|")
+    for name in options.parts or parts:
+        parts[name](options)
+
+
+main()
