@@ -69,6 +69,11 @@ class Attention(Op, random=True, autocast="lower"):
             output[:, :, :, rows], lse[:, :, :, rows] = mixed / total, (top + total.log())[..., 0]
         return self.finish(q, output, lse, call.seed)
 
+    def fake(self, q: Tensor, k: Tensor, v: Tensor) -> WithResiduals[Attended, Memo]:
+        """Written out, because tracing `forward` would put the guards of its reshapes on a dynamic length."""
+        call = self.start(q, k, v)
+        return self.finish(q, call.q.new_empty(call.q.shape), call.q.new_empty(call.q.shape[:-1]), call.seed)
+
     def backward_cpu(
         self, grad: Attended, q: Tensor, k: Tensor, v: Tensor, result: Attended, residuals: Memo
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -96,7 +101,9 @@ class Attention(Op, random=True, autocast="lower"):
     def start(self, q: Tensor, k: Tensor, v: Tensor) -> "_Call":
         fits = q.dim() == k.dim() == 4 and k.shape == v.shape and q.shape[::3] == k.shape[::3]
         if not (fits and k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0 and q.shape[2] <= k.shape[2]):
-            expected = "q as [batch, n * groups, queries, width], and k and v as [batch, groups, keys >= queries, width]"
+            expected = (
+                "q as [batch, n * groups, queries, width], and k and v as [batch, groups, keys >= queries, width]"
+            )
             raise bad_shapes(self, expected, q, k, v)
         return _Call(self, q, k, v, torch.randint(2**31, (), device=q.device) if self.dropout else None)
 
