@@ -1,0 +1,286 @@
+"""Whether two computations agree, given how far rounding alone could set them apart.
+
+An element may be off by a few units in the last place, plus what the reference itself loses against a run in float64,
+plus what moves when the inputs are disturbed in their last place. The last term is what lets ill-conditioned sums,
+ties and steps pass without loosening the test of every other element.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterable
+
+import attrs
+import torch
+from torch import Tensor
+
+from .named import Outputs, Point, Run
+from .tensors import is_dense, is_inexact, numbers, position, shape_of, short, show
+
+EPS32 = torch.finfo(torch.float32).eps
+EPS64 = torch.finfo(torch.float64).eps
+
+
+@attrs.frozen
+class Tolerance:
+    rtol: float = 0.0
+    atol: float = 0.0
+    eps: float = 0.0
+    """The coarsest precision that is known to take part, beyond those of the inputs and the output."""
+    slack: float = 1.0
+    lenient: bool = False
+    """Elements for which the reference gives no finite number may be anything."""
+
+
+@attrs.frozen
+class Difference:
+    name: str
+    text: str
+    hint: str = ""
+    """What the pattern of the errors suggests."""
+    not_finite: bool = False
+
+
+def eps_of(values: Iterable[object]) -> float:
+    """Inputs of 8 bits are data: nobody computes in them."""
+    dtypes = (value.dtype for value in values if isinstance(value, Tensor) and is_inexact(value))
+    return max((torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1), default=0.0)
+
+
+def unit(eps: float) -> float:
+    """The relative error to expect of honest code. Short floats accumulate in longer ones, and so round only once."""
+    return eps if eps > 2 * EPS32 else 16 * eps if eps > 2 * EPS64 else 1024 * eps
+
+
+def rms(values: Tensor) -> float:
+    finite = values[values.isfinite()].double()
+    largest = finite.abs().max().item() if finite.numel() else 0.0
+    return largest * (finite / largest).square().mean().sqrt().item() if largest else 0.0
+
+
+def widened(point: Point) -> Point:
+    def widen(tensor: Tensor) -> Tensor:
+        if not (is_inexact(tensor) and is_dense(tensor)) or tensor.dtype.itemsize == 1:
+            return tensor
+        return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+    return {name: widen(tensor) for name, tensor in point.items()}
+
+
+def noise_like(tensor: Tensor, seed: int) -> Tensor:
+    """Numbers of either sign and of a size from 1/2 to 1, which every floating dtype holds exactly."""
+    generator = torch.Generator().manual_seed(seed)
+    shape = (*tensor.shape, *[2] * tensor.is_complex())
+    steps = torch.randint(128, (*shape,), generator=generator, device="cpu")
+    noise = (0.5 + (steps // 2) / 128) * (1 - 2 * (steps % 2))
+    noise = torch.view_as_complex(noise.float()) if tensor.is_complex() else noise
+    return noise.to(tensor.device, tensor.dtype)
+
+
+def difference_in_form(actual: Outputs, expected: Outputs, whose: str) -> Difference | None:
+    if list(actual) != list(expected):
+        given, wanted = (", ".join(outputs) or "nothing" for outputs in (actual, expected))
+        return Difference("result", f"it gives {given}, but {whose} gives {wanted}")
+    for name, value in actual.items():
+        other = expected[name]
+        if not (isinstance(value, Tensor) and isinstance(other, Tensor)):
+            if type(value) is not type(other) and not {type(value), type(other)} <= {int, float}:
+                return Difference(name, f"{name} is {show(value)}, but {whose} gives {show(other)}")
+            continue
+        forms = [(shape_of(t), short(t.dtype), t.device, t.layout) for t in (value, other)]
+        for aspect, given_form, wanted_form in zip(("shape", "dtype", "device", "layout"), *forms):
+            if given_form != wanted_form:
+                return Difference(name, f"{name} has the {aspect} {given_form}, but {whose} gives {wanted_form}")
+    return None
+
+
+def _numbers(value: object) -> Tensor | None:
+    if isinstance(value, float | complex):
+        value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.complex128, device="cpu")
+    return numbers(value) if isinstance(value, Tensor) else None
+
+
+def _gap(first: Tensor, second: Tensor) -> Tensor:
+    gap = (first - second).double().abs().nan_to_num(torch.inf, torch.inf)
+    return gap.masked_fill((first == second) | (first.isnan() & second.isnan()), 0)
+
+
+def _is_near(first: Tensor, second: Tensor, floor: float) -> bool:
+    """Whether two arrays could be the same computation at different precisions, and one not garbage."""
+    usable = first.isfinite()
+    gap = _gap(first, second)[usable]
+    return bool(gap.isfinite().all()) and rms(gap) <= 0.25 * rms(first) + floor
+
+
+def _floor(point: Point, eps: float) -> float:
+    sizes = [rms(numbers(tensor)) for tensor in point.values() if is_inexact(tensor)]
+    return 8 * eps * min(max(sizes, default=1.0), 1e3)
+
+
+def roughly_equal(first: Outputs, second: Outputs, point: Point) -> bool:
+    """For runs in different dtypes. Integers are left out: rounding may tip them either way."""
+    if list(first) != list(second):
+        return False
+    floor = _floor(point, eps_of([*point.values(), *first.values(), *second.values()]))
+    pairs = [(_numbers(first[name]), _numbers(second[name])) for name in first]
+    return all(
+        one is None or other is None or not one.is_floating_point() or _is_near(one, other, floor)
+        for one, other in pairs
+        if one is None or other is None or one.shape == other.shape
+    )
+
+
+class Reference:
+    """A computation that others are held against, at one point. `run` must leave its inputs alone."""
+
+    def __init__(self, whose: str, run: Run, point: Point, tolerance: Tolerance) -> None:
+        self.whose, self.run, self.point, self.tolerance = whose, run, point, tolerance
+        self.outputs = run(point)
+        self.eps = max(tolerance.eps, eps_of(point.values()))
+
+    def _attempt(self, point: Point) -> dict[str, Tensor]:
+        """What can be compared of another run, which may well refuse its inputs."""
+        found = {}
+        with contextlib.suppress(Exception):
+            for name, value in self.run(point).items():
+                other, own = _numbers(value), _numbers(self.outputs.get(name))
+                if other is not None and own is not None and other.shape == own.shape:
+                    found[name] = other
+        return found
+
+    @functools.cached_property
+    def _exact(self) -> dict[str, Tensor]:
+        wide = widened(self.point)
+        return self._attempt(wide) if any(wide[name] is not self.point[name] for name in wide) else {}
+
+    def _trusts_exact(self, name: str, expected: Tensor) -> bool:
+        exact = self._exact.get(name)
+        if exact is None or not expected.is_floating_point():
+            return exact is not None
+        return _is_near(expected, exact, _floor(self.point, self.eps))
+
+    @functools.cached_property
+    def _sensitivity(self) -> dict[str, Tensor]:
+        own = {name: found for name, value in self.outputs.items() if (found := _numbers(value)) is not None}
+        is_wide = bool(self._exact) and all(self._trusts_exact(name, own[name]) for name in self._exact)
+        point, base = (widened(self.point), self._exact) if is_wide else (self.point, own)
+        # Whole numbers are masks, counts or positions, and are not rounded.
+        loose = [
+            name
+            for name, tensor in point.items()
+            if is_inexact(tensor) and is_dense(tensor) and tensor.dtype.itemsize > 1 and numbers(tensor).frac().any()
+        ]
+        size, moved = min(unit(self.eps) * self.tolerance.slack, 0.125), dict[str, Tensor]()
+        for attempt in range(8 if loose else 0):
+            step = size if attempt % 2 else -size
+            changed = {
+                name: point[name] + point[name] * noise_like(point[name], 100 * (attempt // 2) + index) * step
+                for index, name in enumerate(loose)
+            }
+            disturbed = {name: torch.where(point[name].isfinite(), new, point[name]) for name, new in changed.items()}
+            for name, value in self._attempt(point | disturbed).items():
+                if name in base:
+                    gap = _gap(value, base[name]).nan_to_num(0, 0)
+                    moved[name] = torch.maximum(gap, moved.get(name, gap))
+        return moved
+
+    def difference(self, actual: Outputs) -> Difference | None:
+        found = difference_in_form(actual, self.outputs, self.whose)
+        for name in actual if found is None else ():
+            found = found or self._in_values(name, actual[name])
+        return found
+
+    def _in_values(self, name: str, value: object) -> Difference | None:
+        other, tolerance = self.outputs[name], self.tolerance
+        actual, expected = _numbers(value), _numbers(other)
+        if actual is None or expected is None:
+            return (
+                None if value == other else Difference(name, f"{name} is {value!r}, but {self.whose} gives {other!r}")
+            )
+        gap = _gap(actual, expected)
+        if tolerance.lenient:
+            gap = gap.masked_fill(~expected.isfinite(), 0)
+        if not gap.any():
+            return None
+
+        size = expected.double().abs().nan_to_num(0, 0)
+        # Fill values, such as the -1e9 of a mask, say nothing about the scale of the rest.
+        ordinary = size <= 1e4 * max(size[gap > 0].max().item(), 1.0)
+        scale, relative = rms(size[ordinary]), self._relative(other) if expected.is_floating_point() else 0.0
+        given = tolerance.atol + tolerance.rtol * size
+        allowed, overall = given + relative * (size + scale), rms(given) + 0.5 * relative * scale
+        if (gap <= allowed).all() and rms(gap) <= overall:
+            return None
+
+        if name in self._exact:
+            gap = torch.minimum(gap, _gap(actual, self._exact[name]))
+        if self._trusts_exact(name, expected):
+            lost = _gap(expected, self._exact[name]).nan_to_num(0, 0)
+            if expected.is_floating_point():
+                allowed = allowed + tolerance.slack * (2 * lost + 4 * rms(lost[ordinary]))
+                overall += tolerance.slack * 2 * rms(lost[ordinary])
+            elif lost.max() == 1 and lost.mean() > 0.01:  # rounding to integers, which the reference gets wrong too
+                allowed = allowed + 1
+        moved = self._sensitivity.get(name, torch.zeros_like(gap))
+        if expected.is_floating_point():
+            allowed = allowed + 1.5 * moved + moved.median()
+            wrong = gap > allowed
+            # Many elements that are each barely within bounds add up to a bias.
+            overall += 0.5 * rms(moved) if rms(moved) < 8 * relative * scale else rms(moved)
+            if not wrong.any() and gap.numel() >= 32 and rms(gap) > overall:
+                wrong, allowed = gap > overall, torch.full_like(gap, overall)
+        else:
+            wrong = (gap > allowed) & (moved == 0)
+        return self._describe(name, actual, expected, wrong, allowed) if wrong.any() else None
+
+    def _relative(self, output: object) -> float:
+        own = torch.finfo(output.dtype).eps if isinstance(output, Tensor) and is_inexact(output) else 0.0
+        if isinstance(output, Tensor) and output.is_quantized:
+            own = EPS32
+        eps = max(self.eps, own, EPS64)
+        tensors = [tensor for tensor in self.point.values() if is_dense(tensor)]
+        count = output.numel() if isinstance(output, Tensor) else 1
+        terms = max((max(tensor.numel() // max(count, 1), *tensor.shape, 1) for tensor in tensors), default=1)
+        # A sum of many terms drifts, by an amount that depends on their order.
+        return self.tolerance.slack * (unit(eps) + min(eps, EPS32) * math.sqrt(terms))
+
+    def _describe(self, name: str, actual: Tensor, expected: Tensor, wrong: Tensor, allowed: Tensor) -> Difference:
+        gap = _gap(actual, expected)
+        worst = int(gap.masked_fill(~wrong, -1).argmax())
+        given, wanted, error, bound = (values.flatten()[worst].item() for values in (actual, expected, gap, allowed))
+        text = (
+            f"{name} differs from what {self.whose} gives, in {int(wrong.sum())} of {wrong.numel()} elements.\n"
+            f"The largest error is {error:.3g}, at {position(worst, actual.shape)}: {given:.8g} against {wanted:.8g}"
+            f" ({bound:.2g} is allowed)"
+        )
+        not_finite = bool((wrong & ~actual.isfinite()).any())
+        return Difference(name, text, pattern(actual.double(), expected.double(), wrong, self.eps), not_finite)
+
+
+def pattern(actual: Tensor, expected: Tensor, wrong: Tensor, eps: float) -> str:
+    """A guess at the fault, from the look of the errors."""
+    if (wrong & ~actual.isfinite()).any():
+        return "an overflow, a division by zero or 0 * inf, where the reference has a finite number"
+    if not actual.any():
+        return "every element is zero, so a term is dropped or nothing is written"
+    usable = expected.isfinite() & actual.isfinite()
+    one, other = actual[usable], expected[usable]
+    factor = (one @ other / (other @ other)).item()
+    residue = rms(one - factor * other)
+    if (
+        one.numel() > 1
+        and abs(factor - 1) > 4 * eps
+        and residue <= 0.25 * abs(factor - 1) * rms(other) * min(1, 64 * eps)
+    ):
+        return f"every element is {factor:.4g} times the reference's, so a factor or a sign is wrong"
+    if one.numel() > 2 and rms(one.sort().values - other.sort().values) <= 4 * unit(eps) * rms(other):
+        return "the right values are in the wrong places, so strides or dimensions are mixed up"
+    for dim, size in enumerate(wrong.shape):
+        start = int(wrong.movedim(dim, 0).reshape(size, -1).any(1).int().argmax())
+        if start >= max(size / 2, 1) and wrong.narrow(dim, start, size - start).double().mean() > 0.75:
+            return f"only indices from {start} on in dimension {dim} are wrong, so the last block is mishandled"
+    if eps < 1e-3 and rms(one - other) < 1e-2 * rms(other):
+        return "the error is small: a lower precision on the way, an approximation, or another epsilon"
+    return ""

@@ -1,0 +1,57 @@
+"""The values of a call under the names that a report gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from .._lower.signature import Flat, Signature
+from .._types.kind import Column
+
+Point: TypeAlias = dict[str, Tensor]
+"""The tensors that go into a call, in the order of `tensors_in`."""
+Outputs: TypeAlias = dict[str, Any]
+Run: TypeAlias = Callable[[Point], Outputs]
+
+
+def entries(name: str, slot: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(slot, list | tuple):
+        yield from ((f"{name}[{index}]", item) for index, item in enumerate(slot))
+    else:
+        yield name, slot
+
+
+def arguments(signature: Signature, flat: Flat, only: Iterable[int] | None = None) -> Point:
+    """The tensors in the slots at these positions."""
+    positions = range(len(flat)) if only is None else only
+    found = (entry for index in positions for entry in entries(signature.slots[index].name, flat[index]))
+    return {name: value for name, value in found if isinstance(value, Tensor)}
+
+
+def after_call(name: str) -> str:
+    return f"{name} after the call"
+
+
+def written(signature: Signature, flat: Flat) -> Outputs:
+    return {after_call(name): tensor for name, tensor in arguments(signature, flat, signature.mutable).items()}
+
+
+def columns(title: str, kinds: Sequence[Column], slots: Sequence[Any]) -> Iterator[tuple[str, Column, Any]]:
+    for column, slot in zip(kinds, slots):
+        suffix = column.suffix.removeprefix("_")
+        name = f"{title}[{suffix}]" if suffix.isdigit() else f"{title}.{suffix}" if suffix else title
+        if not column.mutable:  # that is an argument, and has a name already
+            yield from ((label, column, value) for label, value in entries(name, slot))
+
+
+def returned(signature: Signature, returns: Flat, residuals: bool = True) -> Outputs:
+    count = len(signature.result.columns)
+    parts = [("result", signature.result, returns[:count]), ("residuals", signature.residuals, returns[count:])]
+    return {
+        name: value
+        for title, packing, own in parts[: 1 + residuals]
+        if packing is not None
+        for name, _, value in columns(title, packing.kind.columns, packing.slots(own))
+    }

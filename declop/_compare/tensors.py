@@ -1,0 +1,137 @@
+"""Reading, copying and describing tensors of any layout."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._torch import memory, tracing
+
+_MARGIN = 4096
+_WIDEST = 8
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, which its storage and strides describe in full."""
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return ordinary and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
+def is_inexact(value: object) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def numbers(tensor: Tensor) -> Tensor:
+    """The values as real numbers on the CPU, in 64 bits. A complex number is a pair."""
+    if tensor.is_nested:
+        return torch.cat([numbers(part).flatten() for part in tensor.detach().unbind()] or [torch.zeros(0)])
+    if type(tensor) is not Tensor and tracing.overrides_dispatch(type(tensor)):
+        parts = memory.parts(tensor)
+        if parts and all(part is not tensor for part in parts):
+            return numbers(parts[0]) if len(parts) == 1 else torch.cat([numbers(part).flatten() for part in parts])
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if type(tensor) is not Tensor and not tracing.overrides_dispatch(type(tensor)):
+        tensor = tensor.as_subclass(Tensor)
+    tensor = tensor.cpu().resolve_conj().resolve_neg()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    try:
+        return tensor.to(torch.float64 if tensor.is_floating_point() else torch.int64)
+    except RuntimeError:  # a packed dtype, which has only its bits to show
+        return tensor.view(torch.uint8).long()
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    first, second = numbers(first), numbers(second)
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def extent(tensor: Tensor) -> int:
+    """The number of bytes from the start of its storage to the end of its last element."""
+    reach = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+    return int(tensor.storage_offset() + reach) * tensor.element_size()
+
+
+def room_for(tensor: Tensor) -> int:
+    """The bytes that a kernel may touch if it is wrong about the strides, the dtype and the last block."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return max(extent(tensor), start + tensor.numel() * max(_WIDEST, tensor.element_size())) + _MARGIN
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """All of its storage."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def copies(tensors: Sequence[Tensor], together: bool = True) -> list[Tensor]:
+    """Copies with the same strides and offsets, in storages with room to spare, so that a stray pointer does no harm.
+
+    With `together`, tensors that share memory still do.
+    """
+    groups: dict[object, list[int]] = {}
+    made = list(tensors)
+    for index, tensor in enumerate(tensors):
+        if is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+            groups.setdefault(memory.storage_identity(tensor) if together else index, []).append(index)
+        else:
+            made[index] = _copy(tensor)
+    for group in groups.values():
+        first, used = tensors[group[0]], max(extent(tensors[index]) for index in group)
+        size = max(room_for(tensors[index]) for index in group)
+        buffer = torch.zeros(size + -size % 16, dtype=torch.uint8, device=first.device)
+        source = bytes_of(first)[:used]
+        buffer[: len(source)] = source
+        for index in group:
+            old = tensors[index]
+            new = torch.empty(0, dtype=old.dtype, device=old.device)
+            made[index] = new.set_(buffer.untyped_storage(), old.storage_offset(), old.shape, old.stride())
+    return made
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    if tensor.is_conj():
+        return tensor.detach().conj().clone().conj()
+    with torch.no_grad():
+        new = tensor.detach().clone()
+    if type(new) is not type(tensor) and not isinstance(tensor, torch.nn.Parameter):
+        return copy.deepcopy(tensor).requires_grad_(False)
+    vars(new).update(vars(tensor) | vars(new))
+    return new
+
+
+def short(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def shape_of(tensor: Tensor) -> tuple[object, ...]:
+    if tensor.is_nested:
+        return tuple(tuple(part.shape) for part in tensor.unbind())
+    return tuple(tensor.shape)
+
+
+def show(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value)
+    words = [f"{short(value.dtype)}[{', '.join(map(str, shape_of(value)))}]"]
+    if not value.is_cpu:
+        words.append(f"on {value.device}")
+    if value.layout is not torch.strided:
+        words.append(str(value.layout).removeprefix("torch."))
+    elif not value.is_nested and not value.is_contiguous():
+        words.append(f"with strides {value.stride()}")
+    return " ".join(words)
+
+
+def position(flat_index: int, shape: Sequence[int]) -> str:
+    indices = []
+    for size in shape[::-1]:
+        flat_index, index = divmod(flat_index, size)
+        indices.append(index)
+    return str(indices[::-1])

@@ -1,0 +1,141 @@
+"""What `DECLOP_DEBUG=1` checks around each kernel and each written backward rule."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .._compare import named
+from .._compare.closeness import EPS32, Reference, Tolerance, difference_in_form
+from .._compare.forms import differs_from_fake
+from .._compare.snapshots import Snapshot
+from .._compare.tensors import is_dense, show
+from .._errors import ContractError, place_of
+from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._read.definition import Method, Rule, Source
+from .._torch import checking, memory, transforms
+from . import aliasing, watch
+from .operator import Operator
+from .record import Record, Ref
+
+# A false alarm would stop a whole model, so only errors well beyond rounding count.
+_TOLERANCE = Tolerance(eps=EPS32, slack=8, lenient=True)
+
+
+class _State(threading.local):
+    is_auditing = False
+    """The ops that a reference calls are not audited in turn."""
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def _auditing() -> Iterator[None]:
+    _state.is_auditing = True
+    try:
+        yield
+    finally:
+        _state.is_auditing = False
+
+
+def _fault(operator: Operator, method: Method | Rule, problem: str, remedy: str, point: named.Point) -> ContractError:
+    shown = ", ".join(f"{name}: {show(tensor)}" for name, tensor in point.items())
+    return ContractError(
+        f"DECLOP_DEBUG: {operator.title}.{method.name} ({place_of(method.function)}) {problem}.\n"
+        f"  in a call of {operator.qualname} with {shown or 'no tensors'}\n{remedy}."
+    )
+
+
+def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
+    signature, definition = operator.signature, operator.definition
+    point = named.arguments(signature, flat)
+    if _state.is_auditing or operator.title.endswith(".backward") or not all(map(is_dense, point.values())):
+        return operator.run(method, flat)
+    before = {name: Snapshot(name, tensor) for name, tensor in point.items()}
+    mutable, state = pick(flat, signature.mutable), watch.random_state(list(point.values()))
+
+    returns = operator.run(method, flat)
+
+    def fault(problem: str, remedy: str) -> ContractError:
+        return _fault(operator, method, problem, remedy, point)
+
+    for snapshot in before.values():
+        change = snapshot.change()
+        if change and not any(
+            aliasing.overlap(snapshot.tensor, other) or _is_bumped(snapshot, other) for other in mutable
+        ):
+            raise fault(change, "Work on a copy, or annotate that argument Mut[...]")
+    # With other threads about, one of them may have moved the generator.
+    if not definition.draws and threading.active_count() == 1 and state != watch.random_state(list(point.values())):
+        raise fault("draws random numbers", "Pass random=True as a class keyword")
+    old = {name: snapshot.values for name, snapshot in before.items()}
+    with _auditing():
+        if definition.fake is not None and (problem := _against_fake(operator, definition.fake, flat, returns)):
+            raise fault(f"disagrees with fake: {problem}", "Correct the one that is wrong")
+        is_aliased = any(a is not b and aliasing.overlap(a, b) for a in mutable for b in point.values())
+        is_aliased |= any(sum(tensor is other for other in point.values()) > 1 for tensor in mutable)
+        comparable = definition.has_body and not (definition.draws or definition.options.effects or is_aliased)
+        if (
+            comparable
+            and method is not definition.forward
+            and (problem := _against_forward(operator, flat, returns, old))
+        ):
+            raise fault(f"disagrees with forward: {problem}", "declop.testing.check tells more, given these arguments")
+    return returns
+
+
+def _is_bumped(snapshot: Snapshot, written: Tensor) -> bool:
+    """Whether only its count of writes has moved, which it shares with a tensor that may be written."""
+    shared = memory.storage_identity(snapshot.tensor) == memory.storage_identity(written)
+    return shared and torch.allclose(snapshot.tensor, snapshot.values, 0, 0, equal_nan=True)
+
+
+def _against_fake(operator: Operator, fake: Method, flat: Flat, returns: Flat) -> str | None:
+    signature = operator.signature
+    with checking.fakes() as imitate:
+        promised = signature.pack(operator.invoke(fake, map_slots(imitate, flat)), None, "fake")
+        promised = aliasing.unshared(promised, [])
+    actual = aliasing.unshared(returns, tensors_in(flat))
+    return differs_from_fake(named.returned(signature, actual), named.returned(signature, promised))
+
+
+def _against_forward(operator: Operator, flat: Flat, returns: Flat, old: named.Point) -> str | None:
+    signature = operator.signature
+    # Where some gradient is not needed, the residuals may be placeholders.
+    residuals = signature.needs is None
+
+    def run(point: named.Point) -> named.Outputs:
+        own = fill(flat, [tensor.clone() for tensor in point.values()])
+        found = operator.run(operator.definition.forward, own)
+        return named.returned(signature, found, residuals) | named.written(signature, own)
+
+    actual = named.returned(signature, returns, residuals) | named.written(signature, flat)
+    try:
+        reference = Reference("forward", run, old, _TOLERANCE)
+    except Exception:  # The kernel takes more than forward does, which is no fault.
+        return None
+    difference = difference_in_form(actual, reference.outputs, "forward") or reference.difference(actual)
+    return difference and difference.text
+
+
+@contextlib.contextmanager
+def backward(record: Record, rule: Rule, kept: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Iterator[None]:
+    watched = {f"its gradient {index}" if len(grads) > 1 else "its gradient": g for index, g in enumerate(grads)}
+    for want in rule.wants:
+        if not (want.source is Source.RESIDUALS and rule.consumes):
+            refs: list[Ref] = [ref for ref in record.named(want.source, want.argument, Ref) if ref.kept >= 0]
+            for index, ref in enumerate(refs):
+                watched[want.parameter + f"[{index}]" * (len(refs) > 1)] = kept[ref.kept]
+    point = {name: tensor for name, tensor in watched.items() if tensor is not None}
+    is_real = all(is_dense(tensor) and checking.has_storage(tensor) for tensor in point.values())
+    snapshots = [Snapshot(*item) for item in point.items()] if is_real and not transforms.active() else []
+    yield
+    for snapshot in snapshots:
+        if change := snapshot.change():
+            remedy = "Work on a copy: others may hold that tensor. Only residuals annotated Mut[...] may be overwritten"
+            raise _fault(record.operator, rule, change, remedy, point)
