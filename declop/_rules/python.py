@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from torch import Tensor
+
 from .._lower.signature import Flat, tensors_in
-from .._torch import autograd, keys
+from .._torch import compilers, keys
 from .._types.leaves import TensorKind
-from . import aliasing, kernels
+from . import aliasing, caches, flops, functional, impure, inlining, kernels, subclasses
 from .operator import Operator
 
 PythonRule: TypeAlias = Callable[[Operator, Any, Flat], Flat | None]
@@ -23,7 +25,7 @@ def _written(operator: Operator, owner: Any, flat: Flat) -> Flat | None:
         method = method or kernels.fallback(operator, keys.backend_of(tensors_in(flat)))
     if method is None:
         return None
-    with autograd.modes(False, False), keys.without_autocast():
+    with subclasses.as_kernel():
         returns = operator.run(method, flat, **({"mode": owner} if method.takes_mode else {}))
         return aliasing.unshared(returns, tensors_in(flat))
 
@@ -36,4 +38,27 @@ def _is_declared(operator: Operator, kind: type) -> bool:
 
 def rules_for(operator: Operator, kind: type) -> list[PythonRule]:
     """What the op does under this mode, or with this subclass, in the order in which it is tried."""
-    return [_written] if kernels.candidates(operator, kind) or _is_declared(operator, kind) else []
+    cache = operator.cache
+    rules: list[PythonRule] | None = cache.get(("python", kind))
+    if rules is None:
+        rules = _derived_rules(operator, kind)
+        if kernels.candidates(operator, kind) or _is_declared(operator, kind):
+            rules.insert(issubclass(kind, compilers.FakeMode), _written)  # after the note for the caches
+        cache["python", kind] = rules
+    return rules
+
+
+def _derived_rules(operator: Operator, kind: type) -> list[PythonRule]:
+    if issubclass(kind, Tensor):
+        return [] if issubclass(kind, compilers.TRACING_TENSORS) else [subclasses.own_or_forward]
+    functionalizes = issubclass(kind, compilers.FunctionalMode)
+    is_impure = operator.definition.draws or operator.definition.options.effects
+    wanted: list[tuple[PythonRule, bool]] = [
+        (caches.note, issubclass(kind, compilers.FakeMode)),
+        (inlining.inline, functionalizes and inlining.is_allowed(operator)),
+        (functional.through_twin, functionalizes and functional.needs_twin(operator)),
+        (impure.trace, impure.concerns(operator.definition, kind)),
+        (impure.in_checkpoint, is_impure and compilers.is_checkpoint_mode(kind)),
+        (flops.count, compilers.is_flop_mode(kind)),
+    ]
+    return [rule for rule, applies in wanted if applies]
