@@ -47,11 +47,11 @@ def _extend_keys() -> None:
 
 
 def note(operator: Operator, mode: object, flat: Flat) -> None:
-    """A fake call. It also shows ops that a graph does not name, such as those that a Tensor subclass calls."""
-    operator.was_traced = True
+    """A call that may be traced. A graph does not name every op in it: a Tensor subclass may call some."""
     if not _extended:
         _extend_keys()
-    _meet(operator, any(tensor.requires_grad for tensor in tensors_in(flat)))
+    if compilers.current_compile() is not None:
+        _meet(operator, any(tensor.requires_grad for tensor in tensors_in(flat)))
 
 
 def _meet(operator: Operator, trains: bool) -> None:
@@ -59,6 +59,7 @@ def _meet(operator: Operator, trains: bool) -> None:
     if context is None or (operator.qualname, trains) in _met.setdefault(context, set()):
         return
     _met[context].add((operator.qualname, trains))
+    operator.was_traced = True
     if inlining.is_allowed(operator):
         before = _kernels(operator)
         compilers.recompile_unless(lambda: _kernels(operator) == before, f"the kernels of {operator.qualname}")
@@ -122,7 +123,6 @@ def _describe(names: set[str]) -> list[tuple[str, str]]:
             wanted |= fingerprint.ops
             words |= fingerprint.names
             # With a hit, nothing will be traced; but the graph depends on this op all the same.
-            operator.was_traced = True
             _meet(operator, trains)
     return [("declop", _own_code()), *sorted(found.items())] if found else []
 

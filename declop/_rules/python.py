@@ -10,7 +10,7 @@ from torch import Tensor
 from .._lower.signature import Flat, tensors_in
 from .._torch import compilers, keys
 from .._types.leaves import TensorKind
-from . import aliasing, caches, flops, functional, impure, inlining, kernels, subclasses
+from . import aliasing, caches, expansion, flops, functional, impure, inlining, kernels, sharding, subclasses
 from .operator import Operator
 
 PythonRule: TypeAlias = Callable[[Operator, Any, Flat], Flat | None]
@@ -43,18 +43,21 @@ def rules_for(operator: Operator, kind: type) -> list[PythonRule]:
     if rules is None:
         rules = _derived_rules(operator, kind)
         if kernels.candidates(operator, kind) or _is_declared(operator, kind):
-            rules.insert(issubclass(kind, compilers.FakeMode), _written)  # after the note for the caches
+            rules.insert(caches.note in rules, _written)
         cache["python", kind] = rules
     return rules
 
 
 def _derived_rules(operator: Operator, kind: type) -> list[PythonRule]:
     if issubclass(kind, Tensor):
-        return [] if issubclass(kind, compilers.TRACING_TENSORS) else [subclasses.own_or_forward]
+        if sharding.serves(kind):
+            return [caches.note, sharding.at_dtensor]
+        return [] if issubclass(kind, compilers.TRACING_TENSORS) else [caches.note, subclasses.own_or_forward]
     functionalizes = issubclass(kind, compilers.FunctionalMode)
     is_impure = operator.definition.draws or operator.definition.options.effects
     wanted: list[tuple[PythonRule, bool]] = [
         (caches.note, issubclass(kind, compilers.FakeMode)),
+        (expansion.at_functional, functionalizes),
         (inlining.inline, functionalizes and inlining.is_allowed(operator)),
         (functional.through_twin, functionalizes and functional.needs_twin(operator)),
         (impure.trace, impure.concerns(operator.definition, kind)),
