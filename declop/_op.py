@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -10,10 +9,10 @@ import attrs
 import torch
 from typing_extensions import Self
 
-from ._errors import ArgumentError, DeclopError
+from . import _pickling
+from ._errors import ArgumentError
 from ._markers import WithResiduals
 from ._meta import HasForward, OpMeta, P, R
-from ._register import registry
 from ._rules.operator import Operator
 
 
@@ -59,13 +58,7 @@ class Op(metaclass=OpMeta):
         return hash((type(self), *map(_hashable, values)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        cls = type(self)
-        fields = {field.name: getattr(self, field.name) for field in attrs.fields(cls)}
-        owner: object = sys.modules.get(cls.__module__)
-        for part in cls.__qualname__.split("."):
-            owner = getattr(owner, part, None)
-        # Pickle finds a class by its module and name. Where that would fail, the op's own name serves.
-        return restore, (cls if owner is cls else operator_of(cls).qualname, fields)
+        return _pickling.reduce(self)
 
     def __copy__(self) -> Self:
         return self
@@ -84,32 +77,17 @@ def _hashable(value: object) -> object:
         return None
 
 
-def restore(source: type[Op] | str, fields: dict[str, object]) -> Op:
-    """Make an instance from a pickle. A field that the class has gained since then gets its default."""
-    found = registry.current(source) if isinstance(source, str) else operator_of(source)
-    if found is None:
-        raise DeclopError(f"A pickle holds the op {source}, which is not defined. Run its class statement first.")
-    op: Op = object.__new__(found.cls)
-    known = attrs.fields_dict(found.cls)
-    for name in fields.keys() - known.keys():
-        raise DeclopError(f"A pickle holds {found.title} with the field {name}, which the class no longer has.")
-    for field in known.values():
-        value = fields.get(field.name, field.default)
-        if value is attrs.NOTHING:
-            raise DeclopError(f"A pickle holds {found.title} without the field {field.name}. Give it a default.")
-        if field.name not in fields:
-            if isinstance(value, attrs.Factory):  # type: ignore[arg-type]
-                value = value.factory(op) if value.takes_self else value.factory()
-            value = field.converter(value) if callable(field.converter) else value
-        vars(op)[field.name] = value
-    return found.with_fields(vars(op))  # type: ignore[no-any-return]
-
-
 def operator_of(op: object) -> Operator:
     """The registered op behind a class or an instance."""
     cls = op if isinstance(op, type) else type(op)
     if not isinstance(cls, OpMeta):
         raise ArgumentError(f"Expected a subclass of declop.Op, or an instance of one, but got {op!r}.")
+    target = vars(cls).get("_declop_target")
+    if target is not None:
+        raise ArgumentError(
+            f"{cls.__qualname__} only stands for {target.qualname}, which declop did not define.\n"
+            f"To give that op kernels or rules, or to check it, write a class with existing={target.qualname!r}."
+        )
     if cls._declop is None:
         raise ArgumentError(f"{cls.__name__} is abstract, so it is no op. Pass a subclass that has a forward method.")
     return cls._declop

@@ -1,0 +1,1 @@
+"""The ops of `torch.ops` as classes: what `declop.ops` hands out."""

@@ -1,0 +1,112 @@
+"""Instances in pickles and checkpoints.
+
+A pickle names `declop._pickling.restore`, and holds only strings beside the fields. Stored pickles depend on that
+path and on the meaning of the arguments, so neither may ever change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from typing import Any
+
+import attrs
+import torch
+
+from ._errors import DeclopError
+from ._register import registry
+from ._rules.operator import Operator
+
+_IMPORTED = "declop.ops."
+
+
+def reduce(op: Any) -> tuple[Any, ...]:
+    cls = type(op)
+    operator: Operator | None = cls._declop
+    if operator is not None and operator.retired:  # by now its name may lead to a class that computes something else
+        raise DeclopError(operator.retired)
+    qualname = cls._declop_target.qualname if operator is None else operator.qualname
+    fields = {field.name: vars(op)[field.name] for field in attrs.fields(cls) if field.name in vars(op)}
+    return restore, (qualname, cls.__module__, cls.__qualname__, fields)
+
+
+def restore(qualname: str, module: str, title: str, fields: dict[str, object]) -> Any:
+    """An instance of the op `qualname`, whose class was `title` in `module`. Like pickle, it imports that module."""
+    if module not in sys.modules and not module.startswith(_IMPORTED):
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):  # else the class may have moved
+                raise
+    return restore_defined(qualname, module, title, fields)
+
+
+def restore_defined(qualname: str, module: str, title: str, fields: dict[str, object]) -> Any:
+    """What `torch.load(weights_only=True)` calls in place of `restore`: a file cannot make it import anything."""
+    if module.startswith(_IMPORTED):
+        return _imported(qualname, title)
+    operator = _find(qualname, module, title)
+    if operator is None:
+        raise DeclopError(
+            f"A pickle holds the op {qualname}, which is not defined.\n"
+            f"Before loading, import or run the code that defines it; it was the class {title} in {module}."
+        )
+    return _instance(operator, fields)
+
+
+def _imported(qualname: str, title: str) -> Any:
+    from ._imported.classes import class_for  # it needs `Op`, which needs this module
+
+    cls = class_for(qualname + ".default" * ("." in title and "." not in qualname))
+    if cls is None:
+        raise DeclopError(f"A pickle holds the op {qualname}, which is not defined. Import or load its library first.")
+    return cls()
+
+
+def _find(qualname: str, module: str, title: str) -> Operator | None:
+    """A class may have moved, or its op may have been renamed. Where the two names part, the op's counts."""
+    owner: object = sys.modules.get(module)
+    for part in title.split("."):
+        with contextlib.suppress(TypeError):
+            owner = vars(owner).get(part)  # no `getattr`: a lazy module would import something
+    at_place = vars(owner).get("_declop") if isinstance(owner, type) else None
+    if not isinstance(at_place, Operator) or not at_place.is_current:
+        at_place = None
+    by_name = registry.current(qualname)
+    if by_name is None or not hasattr(by_name.cls, "_declop") or (at_place and at_place.qualname == qualname):
+        return at_place
+    return by_name
+
+
+def _instance(operator: Operator, stored: dict[str, object]) -> Any:
+    """The class may have changed, so the fields are checked again. Only a new one goes through its converter."""
+    title, known = operator.title, attrs.fields_dict(operator.cls)
+    for name in stored.keys() - known.keys():
+        raise DeclopError(f"A pickle holds {title} with the field {name}, which the class no longer has.")
+    op: Any = object.__new__(operator.cls)
+    for field, binding in zip(known.values(), operator.signature.fields):
+        if field.name in stored:
+            vars(op)[field.name] = binding.normalise(stored[field.name])
+        elif field.default is not attrs.NOTHING:
+            vars(op)[field.name] = binding.normalise(_default(field, op))
+        elif field.init:
+            raise DeclopError(f"A pickle holds {title} without the field {field.name}. Give that field a default.")
+    for field in known.values():
+        if field.validator is not None and field.name in vars(op):
+            field.validator(op, field, vars(op)[field.name])
+    return operator.with_fields(vars(op))
+
+
+def _default(field: Any, op: object) -> object:
+    value: Any = field.default
+    converter: Any = field.converter
+    if isinstance(value, attrs.Factory):  # type: ignore[arg-type]
+        value = value.factory(op) if value.takes_self else value.factory()
+    if isinstance(converter, attrs.Converter):
+        wrapper: Any = converter
+        return wrapper.converter(value, *[op] * wrapper.takes_self, *[field] * wrapper.takes_field)
+    return value if converter is None else converter(value)
+
+
+torch.serialization.add_safe_globals([(restore_defined, f"{__name__}.restore")])
