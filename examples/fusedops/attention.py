@@ -11,6 +11,7 @@ from torch import Tensor
 import declop
 from declop import Op, WithResiduals
 
+from . import backends
 from ._common import bad_shapes, wide
 
 
@@ -26,6 +27,10 @@ class Memo(NamedTuple):
 
 
 _REACH = attrs.validators.optional(attrs.validators.ge(0))
+
+
+def _is_decoding(op: "Attention", q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return q.shape[2:3] == (1,) and not op.dropout and backends.cpp_serves(op, q, k, v)
 
 
 class Attention(Op, random=True, autocast="lower"):
@@ -49,7 +54,7 @@ class Attention(Op, random=True, autocast="lower"):
         rows, columns = slice(0, q.shape[2]), slice(0, k.shape[2])
         scores = call.scores(rows, columns)
         output = _times(call.dropped(scores.softmax(-1), rows, columns), call.v)
-        return self.finish(q, output, scores.logsumexp(-1), call.seed)
+        return self.finish(output.flatten(1, 2).to(q.dtype), scores.logsumexp(-1).flatten(1, 2), call.seed)
 
     @declop.kernel("cpu")
     @declop.kernel("cuda")
@@ -67,19 +72,29 @@ class Attention(Op, random=True, autocast="lower"):
                 total = weights.sum(-1, keepdim=True).addcmul_(total, fade)
                 mixed = _times(call.dropped(weights, rows, columns), call.v[:, :, columns]).addcmul_(mixed, fade)
             output[:, :, :, rows], lse[:, :, :, rows] = mixed / total, (top + total.log())[..., 0]
-        return self.finish(q, output, lse, call.seed)
+        return self.finish(output.flatten(1, 2).to(q.dtype), lse.flatten(1, 2), call.seed)
+
+    @declop.kernel("cpu", when=_is_decoding, priority=1)
+    def decode(self, q: Tensor, k: Tensor, v: Tensor) -> WithResiduals[Attended, Memo]:
+        """With one query there is so little to compute that `blockwise` spends its time in Python."""
+        self.validate(q, k, v)
+        if q.shape[2] != 1 or self.dropout:
+            raise ValueError("Attention.decode takes one query, and no dropout.")
+        if self.window[0] is not None:
+            k, v = k[:, :, -1 - self.window[0] :], v[:, :, -1 - self.window[0] :]
+        return self.finish(*backends.cpp.decode(q, k, v, self.scale_for(q)), None)
 
     def fake(self, q: Tensor, k: Tensor, v: Tensor) -> WithResiduals[Attended, Memo]:
         """Written out, because tracing `forward` would put the guards of its reshapes on a dynamic length."""
         call = self.start(q, k, v)
-        return self.finish(q, call.q.new_empty(call.q.shape), call.q.new_empty(call.q.shape[:-1]), call.seed)
+        return self.finish(q.new_empty(q.shape), call.q.new_empty(q.shape[:3]), call.seed)
 
     def backward_cpu(
         self, grad: Attended, q: Tensor, k: Tensor, v: Tensor, result: Attended, residuals: Memo
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each block's weights are computed again, from the log-sum-exp and the seed."""
         call = _Call(self, q, k, v, residuals.seed)
-        incoming = call.grouped(grad.output)
+        incoming, lse = call.grouped(grad.output), call.grouped(residuals.lse)
         baseline = (incoming * call.grouped(result.output)).sum(-1, keepdim=True)
         if grad.lse is not None:
             baseline -= call.grouped(grad.lse)[..., None]
@@ -87,32 +102,36 @@ class Attention(Op, random=True, autocast="lower"):
         for rows, blocks in call.blocks():
             arriving = incoming[:, :, :, rows].contiguous()
             for columns in blocks:
-                weights = call.scores(rows, columns).sub_(residuals.lse[:, :, :, rows, None]).exp_()
+                weights = call.scores(rows, columns).sub_(lse[:, :, :, rows, None]).exp_()
                 kept = call.dropped(weights, rows, columns)
                 slope = _times(arriving, call.v[:, :, columns].mT).mul_(kept)
                 slope.addcmul_(weights, baseline[:, :, :, rows], value=-1)
                 grad_q[:, :, :, rows] += _times(slope, call.k[:, :, columns])
                 grad_k[:, :, columns] += slope.flatten(2, 3).mT @ call.q[:, :, :, rows].flatten(2, 3)
                 grad_v[:, :, columns] += kept.flatten(2, 3).mT @ arriving.flatten(2, 3)
-        return grad_q.mul_(call.scale).flatten(1, 2), grad_k, grad_v
+        return grad_q.mul_(self.scale_for(q)).flatten(1, 2), grad_k, grad_v
 
     backward_cuda = backward_cpu
 
-    def start(self, q: Tensor, k: Tensor, v: Tensor) -> "_Call":
+    def validate(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         fits = q.dim() == k.dim() == 4 and k.shape == v.shape and q.shape[::3] == k.shape[::3]
         if not (fits and k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0 and q.shape[2] <= k.shape[2]):
-            expected = (
-                "q as [batch, n * groups, queries, width], and k and v as [batch, groups, keys >= queries, width]"
-            )
+            expected = "q as [batch, n * groups, queries, width], k and v as [batch, groups, keys >= queries, width]"
             raise bad_shapes(self, expected, q, k, v)
+
+    def scale_for(self, q: Tensor) -> float:
+        return q.shape[3] ** -0.5 if self.scale is None else self.scale
+
+    def start(self, q: Tensor, k: Tensor, v: Tensor) -> "_Call":
+        self.validate(q, k, v)
         return _Call(self, q, k, v, torch.randint(2**31, (), device=q.device) if self.dropout else None)
 
-    def finish(self, q: Tensor, output: Tensor, lse: Tensor, seed: Tensor | None) -> WithResiduals[Attended, Memo]:
-        result = Attended(output.flatten(1, 2).to(q.dtype), lse.flatten(1, 2) if self.return_lse else None)
-        return WithResiduals(result, Memo(lse, seed))
+    def finish(self, output: Tensor, lse: Tensor, seed: Tensor | None) -> WithResiduals[Attended, Memo]:
+        return WithResiduals(Attended(output, lse if self.return_lse else None), Memo(lse, seed))
 
     def samples(self, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
-        yield tuple(torch.randn(shape, device=device) for shape in [(2, 4, 3, 5), (2, 2, 6, 5), (2, 2, 6, 5)])
+        for queries in (3, 1):
+            yield tuple(torch.randn(2, *shape, 5, device=device) for shape in [(4, queries), (2, 6), (2, 6)])
 
 
 class _Call:
@@ -120,8 +139,7 @@ class _Call:
 
     def __init__(self, op: Attention, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None) -> None:
         self.op, self.k, self.v, self.seed = op, wide(k), wide(v), seed
-        self.scale = q.shape[3] ** -0.5 if op.scale is None else op.scale
-        self.q = self.grouped(q) * self.scale
+        self.q = self.grouped(q) * op.scale_for(q)
         self.offset = k.shape[2] - q.shape[2]
 
     def grouped(self, tensor: Tensor) -> Tensor:

@@ -160,6 +160,21 @@ def test_attention(window, queries, earlier, block, scale):
             assert_same_function(lambda *qkv: tuple(op(*qkv)), by_torch, *inputs)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("left", [None, 0, 70, 500])
+def test_attention_for_one_query(dtype, left):
+    if backends.build.library() is None:
+        pytest.skip("needs a C++ compiler")
+    q, k = 3 * strided(2, 6, 1, 19, dtype=dtype), torch.randn(2, 150, 2, 19, dtype=dtype).transpose(1, 2)
+    seen = torch.arange(150)[None] >= 149 - (149 if left is None else left)
+    with declop.use(Attention, "decode"):
+        assert_same_function(
+            lambda *qkv: Attention(window=(left, 0))(*qkv)[:1],
+            lambda *qkv: (F.scaled_dot_product_attention(*qkv, seen, enable_gqa=True),),
+            *(q, k, strided(2, 2, 150, 19, dtype=dtype)),
+        )
+
+
 def test_attention_drops_the_same_weights_in_both_passes():
     def seeded(*qkv):
         torch.manual_seed(1)

@@ -19,6 +19,7 @@ _PARAMETERS = {
     "rotate": "pppssss",
     "swiglu": "ppps",
     "swiglu_backward": "ppppps",
+    "decode": "ppppppsssssd",
     "scatter_rows": "pppsss",
     "suppress": "ppsd",
 }
@@ -79,6 +80,16 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
     grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
     run(*map(Tensor.data_ptr, (grad, gate, up, grad_gate, grad_up)), grad.numel())
     return grad_gate, grad_up
+
+
+def decode(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    run, (batch, groups, keys, width) = _function("decode", q.dtype, k.dtype, v.dtype), k.shape
+    # Keys and values are often views of a long cache, which a copy would read twice.
+    q, k, v = q.contiguous(), k if k.stride(3) == 1 else k.contiguous(), v if v.stride(3) == 1 else v.contiguous()
+    out, lse, heads = q.new_empty(q.shape), q.new_empty(q.shape[:3]), q.shape[1] // groups
+    strides = (ctypes.c_int64 * 6)(*k.stride()[:3], *v.stride()[:3])
+    run(*map(Tensor.data_ptr, (q, k, v, out, lse)), strides, batch, groups, heads, keys, width, scale)
+    return out, lse
 
 
 def scatter_rows(rows: Tensor, cache: Tensor, slots: Tensor) -> None:

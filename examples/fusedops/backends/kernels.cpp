@@ -1,4 +1,4 @@
-// CPU kernels on contiguous memory, for float and double. cpp.py checks the arguments and allocates the results.
+// CPU kernels for float and double, on contiguous memory unless strides are given. cpp.py calls them.
 
 #include <math.h>
 #include <stdint.h>
@@ -23,7 +23,7 @@ inline float exponential(float x) {
   bits = (bits + 127) << 23;
   float power;
   memcpy(&power, &bits, 4);
-  return x > 88.0f ? INFINITY : series * power;
+  return x > 88.0f ? INFINITY : x < -87.0f ? 0 : series * power;
 }
 
 template <class T> inline T sigmoid(T x) { return 1 / (1 + exponential(-x)); }
@@ -90,6 +90,41 @@ template <class T> void swiglu_backward(const T* grad, const T* gate, const T* u
   }
 }
 
+// Attention for one query in each head, which sees all the keys. Their strides are those of batch, group and key.
+template <class T>
+void decode(const T* q, const T* k, const T* v, T* out, T* lse, const Size* strides, Size batch, Size groups,
+            Size heads, Size keys, Size width, double scale) {
+  constexpr Size kBlock = 64;
+  for (Size row = 0; row < batch * groups * heads; ++row, q += width, out += width) {
+    const Size sequence = row / heads / groups, group = row / heads % groups;
+    const T* key = k + sequence * strides[0] + group * strides[1];
+    const T* value = v + sequence * strides[3] + group * strides[4];
+    T top = -INFINITY, total = 0, weights[kBlock];
+    for (Size i = 0; i < width; ++i) out[i] = 0;
+    for (Size start = 0; start < keys; start += kBlock) {
+      const Size count = smaller(kBlock, keys - start);
+      const T before = top;
+      for (Size j = 0; j < count; ++j, key += strides[2]) {
+        T dot = 0;
+#pragma omp simd reduction(+ : dot)
+        for (Size i = 0; i < width; ++i) dot += q[i] * key[i];
+        top = larger(top, weights[j] = dot * T(scale));
+      }
+      const T fade = exponential(before - top);
+      total *= fade;
+#pragma omp simd reduction(+ : total)
+      for (Size j = 0; j < count; ++j) total += weights[j] = exponential(weights[j] - top);
+      for (Size i = 0; i < width; ++i) out[i] *= fade;
+      for (Size j = 0; j < count; ++j, value += strides[5]) {
+#pragma omp simd
+        for (Size i = 0; i < width; ++i) out[i] += weights[j] * value[i];
+      }
+    }
+    for (Size i = 0; i < width; ++i) out[i] /= total;
+    lse[row] = top + log(total);
+  }
+}
+
 // Returns false, and writes nothing, if a slot lies past the end.
 template <class T> bool scatter_rows(const T* rows, T* cache, const Size* slots, Size count, Size width, Size capacity) {
   for (Size i = 0; i < count; ++i)
@@ -130,6 +165,10 @@ template <class T> void suppress(const T* boxes, bool* keep, Size count, double 
   void swiglu_##T(const T* gate, const T* up, T* out, Size count) { swiglu(gate, up, out, count); }                   \
   void swiglu_backward_##T(const T* grad, const T* gate, const T* up, T* grad_gate, T* grad_up, Size count) {         \
     swiglu_backward(grad, gate, up, grad_gate, grad_up, count);                                                       \
+  }                                                                                                                   \
+  void decode_##T(const T* q, const T* k, const T* v, T* out, T* lse, const Size* strides, Size batch, Size groups,   \
+                  Size heads, Size keys, Size width, double scale) {                                                  \
+    decode(q, k, v, out, lse, strides, batch, groups, heads, keys, width, scale);                                     \
   }                                                                                                                   \
   bool scatter_rows_##T(const T* rows, T* cache, const Size* slots, Size count, Size width, Size capacity) {          \
     return scatter_rows(rows, cache, slots, count, width, capacity);                                                  \

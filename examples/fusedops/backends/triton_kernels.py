@@ -37,7 +37,7 @@ def _add_rms_norm_backward(
     gain, grad_weight = _load(weight + columns, columns < width), tl.zeros([BLOCK], tl.float32)
     for step in range(ROWS):
         row = group * ROWS + step
-        at, inside = row * width + columns, (columns < width) & (row < rows)
+        at, inside = row * width + columns, columns < tl.where(row < rows, width, 0)
         scale, incoming = _load(rstd + row, row < rows), _load(grad + at, inside)
         normed = _load(total + at, inside) * scale
         along = tl.sum(incoming * gain * normed, axis=0) / width
