@@ -4,46 +4,97 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
+from torch.fx import Proxy
 
+from .._lower.signature import Binding, Signature
+from .._rules import forcing
 from .._rules.operator import Operator
+from .._torch import tracing
+from .._types.kind import Arity
+from .._types.leaves import Nothing
+from .._types.results import Packing
 from .source import Module, indented, keyword_argument
 
 
-def generate_dispatched(operator: Operator, module: Module) -> Any:
-    signature, name = operator.signature, module.name
+def flatten(binding: Binding, value: object) -> list[Any]:
+    if not isinstance(value, Proxy):
+        return binding.flatten(value)
+    if binding.parameter.kind.is_own_slot:
+        return [value]
+    # torch.fx does not know the value, so its graph does the flattening.
+    slots = value.tracer.create_proxy("call_function", binding.flatten, (value,), {})
+    return [slots[index] for index in range(len(binding.slots))]
+
+
+def unpack(result: Packing, returns: list[Any], written: list[Any]) -> Any:
+    if not (returns and isinstance(returns[0], Proxy)):
+        return result.unpack(returns, written)
+    if result.kind.is_own_slot and not result.spelled and getattr(result.kind, "container", list) is list:
+        return returns[0]
+    if all(column.is_tensor and column.arity is Arity.ONE for column in result.kind.columns):
+        return result.unpack(returns, written)
+    return returns[0].tracer.create_proxy("call_function", result.unpack, (returns, written), {})
+
+
+def _lowering(signature: Signature, module: Module) -> tuple[list[str], dict[int, str]]:
+    """The lines that flatten the arguments and fields, and an expression for each slot."""
+    name = module.name
+    lines: list[str] = []
     values: dict[int, str] = {}
-    body = []
     for binding in signature.arguments + signature.fields:
-        parameter, exact = binding.parameter, binding.parameter.kind.exact
-        is_field = binding in signature.fields
+        parameter, is_field = binding.parameter, any(binding is field for field in signature.fields)
         source = f"_d_op.{parameter.name}" if is_field else parameter.name
-        if exact is not None:
+        quick = parameter.kind.inline(source, name)
+        slowly = f"{name(flatten)}({name(binding, parameter.name)}, {source})"
+        if quick is not None and quick.slots == (source,):
             values[binding.slots[0]] = source
             if not is_field:  # a field was checked when the instance was made
-                test = f"{name(type)}({source}) is not {name(exact)}"
-                test = f"not {name(isinstance)}({source}, {name(Tensor)})" if exact is Tensor else test
-                body += [f"if {test}:", f"    ({source},) = {name(binding, parameter.name)}.flatten({source})"]
+                lines += [f"if not ({quick.test}):", f"    [{source}] = {slowly}"]
             continue
-        slots = [f"_d_slot_{signature.slots[index].name}" for index in binding.slots]
+        slots = [f"_d_slot{index}" for index in binding.slots]
         values.update(zip(binding.slots, slots))
-        body.append(f"[{', '.join(slots)}] = {name(binding, parameter.name)}.flatten({source})")
+        if quick is not None and slots:
+            lines += [f"if {quick.test}:", *indented(map("{} = {}".format, slots, quick.slots)), "else:"]
+        lines.append("    " * bool(quick and slots) + f"[{', '.join(slots)}] = {slowly}")
+    for index, slot in enumerate(signature.slots):
+        if type(slot.stand_in) is int and index in values:  # too large for the dispatcher, except as a default
+            values[index] = f"(None if {values[index]} == {slot.stand_in} else {values[index]})"
+    return lines, values
 
+
+def _call(operator: Operator, module: Module, values: dict[int, str]) -> str:
+    signature, overload = operator.signature, module.name(operator.overload, "overload")
     arguments = [
         keyword_argument(slot.name, values[index]) if slot.keyword else values.get(index, "[]")
         for index, slot in enumerate(signature.slots)
         if index in values or not slot.keyword
     ]
-    call = f"{name(operator.overload, 'overload')}({', '.join(arguments)})"
-    result, count = signature.result, len(signature.returns)
-    if result.is_plain and count == 1 and not signature.echoed:
+    if len(signature.returns) == 1 and not (signature.returns[0].is_tensor or signature.echoed):
+        return f"{module.name(tracing.call_for_number)}({', '.join([overload, *arguments])})"
+    if any(slot.column.is_skin for slot in signature.slots):
+        return f"{module.name(tracing.call_with_subclasses)}({', '.join([overload, *arguments])})"
+    return f"{overload}({', '.join(arguments)})"
+
+
+def generate_dispatched(operator: Operator, module: Module) -> Any:
+    signature, name = operator.signature, module.name
+    body, values = _lowering(signature, module)
+    if forcing.is_fixed_by_tracing(operator):
+        body.append(f"{name(forcing.guard)}({operator.qualname!r})")
+    call, result = _call(operator, module, values), signature.result
+    count = len(signature.returns) + len(signature.echoed)
+    if result.is_plain and count == 1:
         body.append(f"return {call}")
     else:
-        positions = [index for index in range(count + len(signature.echoed)) if index not in dict(signature.echoed)]
-        alone = count + len(signature.echoed) == 1
-        returns = ["_d_returns" if alone else f"_d_returns[{index}]" for index in positions[: len(result.columns)]]
-        written = [values[index] for index in signature.mutable[: len(result.aliases)]]
-        unpack = f"{name(result, 'result')}.unpack([{', '.join(returns)}], [{', '.join(written)}])"
-        body += [f"_d_returns = {call}", f"return {returns[0] if result.is_plain else unpack}"]
+        positions = [index for index in range(count) if index not in dict(signature.echoed)][: len(result.columns)]
+        returns = ", ".join("_d_returns" if count == 1 else f"_d_returns[{index}]" for index in positions)
+        written = ", ".join(values[index] for index in signature.mutable[: len(result.aliases)])
+        if result.is_plain or (result.is_tensors and returns):
+            value = returns + "," * result.is_tensors
+        elif isinstance(result.kind, Nothing):
+            value = "None"
+        else:
+            value = f"{name(unpack)}({name(result, 'result')}, [{returns}], [{written}])"
+        body += [f"_d_returns = {call}", f"return {value}"]
     names = ", ".join(["_d_op", *(parameter.name for parameter in operator.definition.parameters)])
     return module.define("_d_dispatched", [f"def _d_dispatched({names}):", *indented(body)])

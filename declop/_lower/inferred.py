@@ -96,7 +96,14 @@ def _renamed(slots: Sequence[Slot], written: Iterable[str]) -> list[Slot]:
     return renamed
 
 
-def _text(slots: Sequence[Slot], returns: Sequence[str]) -> str:
+def _default(slot: Slot, written: object) -> str | None:
+    """A number is spelled as its author wrote it, as torch does: `float scale=1`."""
+    is_same = type(written) in (int, bool) and isinstance(slot.default, int | float) and written == slot.default
+    return literal(written if is_same else slot.default, slot.column.base)
+
+
+def _text(slots: Sequence[Slot], bindings: Sequence[Binding], returns: Sequence[str]) -> str:
+    written = {index: binding.parameter.default for binding in bindings for index in binding.slots}
     words = []
     for index, slot in enumerate(slots):
         if slot.keyword and "*" not in words:
@@ -104,7 +111,7 @@ def _text(slots: Sequence[Slot], returns: Sequence[str]) -> str:
         kind = slot.column.type
         if slot.column.mutable:
             kind = kind.replace("Tensor", f"Tensor(a{index}!)")
-        default = "" if slot.default is NO_DEFAULT else f"={literal(slot.default, slot.column.base)}"
+        default = "" if slot.default is NO_DEFAULT else f"={_default(slot, written.get(index))}"
         words.append(f"{kind} {slot.name}{default}")
     return f"({', '.join(words)}) -> " + (returns[0] if len(returns) == 1 else f"({', '.join(returns)})")
 
@@ -138,7 +145,7 @@ def infer(definition: Definition) -> Signature:
     result = Packing(definition.result, mutates)
     residuals = definition.residuals and Packing(definition.residuals, mutates)
     returns = result.schema_types(mutates) + (residuals.schema_types(mutates) if residuals else [])
-    schema = definition.identity.qualname + _text(slots, returns)
+    schema = definition.identity.qualname + _text(slots, bindings, returns)
     count = len(definition.parameters)
     return Signature(
         title, schema, tuple(slots), tuple(bindings[:count]), tuple(bindings[count:]), needs, result, residuals

@@ -55,10 +55,44 @@ def is_recording() -> bool:
     """Whether a tracer may be writing this call into a graph."""
     return bool(
         torch.compiler.is_compiling()
-        or C._len_torch_dispatch_stack()
+        or C._get_dispatch_mode(C._TorchDispatchModeKey.PROXY)
+        or T._ops._get_dispatch_mode_pre_dispatch(C._TorchDispatchModeKey.PROXY)
         or C._get_tracing_state()
         or T.fx._symbolic_trace._is_fx_tracing_flag
     )
+
+
+def is_exporting() -> bool:
+    return bool(T.compiler._is_exporting_flag)
+
+
+def _in_a_tuple(overload: Any, /, *args: object, **kwargs: object) -> tuple[Any]:
+    return (overload(*args, **kwargs),)
+
+
+@run_while_tracing
+def _allow_in_a_tuple() -> None:
+    torch.compiler.allow_in_graph(_in_a_tuple)  # type: ignore[no-untyped-call]
+
+
+def call_for_number(overload: Any, /, *args: object, **kwargs: object) -> Any:
+    """Call an op that returns one number. Dynamo takes a number from an op only as an item of a tuple."""
+    if not torch.compiler.is_dynamo_compiling():
+        return overload(*args, **kwargs)
+    _allow_in_a_tuple()
+    return _in_a_tuple(overload, *args, **kwargs)[0]
+
+
+def call_with_subclasses(overload: Any, /, *args: object, **kwargs: object) -> Any:
+    """Call an op past its arguments' `__torch_function__`, which would turn itself off for the kernel."""
+    if torch.compiler.is_dynamo_compiling() or is_recording():
+        return overload(*args, **kwargs)
+    return C._dispatch_call_boxed(overload._handle, *args, **kwargs)
+
+
+def keep_in_graphs(overload: Any) -> None:
+    """Let no compiler drop a call to this op, though nothing uses its results."""
+    T.fx.node.has_side_effect(overload)
 
 
 def has_no_data(tensors: Iterable[Tensor]) -> bool:
@@ -82,9 +116,23 @@ def dynamic_size(low: int, high: int | None) -> int | None:
     return None if context is None else context.new_dynamic_size(min=low, max=high)
 
 
-def hint(size: int | torch.SymInt) -> int | None:
+def bounded(size: Any, low: Any, high: Any) -> Any:
+    """Tell the tracer that a size which depends on data lies between two others."""
+    for condition in (size >= low, high is None or size <= high):
+        T._check(condition)
+    return size
+
+
+def hint(size: int | torch.SymInt | torch.SymFloat | torch.SymBool) -> int | None:
     """The value that a size had when it was traced. Asking adds no guard."""
     return size if isinstance(size, int) else size.node.hint
+
+
+def surely(condition: Any) -> bool:
+    """Whether this holds for all sizes. Asking adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    return bool(T.fx.experimental.symbolic_shapes.statically_known_true(condition))
 
 
 def surely_contiguous(tensor: Tensor) -> bool:
@@ -123,6 +171,25 @@ def new_fake_mode() -> Iterator[Callable[[Tensor], Tensor]]:
 
 
 @contextlib.contextmanager
+def real_tensors_allowed() -> Iterator[None]:
+    """Let code on fake tensors use real ones that it holds: a global table, or the weights of a module."""
+    state = T._subclasses.fake_tensor.fake_tensor_tls
+    before, state.allow_non_fake_inputs_override = state.allow_non_fake_inputs_override, True
+    try:
+        yield
+    finally:
+        state.allow_non_fake_inputs_override = before
+
+
+@contextlib.contextmanager
+def meta_tensors() -> Iterator[None]:
+    """Compute with meta tensors in place of fake ones. Their sizes may be symbolic too, and they can be subclassed."""
+    modes = T.utils._python_dispatch._disable_current_modes()
+    with modes, C._EnablePythonDispatcher(), C._EnableTorchFunction(), torch.device("meta"):
+        yield
+
+
+@contextlib.contextmanager
 def function_modes_enabled() -> Iterator[None]:
     """Let `__torch_function__` modes act, as the dispatcher may have turned them off."""
     before = C._get_torch_function_state()
@@ -137,6 +204,16 @@ def function_modes_enabled() -> Iterator[None]:
 def overrides_dispatch(kind: type) -> bool:
     """Whether a Tensor subclass has a `__torch_dispatch__` of its own."""
     return isinstance(getattr(kind, "__torch_dispatch__", None), types.MethodType | types.FunctionType)
+
+
+def is_wrapper(tensor: object) -> bool:
+    """Whether this is a subclass that tracers can take apart into inner tensors."""
+    return bool(T.utils._python_dispatch.is_traceable_wrapper_subclass(tensor))
+
+
+def map_inner(function: Callable[[Tensor], Tensor], wrapper: Tensor) -> Tensor:
+    mapped: Tensor = T.utils._python_dispatch.transform_subclass(wrapper, lambda _, inner: function(inner))
+    return mapped
 
 
 def schema_arguments(overload: Any, args: Iterable[object], kwargs: dict[str, object]) -> dict[str, object]:

@@ -9,7 +9,7 @@ import inspect
 import numbers
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args, get_origin
 
 import attrs
@@ -24,102 +24,29 @@ from .custom import CONVERSIONS, Converted
 from .handles import GroupKind, OpaqueKind
 from .kind import Arity, Column, Kind
 from .records import Absent, Keys, Object, Tuple
-from .scope import Scope, Unresolved
-from .unions import Union
+from .scope import Unresolved
+from .site import Site, Unsupported, peel
+from .unions import Union, word_for
+
+__all__ = ["MAX_SLOTS", "Site", "Unsupported", "peel", "read", "read_union"]
 
 MAX_SLOTS = 64
 """The dispatcher's limit on the arguments of one op."""
-MAX_DEPTH = 32
 
+_SIMPLE: dict[type, Callable[[str, Arity], Kind]] = {
+    int: leaves.Int,
+    float: leaves.Float,
+    bool: leaves.Bool,
+    str: leaves.Text,
+    torch.device: leaves.Device,
+}
 _NUMBERED = {torch.dtype: "ScalarType", torch.layout: "Layout", torch.memory_format: "MemoryFormat"}
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_SEQUENCES = (list, collections.abc.Sequence, collections.abc.MutableSequence, collections.abc.Iterable)
+_SEQUENCES = (
+    list,
+    *(getattr(collections.abc, name) for name in ("Sequence", "MutableSequence", "Collection", "Iterable")),
+)
 _MAPPINGS = (dict, collections.abc.Mapping, collections.abc.MutableMapping)
-_QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
-
-
-class Unsupported(Exception):
-    """An annotation cannot be lowered. The catcher knows in which op and method."""
-
-
-@attrs.frozen
-class Site:
-    """Where an annotation stands, and what surrounds it."""
-
-    path: str
-    scope: Scope
-    variables: Mapping[object, object] = attrs.Factory(dict)
-    """What each TypeVar stands for."""
-    is_result: bool = False
-    has_schema: bool = False
-    """The schema is given and not inferred, so a Generator is the dispatcher's own."""
-    arity: Arity = Arity.ONE
-    marks: frozenset[Mark] = frozenset()
-    enclosing: tuple[object, ...] = ()
-
-    def at(self, step: str, arity: Arity | None = None) -> Site:
-        if len(self.enclosing) > MAX_DEPTH:
-            raise Unsupported(
-                f"{self.path} nests deeper than {MAX_DEPTH} levels. Flatten it, or pass it as Opaque[...]."
-            )
-        wider = self.arity if arity is None or self.arity is Arity.MANY else arity
-        return attrs.evolve(self, path=self.path + step, arity=wider, enclosing=(*self.enclosing, None))
-
-    def entering(self, definition: Any, arguments: Sequence[object]) -> Site:
-        """The site inside a named type: a class or an alias."""
-        if self.enclosing.count((definition, tuple(arguments))):
-            raise Unsupported(
-                f"{self.path}: {definition.__name__} is recursive, and a schema has a fixed number of slots. "
-                "Use a flat list, or pass it as Opaque[...]."
-            )
-        parameters = getattr(definition, "__type_params__", ()) or getattr(definition, "__parameters__", ())
-        given = {parameter: self.variables.get(value, value) if isinstance(value, typing.TypeVar) else value
-                 for parameter, value in zip(parameters, arguments)}  # fmt: skip
-        return attrs.evolve(
-            self,
-            scope=self.scope.inside(definition) if isinstance(definition, type) else self.scope,
-            variables={**self.variables, **given},
-            enclosing=(*self.enclosing, (definition, tuple(arguments))),
-        )
-
-
-def peel(annotation: Any, site: Site) -> tuple[Any, Site]:
-    """Look through all that only names or marks another type: strings, aliases, `Annotated`, `NewType`, `TypeVar`."""
-    for _ in range(8 * MAX_DEPTH):
-        origin = get_origin(annotation)
-        if isinstance(annotation, str | typing.ForwardRef):
-            try:
-                annotation = site.scope.evaluate(annotation)
-            except Exception as error:
-                raise Unsupported(f"{site.path}: {annotation!r} cannot be evaluated ({error}). Correct it.") from error
-        elif origin is typing.Annotated:
-            marks = {mark for mark in annotation.__metadata__ if isinstance(mark, Mark)}
-            annotation, site = annotation.__origin__, attrs.evolve(site, marks=site.marks | marks)
-        elif getattr(origin, "_name", None) in _QUALIFIERS:
-            annotation = get_args(annotation)[0]
-        elif Mark.OPAQUE in site.marks:
-            break
-        elif isinstance(annotation, typing.NewType):
-            annotation = annotation.__supertype__
-        elif type(origin or annotation).__name__ == "TypeAliasType":
-            alias = origin or annotation
-            annotation, site = alias.__value__, site.entering(alias, get_args(annotation))
-        elif isinstance(annotation, typing.TypeVar):
-            annotation = _meaning(annotation, site)
-        else:
-            break
-    return type(None) if annotation is None else annotation, site
-
-
-def _meaning(variable: Any, site: Site) -> object:
-    given = site.variables.get(variable, variable)
-    if given is not variable:
-        return given
-    if variable.__constraints__:
-        return typing.Union[variable.__constraints__]  # noqa: UP007 (a tuple of options)
-    if variable.__bound__ is None:
-        raise Unsupported(f"{site.path}: the TypeVar {variable.__name__} could be anything. Give it a bound.")
-    return variable.__bound__
 
 
 def read(annotation: object, site: Site) -> Kind:
@@ -179,24 +106,23 @@ def _converted(cls: type, site: Site) -> Kind | None:
 def _tensor(cls: Any, site: Site, holes: bool = False) -> Kind | None:
     shape = cls if hasattr(cls, "array_type") and hasattr(cls, "dims") else None
     cls = cls.array_type if shape else cls
-    if cls is torch.nn.Parameter or type(cls) is type(torch.FloatTensor):
+    if cls is torch.nn.Parameter or cls is torch.nn.Buffer or type(cls) is type(torch.FloatTensor):
         cls = Tensor
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
         return None
     mutable, differentiable = Mark.MUT in site.marks, Mark.NO_GRAD not in site.marks
-    return leaves.TensorKind(site.path, Column("", "Tensor", site.arity, holes, mutable, differentiable), cls, shape)
+    subclass = None if cls is Tensor else cls
+    column = Column("", "Tensor", site.arity, holes, mutable, differentiable, False, subclass, shape)
+    return leaves.TensorKind(site.path, column, site.is_result)
 
 
 def _leaf(cls: Any, site: Site) -> Kind | None:
     path, arity = site.path, site.arity
     cls = _SYMBOLIC.get(cls, cls)
-    simple = {int: leaves.Int, float: leaves.Float, bool: leaves.Bool, torch.device: leaves.Device}.get(cls)
-    if simple is not None:
-        return simple(path, arity)
+    if cls in _SIMPLE:
+        return _SIMPLE[cls](path, arity)
     if cls is type(None):
         return leaves.Nothing(path)
-    if cls is str:
-        return leaves.Atom(path, arity, str, "str")
     if cls in (complex, numbers.Number, numbers.Real):
         return leaves.Scalar(path, arity, cls is not numbers.Real)
     if cls in _NUMBERED:
@@ -239,7 +165,7 @@ def _items(annotation: object, site: Site, container: type) -> Kind:
 
 def _record(cls: Any, arguments: Sequence[Any], site: Site) -> Kind | None:
     if dataclasses.is_dataclass(cls):
-        names, frozen = [field.name for field in dataclasses.fields(cls)], vars(cls).get("__dataclass_params__")
+        names, frozen = [field.name for field in dataclasses.fields(cls)], getattr(cls, "__dataclass_params__", None)
         return Object(site.path, cls, _members(cls, arguments, names, site), bool(frozen and frozen.frozen))
     if attrs.has(cls):
         frozen = cls.__setattr__.__name__ == "_frozen_setattrs"
@@ -248,14 +174,25 @@ def _record(cls: Any, arguments: Sequence[Any], site: Site) -> Kind | None:
         return Tuple(site.path, list(_members(cls, arguments, cls._fields, site).values()), cls)
     if typing_extensions.is_typeddict(cls):
         inside = site.entering(cls, arguments)
-        members = {}
-        for name, annotation in cls.__annotations__.items():
-            member = inside.at(f"[{name!r}]")
-            qualifier = getattr(get_origin(inside.scope.evaluate(annotation)), "_name", None)
-            required = qualifier == "Required" or (qualifier != "NotRequired" and name in cls.__required_keys__)
-            members[name] = read(annotation, member) if required else read_union([annotation], member, or_absent=True)
-        return Keys(site.path, members)
+        required = [name for name in cls.__annotations__ if _is_required(cls, name, inside)]
+        members = {
+            name: read_union([annotation], inside.at(f"[{name!r}]"), or_absent=name not in required)
+            for name, annotation in cls.__annotations__.items()
+        }
+        return Keys(site.path, members, required)
     return None
+
+
+def _is_required(cls: Any, key: str, site: Site) -> bool:
+    """A TypedDict does not see `Required` and `NotRequired` in annotations that are strings."""
+    try:
+        annotation = site.scope.evaluate(cls.__annotations__[key])
+    except Exception:  # reading it will say what is wrong
+        return True
+    while get_origin(annotation) is typing.Annotated or getattr(get_origin(annotation), "_name", "") == "ReadOnly":
+        annotation = get_args(annotation)[0]
+    qualifier = getattr(get_origin(annotation), "_name", None)
+    return qualifier == "Required" or (qualifier != "NotRequired" and key in cls.__required_keys__)
 
 
 def _members(cls: type, arguments: Sequence[Any], names: Sequence[str], site: Site) -> dict[str, Kind]:
@@ -265,8 +202,7 @@ def _members(cls: type, arguments: Sequence[Any], names: Sequence[str], site: Si
         owner = next((base for base in cls.__mro__ if name in inspect.get_annotations(base)), None)
         if owner is None:
             raise Unsupported(f"{site.path}.{name} has no annotation. Annotate it in {cls.__name__}.")
-        member = attrs.evolve(inside, scope=site.scope.inside(owner)).at(f".{name}")
-        members[name] = read(inspect.get_annotations(owner)[name], member)
+        members[name] = read(inspect.get_annotations(owner)[name], inside.in_base(cls, owner).at(f".{name}"))
     return members
 
 
@@ -278,13 +214,31 @@ def _options(annotations: Sequence[Any], site: Site) -> list[tuple[Any, Site]]:
         if Mark.OPAQUE in inner.marks:
             options.append((annotation, inner))
         elif origin is typing.Union or origin is types.UnionType:
-            options += _options(arguments, inner)
+            options += _options(arguments, inner.at(""))
         elif origin is typing.Literal and None in arguments:
             rest = tuple(value for value in arguments if value is not None)
             options += [(typing.Literal[rest], inner)] * bool(rest) + [(type(None), inner)]
         else:
             options.append((_SYMBOLIC.get(annotation, annotation) if origin is None else annotation, inner))
-    return [option for index, option in enumerate(options) if option[0] not in [seen for seen, _ in options[:index]]]
+    distinct: list[tuple[Any, Site]] = []
+    for annotation, inner in options:
+        same = [other for seen, other in distinct if seen == annotation and other.variables is inner.variables]
+        if same and same[0].marks != inner.marks and annotation is not type(None):
+            raise Unsupported(
+                f"{site.path}: two options differ only in a mark, so no value tells them apart. Keep one."
+            )
+        distinct += [] if same else [(annotation, inner)]
+    return distinct
+
+
+def _rank(kind: Kind) -> tuple[Any, ...]:
+    """Tensors first, and last whatever takes any object."""
+    is_opaque = isinstance(kind, OpaqueKind) and kind.cls is object
+    parts = [
+        sorted(map(repr, part.slots)) if isinstance(part, leaves.Choice) else [part.label.partition(" ")[2]]
+        for part in kind.walk()
+    ]
+    return is_opaque, not kind.holds_tensors, word_for(kind), [column.type for column in kind.columns], parts
 
 
 def read_union(annotations: Sequence[Any], site: Site, or_absent: bool = False) -> Kind:
@@ -292,18 +246,20 @@ def read_union(annotations: Sequence[Any], site: Site, or_absent: bool = False) 
     nullable = any(annotation is type(None) for annotation, _ in options)
     options = [option for option in options if option[0] is not type(None)]
     number = [annotation for annotation, _ in options if annotation in (int, float, bool, complex)]
-    if int in number and float in number:
+    # Export cannot store a `Scalar[]` that mixes ints and floats, so that is kept for a list of `Number` alone.
+    if int in number and float in number and (site.arity is not Arity.MANY or len(number) > 2):
         options = [option for option in options if option[0] not in number]
         options.append((numbers.Number if complex in number else numbers.Real, site))
     if len(options) + nullable + or_absent == 1:
         return read(*options[0]) if options else leaves.Nothing(site.path)
-    if len(options) == 1 and site.arity is Arity.MANY and not site.is_result and not or_absent:
+    if len(options) == 1 and site.arity is Arity.MANY and not (site.is_result or or_absent):
         with_holes = Mark.OPAQUE not in options[0][1].marks and _tensor(*options[0], holes=True)
         if with_holes:
             return with_holes
-    kinds = [read(annotation, inner.at("", Arity.MAYBE)) for annotation, inner in options]
+    arity = Arity.MANY if site.arity is Arity.MANY else Arity.MAYBE
+    kinds = [read(annotation, attrs.evolve(inner, arity=arity)) for annotation, inner in options]
     # Python takes `A | B` and `B | A` for one type, and its caches hand back either. The schema must not vary.
-    kinds.sort(key=lambda kind: (not kind.holds_tensors, kind.label, [column.type for column in kind.columns]))
+    kinds.sort(key=_rank)
     return Union(
         site.path, site.arity, kinds + [leaves.Nothing(site.path)] * nullable + [Absent(site.path)] * or_absent
     )

@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 
-from .kind import Arity, Column, Columns, Kind, Namer, Shortcut, nest
-from .leaves import Leaf, TensorKind
+from .kind import Arity, Column, Columns, Inline, Kind, Namer, Shortcut, all_of, counter, has_type, nest
+from .leaves import Leaf
 
 
 def is_sequence(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return True
     return isinstance(value, (Sequence, torch.nn.ParameterList)) and not isinstance(value, (str, bytes))
+
+
+def is_mapping(value: object) -> bool:
+    return isinstance(value, dict) or isinstance(value, (Mapping, torch.nn.ParameterDict))  # noqa: SIM101
 
 
 class Items(Kind):
@@ -30,9 +34,12 @@ class Items(Kind):
         self.columns = item.columns
         if self.counted:
             self.witness = len(item.columns)
-            self.columns += (
-                Column("_lengths" if arity is Arity.MANY else "_length", "SymInt", arity, structural=True),
-            )
+            self.columns += (counter(arity),)
+        self.variable = f"_d_item{len(self.walk())}"
+
+    @property
+    def is_own_slot(self) -> bool:
+        return not self.counted and self.item.exact is not None
 
     def accepts(self, value: Any, strictly: bool) -> bool:
         if not (isinstance(value, self.container) if strictly else is_sequence(value)):
@@ -58,16 +65,39 @@ class Items(Kind):
         return items if self.container is list else self.container(items)
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
-        variable = f"_d_item{len(self.walk())}"
-        item = self.item.shortcut(variable, name)
-        if item is None or item.value or (item.tensors and not isinstance(self.item, TensorKind)):
+        item = self.item.shortcut(self.variable, name)
+        if item is None:
             return None
-        kind = f"{name(type)}({source})"
-        test = f"({kind} is {name(list)} or {kind} is {name(tuple)} or {kind} is {name(torch.Size)})"
-        if item.test:
-            test += f" and {name(all)}([{item.test} for {variable} in {source}])"
-        value = f"[*{source}]" if self.container is list else f"{name(self.container)}({source})"
-        return Shortcut(test, value, (f"*{source}",) if item.tensors else ())
+        items = f"[{item.value} for {self.variable} in {source}]" if item.value else f"[*{source}]"
+        value = items if self.container is list else f"{name(self.container)}({items if item.value else source})"
+        return Shortcut(self._test(source, item.test, name), value, _tensors(item, self.variable, source))
+
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        item = self.item.inline(self.variable, name) if isinstance(self.item, Leaf) else None
+        if item is None or item.slots != (self.variable,):
+            return None
+        slots = (f"[*{source}]", f"{name(len)}({source})")
+        return Inline(self._test(source, item.test, name), slots[: len(self.columns)])
+
+    def _test(self, source: str, of_item: str, name: Namer) -> str:
+        container = " or ".join(has_type(source, cls, name) for cls in (list, tuple, torch.Size))
+        return all_of(f"({container})", of_item and f"{name(all)}([{of_item} for {self.variable} in {source}])")
+
+    def rebuild(self, slots: Sequence[Any], gradient: bool = False) -> Any:
+        if gradient or not self.is_own_slot:
+            return super().rebuild(slots, gradient)
+        return self.container(slots[0])
+
+    def normalise(self, value: Any) -> Any:
+        if not is_sequence(value):
+            self.refuse(value)
+        return self.container([self.item.normalise(item) for item in value])
+
+
+def _tensors(item: Shortcut, variable: str, source: str) -> tuple[str, ...]:
+    if item.tensors in ((), (variable,)):
+        return (f"*{source}",) if item.tensors else ()
+    return (f"*[_d_tensor for {variable} in {source} for _d_tensor in ({', '.join(item.tensors)},)]",)
 
 
 class OptionalItems(Leaf):
@@ -75,7 +105,11 @@ class OptionalItems(Leaf):
 
     def __init__(self, items: Items) -> None:
         super().__init__(items.path, items.label, Column("", items.columns[0].type, Arity.MAYBE))
-        self.items = items
+        self.items, self.members = items, (items,)
+
+    @property
+    def is_own_slot(self) -> bool:
+        return self.items.is_own_slot
 
     def accepts(self, value: Any, strictly: bool) -> bool:
         return self.items.accepts(value, strictly)
@@ -89,6 +123,12 @@ class OptionalItems(Leaf):
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
         return self.items.shortcut(source, name)
 
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        return self.items.inline(source, name)
+
+    def normalise(self, value: Any) -> Any:
+        return self.items.normalise(value)
+
 
 class Entries(Kind):
     """A dict. It keeps its order."""
@@ -101,17 +141,15 @@ class Entries(Kind):
         self.columns, (_, self.values_at) = nest((key, value), ("_keys", "_values"))
         if self.counted:
             self.witness = len(self.columns)
-            self.columns += (
-                Column("_lengths" if arity is Arity.MANY else "_length", "SymInt", arity, structural=True),
-            )
+            self.columns += (counter(arity),)
 
     def accepts(self, value: Any, strictly: bool) -> bool:
-        if not isinstance(value, (dict, Mapping)):
+        if not is_mapping(value):
             return False
         return all(self.key.accepts(key, strictly) and self.value.accepts(value[key], strictly) for key in value)
 
     def put(self, value: Any, columns: Columns, at: int) -> None:
-        if not isinstance(value, (dict, Mapping, torch.nn.ParameterDict)):
+        if not is_mapping(value):
             self.refuse(value)
         if self.counted:
             columns[at + len(self.columns) - 1].append(len(value))
@@ -126,3 +164,17 @@ class Entries(Kind):
             for _ in range(length)
         }
         return None if gradient and not self.differentiable else entries
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        k, v = (f"_d_{word}{len(self.walk())}" for word in ("key", "value"))
+        key, value = self.key.shortcut(k, name), self.value.shortcut(v, name)
+        if key is None or value is None:
+            return None
+        loop, each = f"for {k}, {v} in {source}.items()", all_of(key.test, value.test)
+        test = all_of(has_type(source, dict, name), each and f"{name(all)}([{each} {loop}])")
+        return Shortcut(test, f"{{{k}: {value.value or v} {loop}}}", _tensors(value, v, f"{source}.values()"))
+
+    def normalise(self, value: Any) -> Any:
+        if not is_mapping(value):
+            self.refuse(value)
+        return {self.key.normalise(key): self.value.normalise(item) for key, item in value.items()}

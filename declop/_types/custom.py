@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from .._errors import DefinitionError
-from .kind import Columns, Kind
+from .kind import Columns, Kind, a
 
 _T = TypeVar("_T")
 _Lowered = TypeVar("_Lowered")
@@ -38,7 +38,7 @@ def register_type(
 
 class Converted(Kind):
     def __init__(self, cls: type, conversion: Conversion, inner: Kind) -> None:
-        self.path, self.label = inner.path, f"a {cls.__name__}"
+        self.path, self.label = inner.path, a(cls.__name__)
         self.columns, self.witness, self.members = inner.columns, inner.witness, (inner,)
         self.cls, self.inner, self.to_inner, self.from_inner = cls, inner, conversion.lower, conversion.rebuild
 
@@ -53,3 +53,8 @@ class Converted(Kind):
     def take(self, columns: Columns, at: int, gradient: bool) -> Any:
         value = self.inner.take(columns, at, gradient)
         return value if gradient else self.from_inner(value)
+
+    def normalise(self, value: Any) -> Any:
+        if not isinstance(value, self.cls):
+            self.refuse(value)
+        return self.from_inner(self.inner.normalise(self.to_inner(value)))

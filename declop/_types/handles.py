@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from .._torch import C, tracing
-from .kind import Arity, Column, Mismatch, Namer, Shortcut
+from .._errors import ArgumentError
+from .._torch import identity, tracing
+from .kind import Arity, Column, Mismatch, Namer, Shortcut, a
 from .leaves import Leaf
 
 _PREFIX = f"opaque:{os.urandom(6).hex()}:"
 """Differs between processes, so that a stored name never leads to another object."""
+_NONE = "None"
 
 
 class Token(str):
@@ -25,18 +28,24 @@ class Token(str):
 
 _live: weakref.WeakValueDictionary[str, Token] = weakref.WeakValueDictionary()
 _in_graphs: dict[str, Token] = {}
+_lock = threading.RLock()
 
 
 def _token(value: object) -> Token:
     name = f"{_PREFIX}{id(value):x}"
     token = Token(name)
     token.value = value
-    return _live.setdefault(name, token)
+    with _lock:
+        return _live.setdefault(name, token)
 
 
-@tracing.run_while_tracing
-def _pinned(value: object) -> str:
+def _pinned(value: object, path: str) -> str:
     """A graph holds only the name, and nothing tells when the graph is gone; so its object stays for good."""
+    if tracing.is_exporting():
+        raise ArgumentError(
+            f"{path} is passed by identity (it is Opaque, or a Generator), so an exported program cannot store it.\n"
+            "Give it a type that is carried by value, such as an Enum or a dataclass, or see declop.register_type."
+        )
     token = _token(value)
     name = str.__str__(token)
     _in_graphs[name] = token
@@ -51,7 +60,7 @@ def keep_alive(slots: Iterable[object]) -> list[Token]:
 
 class OpaqueKind(Leaf):
     def __init__(self, path: str, arity: Arity, cls: type = object) -> None:
-        super().__init__(path, f"a {cls.__name__}", Column("", "str", arity))
+        super().__init__(path, a(cls.__name__), Column("", "str", arity))
         self.cls = cls
 
     def accepts(self, value: Any, strictly: bool) -> bool:
@@ -60,12 +69,20 @@ class OpaqueKind(Leaf):
         return isinstance(value, self.cls)
 
     def lower(self, value: Any) -> Any:
+        if value is None:
+            return _NONE
         if torch.compiler.is_dynamo_compiling():
-            id(value)  # makes Dynamo guard on the object's identity
-            return _pinned(value)
-        return _pinned(value) if tracing.is_recording() else _token(value)
+            return identity.traced_name(value, _pinned, self.path)
+        if isinstance(value, torch.fx.Proxy):
+            raise Mismatch(f"{self.path} is passed by identity, so torch.fx needs its value: see `concrete_args`")
+        return _pinned(value, self.path) if tracing.is_recording() else _token(value)
+
+    def normalise(self, value: Any) -> Any:
+        return value if self.accepts(value, False) else self.refuse(value)
 
     def restore(self, slot: Any) -> Any:
+        if slot == _NONE:
+            return None
         token = _live.get(slot)
         if token is None:
             raise Mismatch(
@@ -91,4 +108,13 @@ class GroupKind(Leaf):
         return value.group_name
 
     def restore(self, slot: Any) -> Any:
-        return C._distributed_c10d._resolve_process_group(slot)
+        try:
+            return identity.process_group(slot)
+        except RuntimeError:
+            raise Mismatch(f"{self.path} names the process group {slot!r}, which this process does not have") from None
+
+    def normalise(self, value: Any) -> Any:
+        return value if self.accepts(value, False) else self.refuse(value)
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        return Shortcut(f"{name(isinstance)}({source}, {name(torch.distributed.ProcessGroup)})")

@@ -10,15 +10,20 @@ from __future__ import annotations
 import abc
 import enum
 import reprlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import attrs
 import torch
 
+from .._torch import tracing
+
 Columns: TypeAlias = list[list[Any]]
-Namer: TypeAlias = Callable[[object], str]
-"""Gives the name under which generated code can use an object."""
+
+
+class Namer(Protocol):
+    def __call__(self, value: object, hint: str = "", /) -> str:
+        """The name under which generated code can use an object."""
 
 
 class Arity(enum.Enum):
@@ -38,10 +43,19 @@ class Column:
     differentiable: bool = False
     structural: bool = False
     """It holds lengths, keys or choices, and none of the user's values."""
+    cls: Any = attrs.field(default=None, eq=False)
+    """The Tensor subclass that the annotation names."""
+    shape: Any = attrs.field(default=None, eq=False)
+    """The jaxtyping annotation."""
 
     @property
     def is_tensor(self) -> bool:
         return self.base == "Tensor"
+
+    @property
+    def is_skin(self) -> bool:
+        """Its subclass exists in Python alone: to the dispatcher and to compilers, that is a plain tensor."""
+        return self.cls is not None and not tracing.overrides_dispatch(self.cls)
 
     @property
     def type(self) -> str:
@@ -59,15 +73,26 @@ class Shortcut(NamedTuple):
     """The tensors inside, as items of a list display."""
 
 
+class Inline(NamedTuple):
+    """Source code that flattens the usual values of a type. It is quicker than `flatten`, to run and to trace."""
+
+    test: str
+    slots: tuple[str, ...]
+
+
 class Mismatch(Exception):
     """A value does not have its declared type. The catcher knows who is to blame."""
 
 
+def a(noun: str) -> str:
+    return f"an {noun}" if noun[:1].lower() in "aeio" else f"a {noun}"
+
+
 def describe(value: object) -> str:
     if isinstance(value, torch.Tensor):
-        return f"a {type(value).__name__}"
+        return a(type(value).__name__)
     if isinstance(value, list | tuple):
-        return f"a {type(value).__name__} of length {len(value)}"
+        return f"{a(type(value).__name__)} of length {len(value)}"
     return "None" if value is None else f"{reprlib.repr(value)} ({type(value).__name__})"
 
 
@@ -100,8 +125,20 @@ class Kind(abc.ABC):
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
         return None
 
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        return None
+
+    def normalise(self, value: Any) -> Any:
+        """The value as a kernel would get it."""
+        return self.rebuild(self.flatten(value))
+
     def refuse(self, value: object) -> NoReturn:
         raise Mismatch(f"{self.path} must be {self.label}, but is {describe(value)}")
+
+    @property
+    def is_own_slot(self) -> bool:
+        """Whether the dispatcher takes every value as it is."""
+        return self.exact is not None
 
     @property
     def holds_tensors(self) -> bool:
@@ -154,6 +191,18 @@ def nest(kinds: Sequence[Kind], names: Sequence[str], start: int = 0) -> tuple[t
         offsets.append(start + len(columns))
         columns += [attrs.evolve(column, suffix=name + column.suffix) for column in kind.columns]
     return tuple(columns), tuple(offsets)
+
+
+def counter(arity: Arity) -> Column:
+    """The column that says how many items each list or dict has."""
+    return Column("_lengths" if arity is Arity.MANY else "_length", "SymInt", arity, structural=True)
+
+
+def has_type(source: str, cls: type, name: Namer) -> str:
+    """A test for exactly this type. Tensors come in many, fake ones among them."""
+    if cls is torch.Tensor:
+        return f"{name(isinstance)}({source}, {name(cls)})"
+    return f"{name(type)}({source}) is {name(cls)}"
 
 
 def all_of(*tests: str) -> str:

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .._torch import library, tracing
-from .kind import Arity, Column, Columns, Kind, Namer, Shortcut
+from .kind import Arity, Column, Columns, Inline, Kind, Namer, Shortcut, a, has_type
 
 _INT64 = "-0x8000000000000000 <= {0} <= 0x7FFFFFFFFFFFFFFF"
 
@@ -47,39 +48,53 @@ class Leaf(Kind):
             return slot if self.columns[0].differentiable else None
         return self.restore(slot)
 
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        return None if self.exact is None else Inline(has_type(source, self.exact, name), (source,))
+
 
 class TensorKind(Leaf):
     """A tensor, or one of a subclass."""
 
-    def __init__(self, path: str, column: Column, cls: type[Tensor] = Tensor, shape: object = None) -> None:
-        super().__init__(path, f"a {cls.__name__}", column)
+    def __init__(self, path: str, column: Column, is_result: bool = False) -> None:
+        cls: Any = column.cls or Tensor
+        super().__init__(path, a(cls.__name__) + " or None" * column.holes, column)
         self.cls = cls
-        self.shape = shape
-        """The jaxtyping annotation, if there is one."""
         self.dispatches = cls is not Tensor and tracing.overrides_dispatch(cls)
+        self.is_skin, self.is_result = column.is_skin, is_result
         self.exact = Tensor if cls is Tensor else None
 
     def accepts(self, value: Any, strictly: bool) -> bool:
         if value is None:
             return self.columns[0].holes
-        return isinstance(value, self.cls) or isinstance(value, Proxy)  # noqa: SIM101 (Dynamo knows no unions)
+        if isinstance(value, self.cls):
+            return True
+        if strictly or not isinstance(value, Tensor):
+            return isinstance(value, Proxy)
+        # A tracer strips a skin, and a kernel's operations may.
+        return self.is_skin and (self.is_result or (not is_dynamo_compiling() and tracing.has_no_data([value])))
 
     def restore(self, slot: Any) -> Any:
         if slot is None and not self.columns[0].holes:
             self.refuse(slot)
-        if self.cls is Tensor or self.dispatches or type(slot) not in (Tensor, torch.nn.Parameter):
+        if not self.is_skin or type(slot) not in (Tensor, torch.nn.Parameter):
             return slot
         return slot.as_subclass(self.cls)
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
-        return Shortcut(tensors=(source,)) if self.cls is Tensor and not self.columns[0].holes else None
+        if self.cls is not Tensor:
+            return None
+        return Shortcut(tensors=(f"*(() if {source} is None else ({source},))" if self.columns[0].holes else source,))
+
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        plain = super().inline(source, name)
+        return Inline(f"({source} is None or {plain.test})", (source,)) if plain and self.columns[0].holes else plain
 
 
 class Atom(Leaf):
     """A value that the dispatcher carries as it is."""
 
     def __init__(self, path: str, arity: Arity, cls: type, base: str) -> None:
-        super().__init__(path, f"a {cls.__name__}", Column("", base, arity))
+        super().__init__(path, a(cls.__name__), Column("", base, arity))
         self.cls = self.exact = cls
 
     def accepts(self, value: Any, strictly: bool) -> bool:
@@ -89,18 +104,29 @@ class Atom(Leaf):
         return Shortcut(f"{name(type)}({source}) is {name(self.cls)}")
 
 
+class Text(Atom):
+    def __init__(self, path: str, arity: Arity) -> None:
+        super().__init__(path, arity, str, "str")
+
+    def lower(self, value: Any) -> Any:
+        if type(value) is str:
+            return value
+        return value.value if isinstance(value, enum.Enum) else str.__str__(value)
+
+
 class Int(Atom):
     def __init__(self, path: str, arity: Arity) -> None:
         super().__init__(path, arity, int, "SymInt")
-        self.label = "an int"
 
     def accepts(self, value: Any, strictly: bool) -> bool:
         if type(value) is int or isinstance(value, torch.SymInt):
             return True
-        return not strictly and isinstance(value, numbers.Integral)
+        return not strictly and (isinstance(value, int) or isinstance(value, numbers.Integral))  # noqa: SIM101
 
     def lower(self, value: Any) -> Any:
-        return value if type(value) is int or isinstance(value, torch.SymInt) else int(value)
+        if type(value) is int or isinstance(value, torch.SymInt):
+            return value
+        return int(value.value if isinstance(value, enum.Enum) else value)
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
         return Shortcut(f"{name(type)}({source}) is {name(int)} and {_INT64.format(source)}")
@@ -161,6 +187,9 @@ class Scalar(Leaf):
         kind = f"{name(type)}({source})"
         return Shortcut(f"({kind} is {name(float)} or {kind} is {name(int)} and {_INT64.format(source)})")
 
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        return Inline(f"({has_type(source, float, name)} or {has_type(source, int, name)})", (source,))
+
 
 class Numbered(Atom):
     """A dtype, layout or memory format. Lists of them hold names, since export stores no other form."""
@@ -168,7 +197,7 @@ class Numbered(Atom):
     def __init__(self, path: str, arity: Arity, cls: type, base: str) -> None:
         self.by_name = arity is Arity.MANY
         super().__init__(path, arity, cls, "str" if self.by_name else base)
-        self.base = base
+        self.base, self.exact = base, None if self.by_name else cls
 
     def lower(self, value: Any) -> Any:
         return str(value).removeprefix("torch.") if self.by_name else value
@@ -184,6 +213,7 @@ class Device(Atom):
     def __init__(self, path: str, arity: Arity) -> None:
         self.by_name = arity is Arity.MANY
         super().__init__(path, arity, torch.device, "str" if self.by_name else "Device")
+        self.exact = None if self.by_name else torch.device
 
     def accepts(self, value: Any, strictly: bool) -> bool:
         return isinstance(value, torch.device) or (not strictly and isinstance(value, str))
@@ -234,15 +264,23 @@ class Choice(Leaf):
         member = "" if whole else f" and {source} in {name(self.values)}"
         return Shortcut(f"{name(type)}({source}) is {name(kind)}{member}")
 
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        quick = self.shortcut(source, name)
+        if quick is not None and type(self.values[0]) is type(self.slots[0]):
+            return Inline(quick.test, (source,))
+        is_by_name = self.slots == tuple(getattr(value, "name", None) for value in self.values)
+        return Inline(quick.test, (f"{source}.name",)) if quick is not None and is_by_name else None
+
 
 def enumeration(path: str, arity: Arity, cls: Any) -> Choice:
     """Members travel by name, so that a stored program survives a change of their values or order."""
     members = {member.name: member for member in cls.__members__.values()}
-    label = f"a {cls.__name__} ({', '.join(members)})"
+    label = f"{a(cls.__name__)} ({', '.join(members)})"
     return Choice(path, arity, label, list(members.values()), list(members))
 
 
 def literal(path: str, arity: Arity, values: Sequence[object]) -> Choice:
+    # `Literal[1, 2]` equals `Literal[2, 1]`, so nothing but the label may depend on the order.
     label = f"one of {', '.join(map(repr, values))}"
     if {type(value) for value in values} in ({str}, {int}, {bool}):
         return Choice(path, arity, label, values, values)
@@ -285,3 +323,6 @@ class Nothing(Kind):
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
         return Shortcut(f"{source} is None")
+
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        return Inline(f"{source} is None", ())

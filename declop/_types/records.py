@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import abc
+import dis
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .kind import Columns, Kind, Namer, Shortcut, all_of, nest
+from .collections import is_mapping
+from .kind import Columns, Inline, Kind, Namer, Shortcut, a, all_of, has_type, nest
 
 
 class Record(Kind):
+    is_frozen = False
+    """A kernel cannot change it, and so may get the caller's own object."""
+
     def __init__(self, path: str, label: str, names: Sequence[str], members: Sequence[Kind]) -> None:
         self.path, self.label, self.names, self.members = path, label, tuple(names), tuple(members)
         self.columns, self.offsets = nest(members, [f"_{name}" for name in names])
@@ -21,7 +26,11 @@ class Record(Kind):
         """The values of the members, or None if the value is of another type."""
 
     @abc.abstractmethod
-    def join(self, parts: list[Any]) -> Any: ...
+    def join(self, parts: list[Any], gradient: bool = False) -> Any: ...
+
+    @abc.abstractmethod
+    def sources(self, source: str, name: Namer) -> tuple[str, list[str]]:
+        """`split` as code: a test for the type, and an expression for each member."""
 
     def accepts(self, value: Any, strictly: bool) -> bool:
         parts = self.split(value, strictly)
@@ -36,26 +45,50 @@ class Record(Kind):
 
     def take(self, columns: Columns, at: int, gradient: bool) -> Any:
         parts = [member.take(columns, at + offset, gradient) for member, offset in zip(self.members, self.offsets)]
-        return None if gradient and not self.differentiable else self.join(parts)
+        return None if gradient and not self.differentiable else self.join(parts, gradient)
 
-    def _shortcut(self, test: str, sources: Sequence[str], name: Namer, copy: bool = False) -> Shortcut | None:
+    def normalise(self, value: Any) -> Any:
+        parts = self.split(value, False)
+        if parts is None:
+            self.refuse(value)
+        return self.join([member.normalise(part) for member, part in zip(self.members, parts)])
+
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        test, sources = self.sources(source, name)
+        found = [member.inline(source, name) for member, source in zip(self.members, sources)]
+        parts = [part for part in found if part is not None]
+        if len(parts) < len(found):
+            return None
+        return Inline(all_of(test, *(part.test for part in parts)), tuple(s for part in parts for s in part.slots))
+
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        if not writes_all_or_none(self):
+            return None
+        test, sources = self.sources(source, name)
         found = [member.shortcut(source, name) for member, source in zip(self.members, sources)]
         parts = [part for part in found if part is not None]
         if len(parts) < len(found):
             return None
         value = ""
-        if copy or any(part.value for part in parts):
+        if not self.is_frozen or any(part.value for part in parts):
             value = f"{name(self.join)}([{', '.join(part.value or source for part, source in zip(parts, sources))}])"
         tensors = tuple(tensor for part in parts for tensor in part.tensors)
         return Shortcut(all_of(test, *(part.test for part in parts)), value, tensors)
 
 
+def writes_all_or_none(kind: Kind) -> bool:
+    """A shortcut lists its tensors without saying which of them are written."""
+    return len({column.mutable for column in kind.columns if column.is_tensor}) < 2
+
+
 class Tuple(Record):
     """A tuple of fixed length, or a NamedTuple."""
 
+    is_frozen = True
+
     def __init__(self, path: str, members: Sequence[Kind], cls: Any = tuple) -> None:
         names = getattr(cls, "_fields", None) or [str(index) for index in range(len(members))]
-        super().__init__(path, f"a {cls.__name__} of length {len(members)}", names, members)
+        super().__init__(path, f"{a(cls.__name__)} of length {len(members)}", names, members)
         self.cls = cls
 
     def split(self, value: Any, strictly: bool) -> Sequence[Any] | None:
@@ -64,12 +97,12 @@ class Tuple(Record):
             return None
         return value if fits and len(value) == len(self.members) else None
 
-    def join(self, parts: list[Any]) -> Any:
+    def join(self, parts: list[Any], gradient: bool = False) -> Any:
         return tuple(parts) if self.cls is tuple else self.cls(*parts)
 
-    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
-        test = f"{name(type)}({source}) is {name(self.cls)} and {name(len)}({source}) == {len(self.members)}"
-        return self._shortcut(test, [f"{source}[{index}]" for index in range(len(self.members))], name)
+    def sources(self, source: str, name: Namer) -> tuple[str, list[str]]:
+        test = f"{has_type(source, self.cls, name)} and {name(len)}({source}) == {len(self.members)}"
+        return test, [f"{source}[{index}]" for index in range(len(self.members))]
 
 
 def assemble(cls: type, values: Mapping[str, object]) -> Any:
@@ -80,23 +113,39 @@ def assemble(cls: type, values: Mapping[str, object]) -> Any:
     return instance
 
 
+def _deriving_hook(cls: type, fields: Sequence[str]) -> Any:
+    """`__post_init__`, if it sets attributes that are not fields. Those do not travel, so it has to run again."""
+    hook = getattr(cls, "__post_init__", None) or getattr(cls, "__attrs_post_init__", None)
+    code = getattr(hook, "__code__", None)
+    if code is None or code.co_argcount != 1:
+        return None
+    stored = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
+    if "__setattr__" in code.co_names:
+        stored |= {value for value in code.co_consts if isinstance(value, str) and value.isidentifier()}
+    return hook if stored - set(fields) else None
+
+
 class Object(Record):
     """A dataclass or an attrs class."""
 
     def __init__(self, path: str, cls: type, members: Mapping[str, Kind], frozen: bool) -> None:
-        super().__init__(path, f"a {cls.__name__}", list(members), list(members.values()))
-        self.cls, self.frozen = cls, frozen
+        super().__init__(path, a(cls.__name__), list(members), list(members.values()))
+        self.cls, self.is_frozen, self.derive = cls, frozen, _deriving_hook(cls, self.names)
 
     def split(self, value: Any, strictly: bool) -> Sequence[Any] | None:
         # An instance of a subclass would come back without what the subclass adds.
         return [getattr(value, name) for name in self.names] if type(value) is self.cls else None
 
-    def join(self, parts: list[Any]) -> Any:
-        return assemble(self.cls, dict(zip(self.names, parts)))
+    def join(self, parts: list[Any], gradient: bool = False) -> Any:
+        instance = assemble(self.cls, dict(zip(self.names, parts)))
+        if self.derive is not None and not gradient:
+            self.derive(instance)
+            for name, part in zip(self.names, parts):
+                object.__setattr__(instance, name, part)
+        return instance
 
-    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
-        test = f"{name(type)}({source}) is {name(self.cls)}"
-        return self._shortcut(test, [f"{source}.{member}" for member in self.names], name, copy=not self.frozen)
+    def sources(self, source: str, name: Namer) -> tuple[str, list[str]]:
+        return has_type(source, self.cls, name), [f"{source}.{member}" for member in self.names]
 
 
 class _Absent:
@@ -124,17 +173,32 @@ class Absent(Kind):
     def take(self, columns: Columns, at: int, gradient: bool) -> Any:
         return ABSENT
 
+    def shortcut(self, source: str, name: Namer) -> Shortcut | None:
+        return Shortcut(f"{source} is {name(ABSENT)}")
+
 
 class Keys(Record):
     """A TypedDict."""
 
-    def __init__(self, path: str, members: Mapping[str, Kind]) -> None:
-        super().__init__(path, f"a dict with the keys {', '.join(members)}", list(members), list(members.values()))
+    def __init__(self, path: str, members: Mapping[str, Kind], required: Sequence[str]) -> None:
+        keys = ", ".join(key if key in required else f"[{key}]" for key in members)
+        super().__init__(path, f"a dict with the keys {keys}", list(members), list(members.values()))
+        self.required = tuple(required)
 
     def split(self, value: Any, strictly: bool) -> Sequence[Any] | None:
-        if not isinstance(value, (dict, Mapping)) or any(key not in self.names for key in value):
+        if not is_mapping(value) or any(key not in self.names for key in value):
             return None
-        return [value.get(name, ABSENT) for name in self.names]
+        if any(key not in value for key in self.required):
+            return None
+        return [value[name] if name in value else ABSENT for name in self.names]  # noqa: SIM401 (not all have `get`)
 
-    def join(self, parts: list[Any]) -> Any:
+    def join(self, parts: list[Any], gradient: bool = False) -> Any:
         return {name: part for name, part in zip(self.names, parts) if part is not ABSENT}
+
+    def sources(self, source: str, name: Namer) -> tuple[str, list[str]]:
+        least, most = name(frozenset(self.required), "keys"), name(frozenset(self.names), "keys")
+        test = f"{has_type(source, dict, name)} and {least} <= {source}.keys() <= {most}"
+        return test, [f"{source}.get({key!r}, {name(ABSENT)})" for key in self.names]
+
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        return None  # Dynamo does not compare the keys of a dict with a set.

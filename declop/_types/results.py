@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from .._torch import tracing
 from . import leaves
 from .collections import Items
 from .kind import Arity, Column, Kind, Mismatch
@@ -21,10 +22,17 @@ from .records import Tuple
 
 OUTLINE = Column("_outline", "Tensor", Arity.ONE, structural=True)
 
+_PARSERS = {"b": bool, "f": float, "i": int, "c": complex, "s": str}
+
+
+def outline(sizes: Sequence[int]) -> Tensor:
+    """Contiguous strides for such sizes would overflow, so an outline must be made anew and never copied."""
+    return torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.uint8, device="cpu")
+
 
 def _is_native(kind: Kind) -> bool:
     if isinstance(kind, Items):
-        return isinstance(kind.item, leaves.TensorKind)
+        return isinstance(kind.item, leaves.TensorKind) and not kind.counted
     return isinstance(kind, leaves.TensorKind | leaves.Int | leaves.Float | leaves.Bool | leaves.Scalar)
 
 
@@ -44,8 +52,16 @@ class Packing:
         self.spelled = tuple(index for index in range(len(kind.columns)) if index not in self.aliases + self.returned)
         self.columns = tuple(kind.columns[index] for index in self.returned) + (OUTLINE,) * bool(self.spelled)
         self.is_plain = kind.exact is Tensor and not self.aliases
+        self.is_tensors = (
+            isinstance(kind, Tuple)
+            and kind.cls is tuple
+            and all(member.exact is Tensor and not member.mutable for member in kind.members)
+        )
+        """The result is the tuple of its returns."""
 
     def pack(self, value: object, mutated: Sequence[Tensor] | None = None) -> list[Any]:
+        if self.is_plain and isinstance(value, Tensor):
+            return [value]
         slots = self.kind.flatten(value)
         for index, argument in zip(self.aliases, mutated or ()):
             if slots[index] is not argument:
@@ -55,7 +71,7 @@ class Packing:
             sizes = [0]
             for index in self.spelled:
                 sizes += _spell(self.kind.columns[index], slots[index])
-            returns.append(torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.uint8, device="cpu"))
+            returns.append(outline(sizes))
         return returns
 
     def slots(self, returns: Sequence[Any], mutated: Sequence[Any] = ()) -> list[Any]:
@@ -65,13 +81,15 @@ class Packing:
         for index, value in zip(self.aliases, mutated):
             slots[index] = value
         if self.spelled:
-            sizes = list(returns[-1].shape)[:0:-1]
+            sizes = list(returns[-1].shape)[::-1][:-1]
             for index in self.spelled:
                 slots[index] = _read(self.kind.columns[index], sizes)
         return slots
 
     def unpack(self, returns: Sequence[Any], mutated: Sequence[Any] = ()) -> Any:
-        return returns[0] if self.is_plain else self.kind.rebuild(self.slots(returns, mutated))
+        if self.is_plain or self.is_tensors:
+            return returns[0] if self.is_plain else tuple(returns)
+        return self.kind.rebuild(self.slots(returns, mutated))
 
     def schema_types(self, mutating: bool) -> list[str]:
         # Compilers functionalize an op that writes only if it returns plain `Tensor`s, and None may stand for one.
@@ -86,7 +104,8 @@ def _spell(column: Column, slot: Any) -> list[int]:
     sizes = [len(entries)]
     for entry in entries:
         if column.base == "SymInt" or (column.base == "Scalar" and isinstance(entry, torch.SymInt)):
-            sizes += [0, torch.sym_max(entry, 0), torch.sym_max(-entry, 0)]
+            is_size = tracing.surely(entry >= 0)
+            sizes += [0, entry, 0] if is_size else [0, torch.sym_max(entry, 0), torch.sym_max(-entry, 0)]
         else:
             text = _text(entry)
             sizes += [len(text) + 1, *map(ord, text)]
@@ -111,5 +130,5 @@ def _read(column: Column, sizes: list[int]) -> Any:
             entries.append(sizes.pop() - sizes.pop())
             continue
         text = "".join([chr(sizes.pop()) for _ in range(length - 1)])
-        entries.append({"b": bool, "f": float, "i": int, "c": complex, "s": str}[text[0]](text[1:]))
+        entries.append(_PARSERS[text[0]](text[1:]))
     return entries if column.arity is Arity.MANY else entries[0] if entries else None

@@ -9,7 +9,7 @@ import sys
 import typing
 from collections.abc import Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -72,9 +72,11 @@ class Scope(dict[str, Any]):
         return annotation
 
     def inside(self, cls: Any) -> Scope:
-        """The scope of the annotations in the body of another class."""
+        """The scope of the annotations in the body of another class, or in an alias."""
         module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
         own = {cls.__name__: cls} | {p.__name__: p for p in getattr(cls, "__type_params__", ())}
-        own |= {name: value for name, value in vars(cls).items() if isinstance(value, type)}
-        nearby = module is self.module or "<locals>" in cls.__qualname__ or module.get(cls.__name__) is not cls
-        return Scope(collections.ChainMap(module, dict(self.module)), own, *(self.local if nearby else ()))
+        if isinstance(cls, type):
+            own |= {name: value for name, value in vars(cls).items() if isinstance(value, type)}
+        nearby = module is self.module or module.get(cls.__name__) is not cls
+        names = module if module is self.module else collections.ChainMap(module, cast(Any, self.module))
+        return Scope(names, own, *(self.local if nearby else ()))

@@ -6,8 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .kind import Arity, Column, Columns, Kind, Namer, Shortcut, nest
+from torch import Tensor
+
+from .collections import Entries, Items
+from .kind import Arity, Column, Columns, Inline, Kind, Namer, Shortcut, has_type, nest
 from .leaves import Nothing
+from .records import ABSENT, Absent, Record, writes_all_or_none
 
 
 class Union(Kind):
@@ -24,6 +28,14 @@ class Union(Kind):
         if self.tagged:
             self.witness = len(self.columns)
             self.columns += (Column("_option", "SymInt", arity, structural=True),)
+        self.options = tuple(option for option in options if not isinstance(option, Nothing | Absent))
+        is_optional = len(options) == 2 and isinstance(options[1], Nothing) and not self.tagged
+        self.plain = options[0].exact if is_optional else None
+        """None, and a value of exactly this type, are their own single slot."""
+
+    @property
+    def is_own_slot(self) -> bool:
+        return len(self.columns) == 1 and len(self.options) == 1 and self.options[0].is_own_slot
 
     def _choose(self, value: object, strictly: bool) -> int | None:
         for index, option in enumerate(self.members):
@@ -34,14 +46,18 @@ class Union(Kind):
     def accepts(self, value: Any, strictly: bool) -> bool:
         return self._choose(value, strictly) is not None
 
-    def put(self, value: Any, columns: Columns, at: int) -> None:
+    def _option_of(self, value: object) -> int:
+        if len(self.options) == 1 and value is not None and value is not ABSENT:
+            return 0  # The one real option can say more exactly what is wrong.
         index = self._choose(value, True)
         if index is None:
             index = self._choose(value, False)
         if index is None:
-            if value is None or len(self.members) > 2 or self.members[1].columns:
-                self.refuse(value)
-            index = 0  # An optional: its one real option can say more exactly what is wrong.
+            self.refuse(value)
+        return index
+
+    def put(self, value: Any, columns: Columns, at: int) -> None:
+        index = self._option_of(value)
         if self.tagged:
             columns[at + len(self.columns) - 1].append(index)
         self.members[index].put(value, columns, at + self.offsets[index])
@@ -59,22 +75,59 @@ class Union(Kind):
                 return index
         return otherwise
 
+    def rebuild(self, slots: Sequence[Any], gradient: bool = False) -> Any:
+        if self.plain is not None and (slots[0] is None or type(slots[0]) is self.plain) and not gradient:
+            return slots[0]
+        return super().rebuild(slots, gradient)
+
+    def normalise(self, value: Any) -> Any:
+        return self.members[self._option_of(value)].normalise(value)
+
+    def _is_separable(self) -> bool:
+        """Whether the type of a value alone picks its option, so that generated code may try them in any order."""
+        rich = [option for option in self.options if option.exact is None]
+        return len(self.options) == 1 or not rich or (len(rich) == 1 and isinstance(rich[0], Record | Items | Entries))
+
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
-        if len(self.members) != 2 or not isinstance(self.members[1], Nothing):
+        found = [option.shortcut(source, name) for option in self.members]
+        parts = [part for part in found if part is not None]
+        if len(parts) < len(found) or not (self.options and self._is_separable() and writes_all_or_none(self)):
             return None
-        inner = self.members[0].shortcut(source, name)
-        if inner is None:
-            return None
+        # The option that says least about itself comes last: whatever is none of the others.
+        last = self.members.index(max(self.options, key=lambda option: option.exact is None))
+        main = parts.pop(last)
+        others = [option for index, option in enumerate(self.members) if index != last]
+        is_simple = " or ".join(part.test or has_type(source, Tensor, name) for part in parts)
+        tensors = f"*(() if {is_simple} else ({', '.join(main.tensors)},))" if main.tensors else ""
+        lone = f"*(({source},) if {has_type(source, Tensor, name)} else ())"
         return Shortcut(
-            inner.test and f"({source} is None or {inner.test})",
-            inner.value and f"(None if {source} is None else {inner.value})",
-            (f"*(() if {source} is None else ({', '.join(inner.tensors)},))",) if inner.tensors else (),
+            main.test and f"({is_simple} or {main.test})",
+            main.value and f"({source} if {is_simple} else {main.value})",
+            (lone,) * any(option.exact is Tensor for option in others) + (tensors,) * bool(tensors),
         )
+
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        found = [option.inline(source, name) for option in self.members]
+        parts = [part for part in found if part is not None]
+        if len(parts) < len(found) or self.tagged or not self._is_separable():
+            return None
+        slots = []
+        for option, part in zip(self.members, parts):
+            chosen = f"{source} is not None" if len(self.options) == 1 else part.test
+            for column, slot in zip(option.columns, part.slots):
+                empty = "[]" if column.arity is Arity.MANY else "None"
+                slots.append(slot if self.plain is not None else f"({slot} if {chosen} else {empty})")
+        return Inline(f"({' or '.join(part.test for part in parts[::-1])})", tuple(slots))
+
+
+def word_for(option: Kind) -> str:
+    """What the slots of an option are called: `tensor`, `int`, `list`, or the name of a class."""
+    word = "literal" if option.label.startswith("one of ") else re.sub(r"^an? ", "", option.label).split()[0]
+    return word.lower()
 
 
 def _suffixes(options: Sequence[Kind]) -> list[str]:
     if sum(bool(option.columns) for option in options) <= 1:
         return [""] * len(options)
-    words = ["_" + re.sub(r"^(an?|one of) ", "", option.label).split()[0].lower() for option in options]
-    words = [word if word.isidentifier() and word.isascii() else "_literal" for word in words]
-    return [word + str(index) * (words.count(word) > 1) for index, word in enumerate(words)]
+    words = [word_for(option) for option in options]
+    return [f"_{word}" + str(index) * (words.count(word) > 1) for index, word in enumerate(words)]
