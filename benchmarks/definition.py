@@ -1,14 +1,19 @@
 """The cost of defining ops, of importing declop, and of the first call."""
 
+import compileall
 import itertools
 import json
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+import declop
 from declop import Op
 
 _numbers = itertools.count()
@@ -78,6 +83,10 @@ print(json.dumps([with_torch - start, imported - with_torch, called - imported, 
 
 def start_up(runs):
     """The best seconds for `import torch`, `import declop`, and a first op and call; and whether Dynamo was loaded."""
-    found = [json.loads(subprocess.check_output([sys.executable, "-c", _START])) for _ in range(runs)]
+    with tempfile.TemporaryDirectory() as folder:
+        # As an installer would leave it: a copy of the package, with its bytecode.
+        shutil.copytree(Path(declop.__file__).parent, Path(folder, "declop"))
+        compileall.compile_dir(folder, quiet=1)
+        found = [json.loads(subprocess.check_output([sys.executable, "-c", _START], cwd=folder)) for _ in range(runs)]
     *times, loaded = zip(*found)
     return (*map(min, times), any(loaded))

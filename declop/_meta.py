@@ -5,9 +5,7 @@ from __future__ import annotations
 import abc
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 import attrs
@@ -19,8 +17,9 @@ from ._lower.lowering import lower
 from ._markers import WithResiduals
 from ._read import keywords as class_keywords
 from ._read.body import Statement, read_class
-from ._read.inheritance import is_method_name
+from ._read.fields import make_fields
 from ._read.spelling import check_spelling
+from ._read.statement import Locals, place_in, statement_frame
 from ._register import registry
 from ._rules.operator import Operator
 from ._torch import tracing
@@ -34,34 +33,6 @@ class HasForward(Protocol[P, R_co]):
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
 
-class Locals(dict[str, Any]):
-    """The local names around a class statement. It remembers those that annotations use, for subclasses."""
-
-    def __init__(self, frame: FrameType | None, qualname: str) -> None:
-        self.available: dict[str, Any] = {}
-        enclosing = set(qualname.split(".")[:-1])
-        while frame is not None:
-            if frame.f_locals is not frame.f_globals and (not self.available or frame.f_code.co_name in enclosing):
-                self.available = {**frame.f_locals, **self.available}
-            enclosing.discard(frame.f_code.co_name)
-            frame = frame.f_back if enclosing - {"<locals>"} else None
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.available or super().__contains__(name)
-
-    def __missing__(self, name: str) -> Any:
-        return self.setdefault(name, self.available[name])
-
-
-def _statement_frame() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_back is not None:
-        if frame.f_code.co_name not in ("__new__", "new_class") and not frame.f_code.co_name.startswith("<generic"):
-            break
-        frame = frame.f_back
-    return frame
-
-
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(attrs.field,))
 class OpMeta(abc.ABCMeta):
     _declop: Operator | None
@@ -73,19 +44,19 @@ class OpMeta(abc.ABCMeta):
     def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], /, **keywords: Any) -> OpMeta:
         ours = {key: keywords.pop(key) for key in class_keywords.KEYWORDS & keywords.keys()}
         _check_keywords(name, bases, keywords)
-        frame = _statement_frame()
-        if frame is not None:
-            body.setdefault("__module__", frame.f_globals.get("__name__", "builtins"))
+        frame = statement_frame()
+        body.setdefault("__module__", frame.f_globals.get("__name__", "builtins"))
         cls = super().__new__(mcs, name, bases, body, **keywords)
         cls._declop = None
         cls._declop_keywords = {k: v for k, v in ours.items() if k in class_keywords.OPTIONS or k == "namespace"}
-        cls._declop_locals = Locals(frame, cls.__qualname__)
-        if any(isinstance(base, OpMeta) for base in bases):
+        cls._declop_locals = Locals(frame, cls)
+        is_subclass = any(isinstance(base, OpMeta) for base in bases)
+        if is_subclass:
             check_spelling(cls)
-            _make_fields(cls)
-            _define(cls, ours, Place(frame.f_code.co_filename, frame.f_lineno) if frame else Place("<unknown>", 0))
-        if cls._declop is not None:
-            cls._declop_locals.available = {}
+        make_fields(cls)
+        if is_subclass:
+            _define(cls, ours, place_in(frame))
+        cls._declop_locals.close(cls, is_read=cls._declop is not None)
         install(cls)
         return cls
 
@@ -131,31 +102,9 @@ def _check_keywords(name: str, bases: tuple[type, ...], unknown: Mapping[str, ob
     owners = [owner for base in bases for owner in base.__mro__ if owner.__module__ not in ("builtins", "typing")]
     if unknown and not any("__init_subclass__" in vars(owner) for owner in owners):
         key = next(iter(unknown))
-        hint = (
-            " Mark written arguments with Mut[...]." if key == "mutates_args" else suggest(key, class_keywords.KEYWORDS)
-        )
-        raise DefinitionError(
-            f"{name}: {key}= is not a class keyword.{hint}\nThe keywords are: {', '.join(sorted(class_keywords.KEYWORDS))}."
-        )
-
-
-def _make_fields(cls: OpMeta) -> None:
-    annotations = dict(inspect.get_annotations(cls))
-    inherited = {field.name: field for base in cls.__mro__[:0:-1] for field in vars(base).get("__attrs_attrs__", ())}
-    for name, value in list(vars(cls).items()):
-        if name in inherited and name not in annotations:  # a new default, written without the type
-            field = inherited[name]
-            annotations[name] = field.type
-            if type(value) is not type(attrs.field()):
-                setattr(cls, name, attrs.field(default=value, validator=field.validator, converter=field.converter))
-    for name, annotation in annotations.items():
-        if (is_method_name(name) or name == "apply") and "ClassVar" not in str(annotation):
-            raise DefinitionError(f"{cls.__name__}: a field cannot be called {name}, which names a method. Rename it.")
-    cls.__annotations__ = annotations
-    try:
-        attrs.define(cls, frozen=True, kw_only=True, slots=False, init=False, auto_attribs=True, unsafe_hash=False)
-    except (ValueError, TypeError, attrs.exceptions.UnannotatedAttributeError) as error:
-        raise DefinitionError(f"{cls.__name__} has fields that attrs refuses: {error}") from None
+        known = class_keywords.KEYWORDS
+        hint = " Mark written arguments with Mut[...]." if key == "mutates_args" else suggest(key, known)
+        raise DefinitionError(f"{name}: {key}= is not a class keyword.{hint}\nThey are: {', '.join(sorted(known))}.")
 
 
 def _define(cls: OpMeta, keywords: Mapping[str, Any], place: Place) -> None:

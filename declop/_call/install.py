@@ -13,12 +13,12 @@ from .._errors import ArgumentError, DeclopError, DefinitionError
 from .._register import registry
 from .._rules.operator import Operator, declines
 from .._torch import tracing
+from . import switches
 from .construct import generate_init
 from .direct import call_body, dispatching
+from .dispatched import generate_dispatched
 from .entrance import generate_entrance
 from .routes import Routes
-from . import switches
-from .dispatched import generate_dispatched
 from .source import Module, indented
 
 

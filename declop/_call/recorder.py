@@ -172,9 +172,8 @@ class _Recorder:
         lines.append(f"{', '.join(['_d_op', *self.plain, *shapes, *['_d_'] * len(self.described)])}, = _d_ctx.state")
         if self.kept:
             lines.append(f"{', '.join(self.kept)}, = _d_saved = _d_ctx.saved_tensors")
-        lines.append(
-            f"_d_value = {name(rule.function)}({', '.join(['_d_op', self._first(module, grads), *self._wanted(module)])})"
-        )
+        arguments = ["_d_op", self._first(module, grads), *self._wanted(module)]
+        lines.append(f"_d_value = {name(rule.function)}({', '.join(arguments)})")
 
         found = [f"_d_grad_{input}" for input in self.inputs]
         tests = [

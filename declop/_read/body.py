@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import types
 import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -46,15 +47,18 @@ class _Reader:
         self.statement, self.cls, self.title = statement, statement.cls, statement.cls.__name__
         self.members = methods_of(self.cls, statement.concrete)
         self.functions = {name: as_function(self.title, name, member.value) for name, member in self.members.items()}
+        self.types: dict[type, dict[str, object]] = {}
+        """For each class, the types that its body defines."""
         self.variables = _type_arguments(self.cls)
 
     def site(self, owner: type, function: Function | None = None) -> Site:
         module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
         inner = inspect.unwrap(function) if function else None
         parameters = (*getattr(owner, "__type_params__", ()), *getattr(inner, "__type_params__", ()))
-        own = {name: value for name, value in vars(owner).items() if not is_method_name(name)}
-        own = {name: value for name, value in own.items() if isinstance(value, type) or typing.get_origin(value)}
-        own |= {parameter.__name__: parameter for parameter in parameters}
+        if owner not in self.types:
+            members = ((name, value) for name, value in vars(owner).items() if type(value) is not types.FunctionType)
+            self.types[owner] = {name: value for name, value in members if _is_type(name, value)}
+        own = self.types[owner] | {parameter.__name__: parameter for parameter in parameters}
         scope = Scope(getattr(inner, "__globals__", module), own, *self.statement.names)
         has_schema = self.statement.identity.schema is not None or self.statement.identity.existing
         return Site("", scope, self.variables, has_schema=has_schema)
@@ -135,6 +139,12 @@ class _Reader:
         if name not in self.functions:
             return None
         return template.method(name, self.functions[name], self.site_of(name), *leading)
+
+
+def _is_type(name: str, value: object) -> bool:
+    if name.startswith(("__", "_declop", "_abc")):
+        return False
+    return isinstance(value, type) or typing.get_origin(value) is not None or type(value).__module__ == "typing"
 
 
 def _type_arguments(cls: type) -> dict[object, object]:

@@ -78,8 +78,8 @@ def check_spelling(cls: type) -> None:
         meant = function and _meant(name)
         if meant and not _is_used(cls, name):
             raise DefinitionError(
-                f"{cls.__name__}.{name} ({place_of(function)}) is not a method that declop knows, and nothing calls it.\n"
-                f"Did you mean {meant}? If it is a helper of your own, begin its name with an underscore."
+                f"{cls.__name__}.{name} ({place_of(function)}) is no method that declop knows, "
+                f"and nothing calls it.\nDid you mean {meant}? If it is your own helper, begin its name with _."
             )
 
 

@@ -38,6 +38,8 @@ class Operator:
         """Whatever rules work out from the above. `changed` empties it."""
         self.traced_strides: set[bool] = set()
         """For the results of the derived fake: whether each was contiguous."""
+        self.audit: Callable[[Operator, Flat, Flat], None] | None = None
+        """Holds the returns of a kernel against what graphs assume of them. Tracing sets it."""
         self.entrance: Callable[..., Any] = declines
         """A quicker kernel for the dispatcher, made for this op. It gives NotImplemented for a call that it leaves."""
         self.listeners: list[Callable[[], None]] = []

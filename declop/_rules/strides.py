@@ -1,4 +1,4 @@
-"""Compiled code relies on the strides of the fake. Where the author wrote no fake, the kernel's results are made to fit."""
+"""Compiled code relies on the fake's strides. Where the fake is derived, the kernel's results are made to fit."""
 
 from __future__ import annotations
 

@@ -64,10 +64,10 @@ _is_excluded = C._dispatch_tls_is_dispatch_key_excluded
 
 def method_key(name: str) -> str | None:
     """The key that a method with this name serves. An out-of-tree device goes by the name that it was given."""
+    if name in METHOD_KEYS:
+        return METHOD_KEYS[name]
     custom = C._get_privateuse1_backend_name()
-    if name == custom or name.endswith("_" + custom):
-        name = name.removesuffix(custom) + "privateuse1"
-    return METHOD_KEYS.get(name)
+    return METHOD_KEYS.get(name.removesuffix(custom) + "privateuse1") if name.endswith(custom) else None
 
 
 def method_name(key: str) -> str:
