@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ._decompositions import decompositions
 from ._errors import ArgumentError, ContractError, DeclopError, DefinitionError, MissingRuleError
 from ._functions import Info, info, kernel, lookup, replace, unregister, use
 from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Tangents, WithResiduals
@@ -25,6 +26,7 @@ __all__ = [
     "Opaque",
     "Tangents",
     "WithResiduals",
+    "decompositions",
     "dynamic_size",
     "info",
     "kernel",

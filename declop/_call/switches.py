@@ -9,6 +9,7 @@ import warnings
 import torch
 
 from .. import _torch
+from .._rules import debug
 from .._rules.operator import Operator
 from .._torch import selftest
 
@@ -30,8 +31,8 @@ def _torch_allows() -> bool:
 
 
 def specialises(operator: Operator) -> bool:
-    """An existing op has kernels that declop does not know."""
-    return not operator.definition.identity.existing and _torch_allows()
+    """An existing op has kernels that declop does not know, and the checks for debugging are in the general rules."""
+    return not (operator.definition.identity.existing or debug.ENABLED) and _torch_allows()
 
 
 def goes_direct(operator: Operator) -> bool:

@@ -56,7 +56,10 @@ class Binding:
 
     def normalise(self, value: object) -> Any:
         """The value as a kernel would get it."""
-        return self.parameter.kind.rebuild(self.flatten(value))
+        try:
+            return self.parameter.kind.normalise(value)
+        except Mismatch as error:
+            self._refuse(error)
 
     def tensors(self, flat: Sequence[Any]) -> list[Tensor]:
         return tensors_in(flat[index] for index in self.slots)

@@ -38,6 +38,8 @@ class Operator:
         """Whatever rules work out from the above. `changed` empties it."""
         self.traced_strides: set[bool] = set()
         """For the results of the derived fake: whether each was contiguous."""
+        self.theirs: set[str] | None = None
+        """With `existing=`: the keys at which the op's own kernels serve."""
         self.audit: Callable[[Operator, Flat, Flat], None] | None = None
         """Holds the returns of a kernel against what graphs assume of them. Tracing sets it."""
         self.entrance: Callable[..., Any] = declines
@@ -83,6 +85,8 @@ class Operator:
 
     def is_foreign(self, *dispatch_keys: str) -> bool:
         """Whether somebody has registered a kernel for one of these keys through `torch.library`."""
+        if self.theirs is not None:
+            return not self.theirs.isdisjoint(dispatch_keys)
         return any(library.foreign_name(self.qualname, key) in library.FOREIGN for key in dispatch_keys)
 
     def missing(self, what: str, reason: str, remedy: str) -> MissingRuleError:
