@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import attrs
 
-from ._errors import DeclopError, suggest
+from ._errors import ArgumentError, DeclopError, suggest
+from ._imported.classes import class_for, target_of
 from ._op import Op, operator_of
 from ._read import marks
-from ._read.methods import Template
 from ._register import registry
-from ._rules.forcing import Forcing, check_name, outside_graphs
-from ._torch import library
+from ._rules import forcing
+from ._rules.operator import Operator
+from ._torch import library, tables
 
 _Op = TypeVar("_Op", bound=Op)
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -32,62 +32,104 @@ class Info:
     schema: str
     overload: library.Overload
     kernels: tuple[str, ...]
-    """The names that `use` takes."""
+    """The names that `use` takes. For an imported op, the dispatch keys that have a kernel."""
+
+
+def _successor(operator: Operator) -> Operator | None:
+    """The definition that a call of this one runs: itself, or what has replaced it."""
+    found = None if operator.retired else registry.current(operator.qualname)
+    return found if found and found.signature.schema == operator.signature.schema else None
+
+
+def current_operator(op: object) -> Operator:
+    operator = operator_of(op)
+    found = _successor(operator)
+    if found is None:
+        raise DeclopError(
+            operator.retired
+            or f"{operator.title} is out of date: {operator.qualname} was unregistered, or has another schema now."
+        )
+    return found
 
 
 def info(op: Op | type[Op]) -> Info:
-    operator = operator_of(op)
-    if operator.retired:
-        raise DeclopError(operator.retired)
-    names = [kernel.method.name for kernel in operator.kernels] + ["forward"] * operator.definition.has_body
-    return Info(operator.qualname, operator.signature.schema, operator.overload, tuple(dict.fromkeys(names)))
+    """The name, the schema, the `OpOverload` and the kernels of an op."""
+    target = target_of(op)
+    if target is not None:
+        overload = target.main()
+        keys = tables.registered(overload.name()) if library.is_defined(overload.name()) else ()
+        return Info(target.qualname, library.schema_of(overload), overload, tuple(keys))
+    operator = current_operator(op)
+    return Info(operator.qualname, operator.signature.schema, operator.overload, forcing.kernel_names(operator))
 
 
 def lookup(qualname: str) -> type[Op]:
-    """The class of the op `namespace::name[.overload]`."""
+    """The class of the op `namespace::name[.overload]`: its own, or else the one that `declop.ops` makes for it."""
+    if not isinstance(qualname, str):
+        raise ArgumentError(f"lookup takes a name such as 'mylib::rms_norm', but got {qualname!r}.")
     operator = registry.current(qualname.removesuffix(".default"))
-    if operator is None or not issubclass(operator.cls, Op):
-        known = [operator.qualname for operator in registry.operators()]
-        raise UnknownOpError(
-            f"No class defines the op {qualname!r}. Import its module first.{suggest(qualname, known)}"
+    if operator is not None and issubclass(operator.cls, Op):
+        return operator.cls
+    namespace, _, name = qualname.partition("::")
+    is_name = qualname.isascii() and all(word.isidentifier() for word in (namespace, *name.split(".", 1)))
+    found = class_for(qualname) if is_name else None
+    if found is None:
+        known = {*(operator.qualname for operator in registry.operators()), *library.names_in(namespace)}
+        remedy = "Import the module that defines it." if is_name else "A name has the form namespace::name[.overload]."
+        raise UnknownOpError(f"There is no op {qualname!r}. {remedy}{suggest(qualname, known)}")
+    return found
+
+
+def unregister(op: Op | type[Op] | Callable[..., object]) -> None:
+    """Take an op out of the dispatcher, or take away a function that was added with `kernel(..., of=...)`."""
+    if isinstance(op, type | Op) or not callable(op):
+        operator = _successor(operator_of(op))
+        if operator is not None:
+            registry.unregister(operator)
+    elif not registry.remove_kernel(op):
+        raise ArgumentError(
+            f"{getattr(op, '__qualname__', op)} is neither an op nor a kernel that was added to one with of=.\n"
+            "To do without a kernel of the class itself, set it to None in a subclass."
         )
-    return operator.cls
-
-
-def unregister(op: Op | type[Op]) -> None:
-    """Take an op out of the dispatcher."""
-    registry.unregister(operator_of(op))
 
 
 def replace(op: _Op, /, **fields: object) -> _Op:
     """An instance like this one, but for the given fields."""
+    if not isinstance(op, Op):
+        raise ArgumentError(f"replace takes an instance of an op, but got {op!r}.")
+    known = [field.alias for field in attrs.fields(type(op)) if field.init]
+    for name in fields:
+        if name not in known:
+            raise ArgumentError(
+                f"{type(op).__name__} has no field {name}. It has: {', '.join(known) or 'none'}.{suggest(name, known)}"
+            )
     return attrs.evolve(op, **fields)  # type: ignore[misc]
 
 
-def use(op: Op | type[Op], name: str) -> contextlib.AbstractContextManager[None]:
+def use(op: Op | type[Op], name: str) -> forcing.Forcing:
     """Force the kernel with this name, on this thread, for the length of a `with` block."""
-    outside_graphs()
-    operator = operator_of(op)
-    check_name(operator, name)
-    if not operator.was_forced:
-        operator.was_forced = True
-        operator.changed()
-    return Forcing(operator.qualname, name)
+    forcing.outside_graphs()
+    operator = current_operator(op)
+    forcing.check_name(operator, name)
+    registry.allow_forcing(operator)
+    return forcing.Forcing(operator.qualname, name)
 
 
 def kernel(
     target: object, *, of: type[Op] | None = None, priority: int = 0, when: Callable[..., Any] | None = None
 ) -> Callable[[_Function], _Function]:
-    """Make a method a kernel for a device, a dispatch key, a Tensor subclass or a dispatch mode."""
-    mark = marks.KernelMark(marks.read_target(target), priority, when)
+    """Make a method a kernel for a device, a dispatch key, a Tensor subclass or a dispatch mode.
+
+    Of a target's kernels, the one with the highest `priority` whose `when(op, *arguments)` holds runs. With `of`, a
+    plain function becomes a kernel of that op, until it is passed to `unregister`.
+    """
+    mark = marks.read_mark(target, priority, when)
 
     def decorate(function: _Function) -> _Function:
         if of is None:
-            setattr(function, marks.ATTRIBUTE, (*marks.marks_of(function), mark))
-            return function
-        operator = operator_of(of)
-        template = Template(operator.title, operator.definition.forward, operator.definition.parameters)
-        registry.set_kernels(operator, (*operator.kernels, template.kernel(function.__name__, function, mark)))
+            function = marks.marked(function, [mark])
+        else:
+            registry.add_kernel(current_operator(of), function, mark)
         return function
 
     return decorate

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import types
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from .._errors import DefinitionError, suggest
-from .._torch import keys, tracing
+from .._torch import keys, library, tracing
 from .definition import Function
 
 ATTRIBUTE = "_declop_kernel"
@@ -23,24 +25,55 @@ class KernelMark(NamedTuple):
 def marks_of(member: object) -> tuple[KernelMark, ...]:
     if not isinstance(member, types.FunctionType | staticmethod | classmethod):
         return ()
-    marks: tuple[KernelMark, ...] = getattr(member, ATTRIBUTE, ()) or getattr(
-        getattr(member, "__func__", None), ATTRIBUTE, ()
-    )
+    marks: tuple[KernelMark, ...] = getattr(getattr(member, "__func__", member), ATTRIBUTE, ())
     return marks
+
+
+def marked(member: Any, marks: Iterable[KernelMark]) -> Any:
+    """A copy of a method, with more marks. The method itself may be another class's."""
+    if isinstance(member, staticmethod | classmethod):
+        return type(member)(marked(member.__func__, marks))
+    if not isinstance(member, types.FunctionType):
+        raise DefinitionError(f"declop.kernel takes a function, but got {member!r}. Write a method that calls it.")
+    copy = types.FunctionType(member.__code__, member.__globals__, None, member.__defaults__, member.__closure__)
+    copy.__kwdefaults__ = member.__kwdefaults__
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(copy, name, getattr(member, name))
+    vars(copy).update(vars(member), **{ATTRIBUTE: (*marks_of(member), *marks)})
+    return copy
+
+
+def read_mark(target: object, priority: object, when: object) -> KernelMark:
+    if not isinstance(priority, int) or isinstance(priority, bool):
+        raise DefinitionError(f"declop.kernel: priority= must be an int, but is {priority!r}.")
+    if when is not None and not callable(when):
+        raise DefinitionError(
+            f"declop.kernel: when= must be a function of the op and its arguments, but is {when!r}.\n"
+            "For a condition that is known now, put the kernel under an `if`."
+        )
+    return KernelMark(read_target(target), priority, when)
 
 
 def read_target(target: object) -> str | type:
     """A dispatch key for a device or a key, and a class for a class."""
     if isinstance(target, type) and issubclass(target, torch.Tensor | tracing.DispatchMode):
+        if issubclass(target, torch.Tensor) and not tracing.overrides_dispatch(target):
+            raise DefinitionError(
+                f"declop.kernel: {target.__name__} has no __torch_dispatch__, so to the dispatcher it is a plain "
+                "tensor.\nGive it one, or write a kernel for a device."
+            )
         return target
-    if isinstance(target, torch.device):
+    if isinstance(target, types.FunctionType):
+        raise DefinitionError(f'declop.kernel on {target.__name__} needs a target, as in @declop.kernel("cuda").')
+    if isinstance(target, torch.device) and target.index is None:
         target = target.type
     name = target.name if isinstance(target, torch.DispatchKey) else target
     if isinstance(name, str):
         key = keys.method_key(name) or {"meta": "Meta"}.get(name) or name
-        if keys.parse(key) is not None and key != "Undefined":
+        if library.is_runtime_key(key):
             return key
+    known = [*keys.METHOD_KEYS, *filter(library.is_runtime_key, torch.DispatchKey.__members__)]
     raise DefinitionError(
-        f"declop.kernel: {target!r} is not a device, a dispatch key, a Tensor subclass or a TorchDispatchMode class."
-        + suggest(str(name), [*keys.METHOD_KEYS, *torch.DispatchKey.__members__])
+        f"declop.kernel: {target!r} is not a type of device, a dispatch key, a Tensor subclass or a TorchDispatchMode "
+        f"class.{suggest(str(name), known)}"
     )

@@ -1,4 +1,4 @@
-"""One overload in the dispatcher.
+"""One overload that declop defines.
 
 Registering again while another thread calls the op crashes. So what the dispatcher holds is fixed, and looks up the
 current definition on each call; a new definition with the same schema only takes that place.
@@ -6,85 +6,53 @@ current definition on each call; a new definition with the same schema only take
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
-from .._rules import fake, python, transforms
+from .._rules import functional
 from .._rules.operator import Operator
-from .._torch import keys, library, tracing
-from . import table
+from .._torch import library
+from . import handlers, table
 
 
 class Entry:
     def __init__(self, operator: Operator, origin: tuple[str, str]) -> None:
         self.operator, self.origin = operator, origin
         """`origin` is the module and the qualified name of the class."""
-        self.form = self.form_of(operator)
+        self.form = _form_of(operator)
         self.library = library.Library(operator.qualname, *operator.definition.place)
         try:
             self.overload = operator.overload = self.library.define(operator.signature.schema, table.tags_of(operator))
-            self.library.implement_fake(self._fake_handler())
-            self.library.implement_python(self._find_python_handler)
+            self.library.implement_fake(handlers.for_tracers(self))
+            self.library.implement_python(lambda kind: handlers.in_python(self.operator, kind))
             if operator.definition.options.effects:
                 self.library.declare_effects()
+            self.library.own(functional.define_twin(operator))
             self.cover()
         except BaseException:
             self.library.destroy()
             raise
 
-    @staticmethod
-    def form_of(operator: Operator) -> object:
-        """What the dispatcher fixes for good when an op is defined."""
-        return operator.signature.schema, table.tags_of(operator), operator.definition.options.effects
-
-    def swap(self, operator: Operator) -> None:
+    def swap(self, operator: Operator) -> bool:
+        """Let another definition take the place of this one, if the dispatcher need not know."""
+        if operator.definition.identity.existing or _form_of(operator) != self.form:
+            return False
         operator.overload = self.overload
-        self.cover(operator)
+        self._add_keys(operator)
         self.operator = operator
+        return True
 
-    def cover(self, operator: Operator | None = None) -> None:
-        """Register the keys that the op needs and does not have yet."""
-        for key in table.keys_of(operator or self.operator):
+    def cover(self) -> None:
+        """Register the keys that the op needs now, and withdraw those of plug-ins that have gone."""
+        self.library.withdraw(keep=self._add_keys(self.operator))
+
+    def _add_keys(self, operator: Operator) -> list[str]:
+        own = table.keys_of(operator) + table.targets_of(operator.definition.kernels)
+        wanted = own + table.targets_of(operator.kernels)
+        for key in wanted:
             if key not in self.library.keys:
-                self.library.implement(key, self._handler(key))
+                handler = handlers.at_key(self, key, handlers.rule_at(operator.qualname, key))
+                self.library.implement(key, handlers.with_entrance(self, key, handler), removable=key not in own)
+        return wanted
 
-    def _handler(self, key: str) -> library.Handler:
-        rule = table.rule_at(key)
-        if key == keys.TRANSFORMS:
-            rule = functools.partial(transforms.at_transforms, library.current_handler(self.library.qualname, key))
 
-        @tracing.never_captured
-        def handler(key_set: keys.KeySet, /, *args: object, **kwargs: object) -> Any:
-            operator = self.operator
-            flat = operator.signature.bind(args, kwargs)
-            return operator.signature.to_dispatcher(rule(operator, key_set, flat), flat)
-
-        return handler
-
-    def _fake_handler(self) -> library.Handler:
-        @tracing.never_captured
-        def handler(*args: object, **kwargs: object) -> Any:
-            operator = self.operator
-            flat = operator.signature.bind(args, kwargs)
-            return operator.signature.to_dispatcher(fake.fake(operator, flat), flat)
-
-        return handler
-
-    def _find_python_handler(self, kind: type) -> library.Handler | None:
-        operator = self.operator
-        rules = python.rules_for(operator, kind)
-        if not rules:
-            return None
-
-        @tracing.never_captured
-        def handler(
-            owner: Any, func: object, types: object, args: tuple[object, ...], kwargs: dict[str, object]
-        ) -> Any:
-            flat = operator.signature.bind(args, kwargs or {})
-            for rule in rules:
-                returns = rule(operator, owner, flat)
-                if returns is not None:
-                    return operator.signature.to_dispatcher(returns, flat)
-            return owner.__torch_dispatch__(func, types, args, kwargs)
-
-        return handler
+def _form_of(operator: Operator) -> object:
+    """What the dispatcher fixes for good when an op is defined."""
+    return operator.signature.schema, table.tags_of(operator), operator.definition.options.effects

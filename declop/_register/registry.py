@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import threading
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 
 from .._errors import DefinitionError
-from .._read.definition import Kernel
-from .._read.methods import check_ties
-from .._rules import deferred
+from .._read.definition import Function, Kernel
+from .._read.marks import KernelMark
+from .._rules import caches, deferred
 from .._rules.companion import companion_of
 from .._rules.operator import Operator
 from .._torch import library, tracing
+from . import plugins, table
 from .entry import Entry
+from .existing import Attachment, guard_forward
 
-_entries: dict[str, Entry] = {}
+_entries: dict[str, Entry | Attachment] = {}
 lock = threading.RLock()
 
 
 def current(qualname: str) -> Operator | None:
     entry = _entries.get(qualname)
     return entry.operator if entry else None
+
+
+def entry_of(operator: Operator) -> Entry | Attachment:
+    return _entries[operator.qualname]
 
 
 def operators() -> list[Operator]:
@@ -29,6 +37,8 @@ def operators() -> list[Operator]:
 
 def register(operator: Operator) -> None:
     """All or nothing: after an error, whatever was registered before still is."""
+    if operator.definition.identity.existing:
+        guard_forward(operator)
     operator.companion = companion_of(operator)
     group = [member for member in (operator.companion, operator) if member is not None]
     origin = operator.cls.__module__, operator.cls.__qualname__
@@ -37,6 +47,9 @@ def register(operator: Operator) -> None:
         for member in group:
             _check_free(member, origin)
         old = current(operator.qualname)
+        dropped = plugins.carry(old, operator) if old else []
+        operator.was_forced = old is not None and old.was_forced
+        operator.kernels = plugins.kernels_of(operator)
         before = {member.qualname: current(member.qualname) for member in group}
         try:
             for member in group:
@@ -51,31 +64,41 @@ def register(operator: Operator) -> None:
             ) from error
         if old is not None:
             _succeed(old, operator)
+    for plugin in dropped:
+        warnings.warn_explicit(
+            f"{operator.title} has changed, so the kernel {plugin.qualname} ({plugin.kernel.method.place}) no longer "
+            f"serves it. To add it again, reload {plugin.module}.",
+            UserWarning,
+            *operator.definition.place,
+        )
 
 
 def _check_free(operator: Operator, origin: tuple[str, str]) -> None:
-    entry = _entries.get(operator.qualname)
-    if entry is not None and entry.origin != origin:
-        first = f"{'.'.join(entry.origin)} ({entry.operator.definition.place})"
-    elif entry is None and library.is_defined(operator.qualname):
+    entry, attaches = _entries.get(operator.qualname), operator.definition.identity.existing
+    if entry is None:
+        if attaches or not library.is_defined(operator.qualname):
+            return
         first = "torch.library or C++; to attach to that op, pass existing="
+    elif entry.origin != origin or (attaches and isinstance(entry, Entry)):
+        first = f"{'.'.join(entry.origin)} ({entry.operator.definition.place})"
     else:
         return
+    problem, remedy = "is defined twice", "Give one of them another name=, namespace= or overload=."
+    if attaches:
+        problem, remedy = "has a class already", "Add kernels to the first with @declop.kernel(..., of=...)."
     raise DefinitionError(
-        f"The op {operator.qualname} is defined twice.\n"
+        f"The op {operator.qualname} {problem}.\n"
         f"  first: {first}\n"
-        f"  again: {'.'.join(origin)} ({operator.definition.place})\n"
-        "Give one of them another name=, namespace= or overload=."
+        f"  again: {'.'.join(origin)} ({operator.definition.place})\n{remedy}"
     )
 
 
 def _install(operator: Operator, origin: tuple[str, str]) -> None:
     entry = _entries.get(operator.qualname)
-    if entry is not None and entry.form == Entry.form_of(operator):
-        entry.swap(operator)
-    else:
+    if entry is None or not entry.swap(operator):
         _remove(operator.qualname)
-        _entries[operator.qualname] = Entry(operator, origin)
+        _entries[operator.qualname] = (Attachment if operator.definition.identity.existing else Entry)(operator, origin)
+    caches.know(operator)
 
 
 def _remove(qualname: str) -> None:
@@ -116,10 +139,57 @@ def unregister(operator: Operator) -> None:
         _retire(operator, f"{operator.title} ({operator.qualname}) was unregistered. Run its class statement again.")
 
 
-def set_kernels(operator: Operator, kernels: tuple[Kernel, ...]) -> None:
-    check_ties(operator.title, kernels)
+def allow_forcing(operator: Operator) -> None:
+    """From now on, each call looks for a forced kernel."""
     with lock:
+        if not operator.was_forced:
+            operator.was_forced = True
+            entry_of(operator).cover()
+            operator.changed()
+
+
+def add_kernel(operator: Operator, function: Function, mark: KernelMark) -> None:
+    plugin = plugins.read(operator, function, mark)
+    with lock:
+        others = [other for other in plugins.of(operator.cls) if not plugin.replaces(other)]
+        _set_plugins({operator.cls: [*others, plugin]})
+
+
+def remove_kernel(function: Function) -> bool:
+    """Whether the function was a plug-in of any op."""
+    with lock:
+        changes = {}
+        for cls in {cls for operator in operators() for cls in operator.cls.__mro__ if plugins.of(cls)}:
+            others = [plugin for plugin in plugins.of(cls) if plugin.kernel.method.function != function]
+            if len(others) < len(plugins.of(cls)):
+                changes[cls] = others
+        _set_plugins(changes)
+    return bool(changes)
+
+
+def _set_plugins(changes: Mapping[type, Sequence[plugins.Plugin]]) -> None:
+    before = {cls: plugins.of(cls) for cls in changes}
+    affected = {heir: heir.kernels for cls in changes for heir in plugins.heirs(cls) if heir.is_current}
+    try:
+        for cls, given in changes.items():
+            plugins.store(cls, given)
+        _set_kernels([(operator, plugins.kernels_of(operator)) for operator in affected])
+    except BaseException:
+        for cls, earlier in before.items():
+            plugins.store(cls, earlier)
+        _set_kernels(affected.items())
+        raise
+
+
+def _set_kernels(changes: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> None:
+    for operator, kernels in changes:
+        targets = [kernel.target for kernel in set(kernels) ^ set(operator.kernels)]
+        if not targets:
+            continue
         operator.kernels = kernels
-        if operator.is_current:
-            _entries[operator.qualname].cover()
         operator.changed()
+        entry_of(operator).cover()
+        # A graph picks among the backends' kernels as it runs. All else was decided when it was traced.
+        is_live = all(isinstance(target, str) and table.is_backend(target) for target in targets)
+        if operator.was_traced and not is_live:
+            tracing.reset_dynamo()

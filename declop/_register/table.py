@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import torch
 
 from .._lower.signature import Flat
+from .._read.definition import Kernel
 from .._rules import autocast, batching, fake, kernels, mutation, recording
 from .._rules.operator import Operator
-from .._torch import keys
+from .._torch import keys, library
 from .._types.kind import Arity
 
 KeyRule: TypeAlias = Callable[[Operator, keys.KeySet, Flat], Flat]
@@ -28,6 +28,8 @@ _RULES: dict[str, KeyRule] = {
     "Batched": batching.at_old_batched,
     **dict.fromkeys(keys.AUTOCAST, autocast.at_autocast),
 }
+_NESTED = ("NestedTensorCPU", "NestedTensorCUDA")
+"""The alias for every backend leaves these out."""
 _STRIDE_TAGS = ("needs_exact_strides", "needs_fixed_stride_order", "needs_contiguous_strides", "flexible_layout")
 
 
@@ -43,7 +45,7 @@ def tags_of(operator: Operator) -> frozenset[torch.Tag]:
 def keys_of(operator: Operator) -> list[str]:
     """The keys at which the op needs a rule."""
     columns = [slot.column for slot in operator.signature.slots]
-    wanted = [keys.DEFAULT, "Meta", "Autograd", "FuncTorchBatched", "Batched", keys.TRANSFORMS]
+    wanted = [keys.DEFAULT, *_NESTED, "Meta", "Autograd", "FuncTorchBatched", "Batched", keys.TRANSFORMS]
     if not any(column.is_tensor and column.arity is Arity.ONE for column in columns):
         wanted.append("BackendSelect")
     if operator.signature.mutable:
@@ -52,27 +54,20 @@ def keys_of(operator: Operator) -> list[str]:
         wanted += ["Conjugate", "Negative"]
     if operator.definition.options.autocast:
         wanted += keys.AUTOCAST
-    # A composite alias is served from the keys that it stands for, which are all above.
-    targets = [kernel.target for kernel in operator.kernels if isinstance(kernel.target, str)]
-    return list(dict.fromkeys(wanted + [target for target in targets if not target.startswith("Composite")]))
+    return wanted
 
 
-def _pass_on(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
-    return operator.redispatch(key_set & keys.after(keys.top(key_set)), flat)
+def targets_of(written: Iterable[Kernel]) -> list[str]:
+    """A kernel for an alias is served from the keys that the alias stands for, at which every op has a rule."""
+    return [k.target for k in written if isinstance(k.target, str) and k.target not in library.ALIASES]
 
 
-def _kernel_or(rule: KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
-    """A kernel that is written for a key above the backends takes the place of declop's rule there."""
-    if operator.kernels and kernels.candidates(operator, keys.top(key_set)):
-        method = kernels.choose_for(operator, keys.top(key_set), flat)
-        if method is not None:
-            return operator.run(method, flat)
-    return rule(operator, key_set, flat)
+def is_backend(key: str) -> bool:
+    return key == keys.DEFAULT or (key in keys.BACKENDS and key != "Meta")
 
 
-def rule_at(key: str) -> KeyRule:
-    """It must serve any later definition with the same schema too, since a registered rule is never taken back."""
-    if key == keys.DEFAULT or (key in keys.BACKENDS and key != "Meta"):
+def rule_at(key: str) -> KeyRule | None:
+    """What declop does at a key where no kernel is written."""
+    if is_backend(key):
         return kernels.at_backend
-    rule = _RULES.get(key) or (recording.at_autograd if key.startswith("Autograd") else _pass_on)
-    return functools.partial(_kernel_or, rule)
+    return _RULES.get("Autograd" if key.startswith("Autograd") else key)

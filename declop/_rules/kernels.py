@@ -11,9 +11,12 @@ from .._errors import ArgumentError
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Kernel, Method
 from .._torch import autograd, keys, library
-from . import aliasing, strides
+from . import aliasing, debug, strides
 from .forcing import check_name, forced_by, forced_name
 from .operator import Operator
+
+_LAZY = ("Conjugate", "Negative", "ZeroTensor")
+"""Under a dispatch mode torch turns these keys off, and `x.conj() * y` in a kernel would lose the conjugation."""
 
 
 def candidates(operator: Operator, key: str | type) -> Sequence[Kernel]:
@@ -100,11 +103,14 @@ def fallback(operator: Operator, key: str) -> Method:
     )
 
 
-def run_backend(operator: Operator, key: str, flat: Flat) -> Flat:
+def run_backend(operator: Operator, key: str, flat: Flat, method: Method | None = None) -> Flat:
     """Run the kernel for a backend, so that neither autograd nor autocast acts inside it."""
-    with keys.with_autograd(), autograd.modes(False, False), keys.without_autocast():
-        returns = operator.run(choose_for(operator, key, flat) or fallback(operator, key), flat)
+    with keys.with_autograd(*_LAZY), autograd.modes(False, False), keys.without_autocast():
+        returns = debug.run_kernel(operator, method or choose_for(operator, key, flat) or fallback(operator, key), flat)
         returns = aliasing.unshared(returns, tensors_in(flat))
+        audit = getattr(operator, "audit", None)
+        if audit is not None:
+            audit(operator, flat, returns)
         return strides.as_traced(operator, flat, returns) if operator.traced_strides else returns
 
 

@@ -10,12 +10,13 @@ import torch
 from torch._library.effects import EffectType
 from torch._library.simple_registry import singleton
 
-from . import C, T, keys, overloads, tables
+from . import C, T, for_speed, keys, overloads, tables
 
 Overload: TypeAlias = torch._ops.OpOverload[..., Any]
 Handler: TypeAlias = Callable[..., Any]
 
-FOREIGN: set[str] = T.library._impls
+_impls = for_speed("library._impls")
+FOREIGN: set[str] = set() if _impls is None else _impls
 """Every kernel registered through `torch.library`. declop's own are not in it: they use the library below it."""
 
 IMPLICIT = "CompositeImplicitAutograd"
@@ -39,7 +40,11 @@ def foreign_name(qualname: str, key: str) -> str:
 
 
 def autograd_key(backend: str) -> str:
-    return "AutogradNestedTensor" if "Nested" in backend else "Autograd" + (backend if backend in keys.DEVICES else "Other")
+    return (
+        "AutogradNestedTensor"
+        if "Nested" in backend
+        else "Autograd" + (backend if backend in keys.DEVICES else "Other")
+    )
 
 
 def is_defined(qualname: str) -> bool:
@@ -53,7 +58,9 @@ def find(qualname: str) -> Overload:
 
 def names_in(namespace: str) -> list[str]:
     """The qualified names of a namespace's ops."""
-    return sorted(name for name in C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::") and is_defined(name))
+    return sorted(
+        name for name in C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::") and is_defined(name)
+    )
 
 
 def is_runtime_key(name: str) -> bool:
@@ -205,10 +212,10 @@ class Library:
         vars(holder)["register"] = lambda *args, **kwargs: register(*args, **{**kwargs, "allow_override": True})
         self._undo.append(lambda: vars(holder).pop("register"))
 
-    def implement_python(self, find_rule: Callable[[type], Handler | None]) -> None:
-        """`find_rule` gives the op's rule for a dispatch mode or Tensor subclass. Rules of others come first."""
+    def implement_python(self, find_rule: Callable[[type], Handler | None], first: bool = False) -> None:
+        """`find_rule` gives the op's rule for a dispatch mode or Tensor subclass, after those of others or `first`."""
         holder = singleton.find(self.qualname).torch_dispatch_rules
-        vars(holder)["find"] = lambda kind: holder._data.get(kind) or find_rule(kind)
+        vars(holder)["find"] = lambda kind: (first and find_rule(kind)) or holder._data.get(kind) or find_rule(kind)
 
         def register(kind: type, rule: Handler) -> object:
             plain = type(holder)(self.qualname)
@@ -219,7 +226,25 @@ class Library:
         self._undo.append(lambda: (vars(holder).pop("find"), vars(holder).pop("register")))
 
     def declare_effects(self) -> None:
-        self._undo.append(singleton.find(self.qualname).effect.register(EffectType.ORDERED).destroy)
+        holder = singleton.find(self.qualname).effect
+        if holder.effect is None:
+            self._undo.append(holder.register(EffectType.ORDERED).destroy)
+
+    def add_tags(self, tags: Iterable[torch.Tag]) -> None:
+        """To an op of somebody else's. Compilers read the tags from Python."""
+        overload: Any = self._overload
+        before = {
+            name: vars(overload)[name] for name in ("_tags", "_nondeterministic_seeded") if name in vars(overload)
+        }
+        overload._tags = list(dict.fromkeys([*overload._tags, *tags]))
+        if before["_tags"] != overload._tags:
+            overload._nondeterministic_seeded = torch.Tag.nondeterministic_seeded in overload._tags
+        self._undo.append(lambda: (vars(overload).pop("_nondeterministic_seeded", None), vars(overload).update(before)))
+
+    def own(self, other: Library | None) -> None:
+        """Destroy another library with this one."""
+        if other is not None:
+            self._undo.append(other.destroy)
 
     def destroy(self) -> None:
         while self._undo:
@@ -239,6 +264,11 @@ class _NoMeta:
 
 def redispatch(overload: Overload, key_set: keys.KeySet, args: Sequence[object], kwargs: dict[str, object]) -> Any:
     return overload.redispatch(key_set, *args, **kwargs)
+
+
+def decompose(overload: Overload, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+    """Run the op's CompositeImplicitAutograd kernel."""
+    return overload.decompose(*args, **kwargs)
 
 
 def current_handler(qualname: str, key: str) -> Handler:

@@ -1,0 +1,326 @@
+"""A class that attaches to an op which somebody else has defined.
+
+What the class writes is registered, and so is what the op lacks. All else stays the op's own.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import threading
+from typing import Any
+
+import attrs
+import torch
+
+from .._errors import DefinitionError, MissingRuleError, Place
+from .._lower.signature import Flat, tensors_in
+from .._read.definition import Method
+from .._read.keywords import TORCH_NAMESPACES
+from .._rules import fake, forcing, functional, kernels, sharding, strides
+from .._rules.operator import Operator
+from .._torch import autograd, compilers, keys, library, tables, tracing, transforms
+from . import handlers, table
+
+_AUTOGRAD_KEYS = sorted({library.autograd_key(backend) for backend in keys.BACKENDS})
+_RIVALS = {
+    "Meta": (library.IMPLICIT,),
+    "Autograd": (library.IMPLICIT, *_AUTOGRAD_KEYS),
+    "FuncTorchBatched": ("FuncTorchBatchedDecomposition",),
+    **dict.fromkeys(_AUTOGRAD_KEYS, (library.IMPLICIT, "Autograd")),
+    **dict.fromkeys((*keys.COMPOSITES, library.IMPLICIT), (*keys.COMPOSITES, library.IMPLICIT)),
+}
+"""Other keys whose kernels do the same job."""
+
+
+class Attachment:
+    def __init__(self, operator: Operator, origin: tuple[str, str]) -> None:
+        self.operator, self.origin = operator, origin
+        self.library = library.Library(operator.qualname, *operator.definition.place)
+        self.overload = operator.overload = self.library.attach()
+        self.own: dict[str, tables.Served] = {}
+        """The op's own kernels, with those that the class overrides."""
+        self._own_python = tables.python_rules(operator.qualname)
+        self._has_fake = self._has_twin = False
+        try:
+            self.cover()
+            self.library.implement_python(self._in_python, first=operator.definition.identity.override)
+            if operator.definition.options.effects:
+                self.library.declare_effects()
+            random = [torch.Tag.nondeterministic_seeded] * operator.definition.options.random
+            self.library.add_tags([*operator.definition.options.tags, *random])
+        except BaseException:
+            self.library.destroy()
+            raise
+        if operator.definition.identity.override:  # compiled code has the rules that were there before
+            tracing.reset_dynamo()
+
+    def swap(self, operator: Operator) -> bool:
+        """What the op lacks can be seen only once this class has let go of it."""
+        return operator is self.operator
+
+    def cover(self) -> None:
+        operator, qualname = self.operator, self.operator.qualname
+        ignored = self.library.keys | tables.placeholders(qualname)
+        self.own |= {key: served for key, served in tables.registered(qualname).items() if key not in ignored}
+        self._check()
+        wanted = self._wanted()
+        # A kernel at one key changes what serves others, so all are looked at before any is registered.
+        rules = {key: self._rule_at(key) for key in wanted if key not in self.library.keys}
+        for key, rule in rules.items():
+            self.library.implement(key, handlers.at_key(self, key, rule), removable=True)
+        if "Meta" in rules and not self._has_fake:
+            self._has_fake = True
+            self.library.implement_fake(handlers.for_tracers(self, functools.partial(self._traced, rules["Meta"])))
+        if self._supplies() and not self._has_twin:
+            self.library.own(functional.define_twin(operator))
+            self._has_twin = True
+        self.library.withdraw(keep=[*wanted, *["Meta"] * self._has_fake])
+        operator.theirs = {key for key in self.own if key not in self.library.keys}
+        if operator.theirs.intersection(_AUTOGRAD_KEYS) and not operator.definition.has_written_derivative:
+            operator.theirs.add("Autograd")
+        operator.was_traced |= bool(self.library.keys)  # the op's own fake would not tell
+
+    def has_own(self, key: str) -> bool:
+        """Whether the op serves a key by itself, directly or through an alias."""
+        return key in self.own or any(alias in self.own and keys.covers(alias, key) for alias in library.ALIASES)
+
+    def _written(self) -> list[tuple[str | type, str, Place]]:
+        """Each key for which the class says what to do, with the method that says it."""
+        definition = self.operator.definition
+        written: list[tuple[str | type, str, Place]] = [
+            (kernel.target, kernel.method.name, kernel.method.place) for kernel in self.operator.kernels
+        ]
+        rules = [
+            ("Meta", definition.fake),
+            ("Autograd", definition.backward),
+            ("Autograd", definition.jvp),
+            ("FuncTorchBatched", definition.vmap),
+            *((library.autograd_key(backend), rule) for backend, rule in definition.backward_kernels.items()),
+        ]
+        written += [(key, rule.name, rule.place) for key, rule in rules if rule is not None]
+        return written + [(key, "autocast=", definition.place) for key in keys.AUTOCAST if definition.options.autocast]
+
+    def _check(self) -> None:
+        operator = self.operator
+        if self.overload.is_view and not is_signature_alone(operator):
+            raise DefinitionError(
+                f"{operator.title} ({operator.definition.place}): {operator.qualname} returns a view, which declop "
+                "can give a signature and nothing more.\nRemove the other methods, and the body of forward."
+            )
+        for key, name, place in () if operator.definition.identity.override else self._written():
+            if isinstance(key, type):
+                held = "register_torch_dispatch" if key in self._own_python else None
+            else:
+                rivals = (rival for rival in (key, *_RIVALS.get(key, ())) if rival in self.own)
+                held = next((f"{rival} ({self.own[rival].place})" for rival in rivals), None)
+            if held:
+                raise DefinitionError(
+                    f"{operator.title}: {operator.qualname} already has a kernel for {getattr(key, '__name__', key)}.\n"
+                    f"  its own: {held}\n  again:   {name} ({place})\n"
+                    f"Remove {name}, or give {operator.title} override=True to replace that kernel."
+                )
+
+    def _wanted(self) -> list[str]:
+        operator = self.operator
+        wanted = [key for target, _, _ in self._written() if isinstance(target, str) for key in self._keys_for(target)]
+        if self._supplies():
+            wanted += [key for key in table.keys_of(operator) if self._lacks(key)]
+        if operator.definition.has_body and (forcing.may_be_forced(operator) or operator.traced_strides):
+            wanted += [key for key in self._backends() if self.has_own(key)]
+        if library.IMPLICIT in self.own:  # it stops serving autograd for a backend that gets a kernel
+            backends = [key for key in wanted if key in keys.BACKENDS and key not in self.own]
+            wanted += [key for key in map(library.autograd_key, backends) if key not in self.own]
+        if any(key.startswith("Autograd") for key in wanted):
+            wanted.append(keys.TRANSFORMS)
+        return list(dict.fromkeys(wanted))
+
+    def _keys_for(self, target: str) -> list[str]:
+        """An alias gives way to the keys that it stands for, and the op may have kernels for those."""
+        if target == "Autograd":
+            return _AUTOGRAD_KEYS if any(map(self.has_own, _AUTOGRAD_KEYS)) else [target]
+        if target not in library.ALIASES:
+            return [target]
+        served = {library.autograd_key(key) for key in self.own if key in keys.BACKENDS}
+        every = (*sorted(keys.BACKENDS - {"Meta"}), *_AUTOGRAD_KEYS, "FuncTorchBatched")
+        return [key for key in every if keys.covers(target, key) and key not in self.own and key not in served]
+
+    def _is_complete(self) -> bool:
+        """A composite gets every rule from the ops that it calls, and torch's own ops have what they should have."""
+        return library.IMPLICIT in self.own or self.library.namespace in TORCH_NAMESPACES
+
+    def _supplies(self) -> bool:
+        """Whether the class gives the op what it lacks."""
+        return not (is_signature_alone(self.operator) or self._is_complete())
+
+    def _lacks(self, key: str) -> bool:
+        has_body = self.operator.definition.has_body
+        if key == keys.DEFAULT:
+            return has_body and self.own.keys().isdisjoint(keys.COMPOSITES)
+        if key == "Meta":  # a kernel for every backend may well need data
+            is_empty = "Meta" in tables.placeholders(self.operator.qualname)
+            return key not in self.own and (has_body or is_empty or not self.has_own(key))
+        return (
+            key not in self.own
+            if key == "Autograd"
+            else not self.has_own(key) and (has_body or not table.is_backend(key))
+        )
+
+    def _backends(self) -> list[str]:
+        """Those that a call can reach on this machine, and those for which the op has a kernel."""
+        accelerator = torch.accelerator.current_accelerator()
+        present = ["CPU", *([keys.of_device(accelerator)] if accelerator else [])]
+        return present + [key for key in self.own if table.is_backend(key) and key != keys.DEFAULT]
+
+    def _rule_at(self, key: str) -> table.KeyRule:
+        qualname = self.operator.qualname
+        ours = handlers.rule_at(qualname, key)
+        if key == keys.TRANSFORMS:
+            return functools.partial(self._at_transforms, ours, handlers.as_it_is(qualname, key))
+        if key.startswith("Autograd"):
+            theirs = handlers.as_it_is(qualname, key) if key != "Autograd" and self.has_own(key) else None
+            return functools.partial(self._at_autograd, ours, theirs)
+        if key == keys.DEFAULT or not self.has_own(key):
+            return ours
+        theirs = handlers.as_it_is(qualname, key)
+        if key == "Meta":
+            return functools.partial(self._at_meta, theirs)
+        if table.is_backend(key):
+            return functools.partial(_at_backend, key, theirs)
+        definition = self.operator.definition
+        is_written = (
+            definition.vmap if key == "FuncTorchBatched" else key in keys.AUTOCAST and definition.options.autocast
+        )
+        return ours if is_written else theirs
+
+    def _differentiator(self, flat: Flat, is_dual: bool) -> Operator | None:
+        """The definition whose rules differentiate this call. None where the op's own kernel does."""
+        operator, tensors = self.operator, tensors_in(flat)
+        definition, backend = operator.definition, keys.backend_of(tensors)
+        key = library.autograd_key(backend)
+        if definition.backward or backend in definition.backward_kernels or (definition.jvp and is_dual):
+            return operator
+        if not self.has_own(key):
+            if operator.qualname in _inside.forwards and torch.is_grad_enabled():
+                raise _calls_itself(operator)
+            return operator
+        if key in self.own or library.IMPLICIT not in self.own or backend in self.own:
+            return None if key in self.own or "Autograd" in self.own else operator
+        has_kernel = kernels.candidates(operator, backend) or forcing.forced_name(operator) == "forward"
+        return _as_composite(operator) if has_kernel else None
+
+    def _at_autograd(
+        self, ours: table.KeyRule, theirs: table.KeyRule | None, operator: Operator, key_set: keys.KeySet, flat: Flat
+    ) -> Flat:
+        is_dual = bool(operator.definition.jvp) and any(
+            autograd.unpack_dual(tensor)[1] is not None for tensor in tensors_in(flat)
+        )
+        found = self._differentiator(flat, is_dual)
+        return (ours if found else theirs or ours)(found or operator, key_set, flat)
+
+    def _at_transforms(
+        self, ours: table.KeyRule, theirs: table.KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat
+    ) -> Flat:
+        kind = transforms.Level().kind
+        if kind in ("Grad", "Jvp"):
+            found = self._differentiator(flat, kind == "Jvp")
+        else:
+            found = None if self._is_complete() and not operator.definition.vmap else operator
+        return (ours if found else theirs)(found or operator, key_set, flat)
+
+    def _at_meta(self, theirs: table.KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+        if operator.definition.fake is None and ("Meta" in self.own or self._is_complete()):
+            return theirs(operator, key_set, flat)
+        try:
+            return fake.fake(operator, flat)
+        except MissingRuleError:
+            if operator.definition.fake or "Meta" in tables.placeholders(operator.qualname):
+                raise
+        return theirs(operator, key_set, flat)
+
+    def _traced(self, rule: table.KeyRule, operator: Operator, flat: Flat) -> Flat:
+        is_first = not operator.traced_strides
+        returns = rule(operator, keys.key_set("Meta"), flat)
+        if is_first and operator.traced_strides:  # from now on, the op's own kernels must keep to the derived strides
+            self.cover()
+        return returns
+
+    def _in_python(self, kind: type) -> library.Handler | None:
+        operator, definition = self.operator, self.operator.definition
+        is_written = (
+            kernels.candidates(operator, kind)
+            or (definition.flops and compilers.is_flop_mode(kind))
+            or (definition.sharding and sharding.serves(kind))
+        )
+        is_lacking = self._supplies() and kind not in self._own_python
+        return handlers.in_python(operator, kind) if is_written or is_lacking else None
+
+
+def is_signature_alone(operator: Operator) -> bool:
+    definition = operator.definition
+    rules = definition.fake, definition.vmap, definition.flops, definition.sharding, definition.options.autocast
+    return not (definition.has_body or operator.kernels or definition.has_written_derivative or any(rules))
+
+
+def _at_backend(key: str, theirs: table.KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    method = kernels.choose_for(operator, key, flat)
+    if method is not None or forcing.forced_name(operator) == "forward":
+        return kernels.run_backend(operator, key, flat, method)
+    returns = theirs(operator, key_set, flat)
+    return strides.as_traced(operator, flat, returns) if operator.traced_strides else returns
+
+
+def _as_composite(operator: Operator) -> Operator:
+    """The op with its own composite kernel for a `forward`, so that derivatives come from there as they did."""
+    found: Operator | None = operator.cache.get("composite")
+    if found is not None:
+        return found
+    signature, parameters = operator.signature, operator.definition.parameters
+
+    def forward(op: object, /, *args: object, **kwargs: object) -> Any:
+        given = iter(args)
+        values = [
+            kwargs[p.name] if p.by_keyword else tuple(given) if p.style is p.style.VAR_POSITIONAL else next(given)
+            for p in parameters
+        ]
+        flat = signature.flatten(op, values)
+        returns = signature.from_dispatcher(library.decompose(operator.overload, *signature.unbind(flat)))
+        return signature.unpack(returns, flat)
+
+    found = operator.cache["composite"] = copy.copy(operator)
+    method = Method("forward", forward, operator.definition.forward.place)
+    found.definition, found.cache = attrs.evolve(operator.definition, forward=method, has_body=True), {}
+    return found
+
+
+class _Inside(threading.local):
+    def __init__(self) -> None:
+        self.forwards: set[str] = set()
+
+
+_inside = _Inside()
+
+
+def _calls_itself(operator: Operator) -> MissingRuleError:
+    return operator.missing(
+        "has no reference",
+        "forward calls the op itself, so nothing can be derived from it",
+        "Write forward in other ops, or give it the body `raise NotImplementedError` and write the rules",
+    )
+
+
+def guard_forward(operator: Operator) -> None:
+    """A `forward` that only calls the op would send each rule that is derived from it round in a circle."""
+    method = operator.definition.forward
+
+    @functools.wraps(method.function)
+    def forward(*args: object, **kwargs: object) -> Any:
+        if operator.qualname in _inside.forwards:
+            raise _calls_itself(operator)
+        _inside.forwards.add(operator.qualname)
+        try:
+            return method.function(*args, **kwargs)
+        finally:
+            _inside.forwards.remove(operator.qualname)
+
+    operator.definition = attrs.evolve(operator.definition, forward=attrs.evolve(method, function=forward))

@@ -1,0 +1,104 @@
+"""Kernels that are added from outside the class, with `@declop.kernel(..., of=...)`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .._errors import DefinitionError
+from .._read import inheritance
+from .._read.definition import Function, Kernel
+from .._read.marks import KernelMark
+from .._read.methods import Template, as_function, check_ties
+from .._rules.operator import Operator
+from .._types.annotations import Site
+from .._types.scope import Scope
+
+_ATTRIBUTE = "_declop_plugins"
+
+
+class Plugin(NamedTuple):
+    kernel: Kernel
+    module: str
+    qualname: str
+    run: object
+    """Its module's spec, which is another object each time that the module is loaded."""
+
+    def replaces(self, other: Plugin) -> bool:
+        """Whether this is a later run of the code that added the other."""
+        if self.module != other.module or self.run is not other.run:
+            return self.module == other.module
+        if self.qualname != other.qualname or self.kernel.target != other.kernel.target:
+            return False
+        # One function may be marked twice, and one factory may make several.
+        may_be_several = "<" in self.qualname or self.kernel.method.function is other.kernel.method.function
+        return self.kernel.priority == other.kernel.priority or not may_be_several
+
+
+def read(operator: Operator, function: Function, mark: KernelMark) -> Plugin:
+    inner = inspect.unwrap(function)
+    name, scope = getattr(function, "__name__", type(function).__name__), getattr(inner, "__globals__", {})
+    if name == "forward":
+        raise DefinitionError(f"A kernel of {operator.title} cannot be called forward, which is taken. Rename it.")
+    if inspect.isfunction(function):
+        as_function(operator.title, name, function)
+    template = Template(operator.title, operator.definition.forward, operator.definition.parameters)
+    kernel = template.kernel(name, function, mark, Site("", Scope(scope)))
+    qualname = getattr(function, "__qualname__", f"<{id(function)}>")
+    return Plugin(kernel, getattr(function, "__module__", ""), qualname, scope.get("__spec__"))
+
+
+def of(cls: type) -> tuple[Plugin, ...]:
+    """Those that were added to this very class."""
+    found: tuple[Plugin, ...] = vars(cls).get(_ATTRIBUTE, ())
+    return found
+
+
+def store(cls: type, plugins: Sequence[Plugin]) -> None:
+    setattr(cls, _ATTRIBUTE, tuple(plugins))
+
+
+def kernels_of(operator: Operator) -> tuple[Kernel, ...]:
+    """The class's kernels, its plug-ins, and those of parents that mean the same. A subclass's own win a tie."""
+    cls = operator.cls
+    kernels = [*operator.definition.kernels, *(plugin.kernel for plugin in of(cls))]
+    check_ties(operator.title, kernels)
+    for parent in cls.__mro__[1:]:
+        if of(parent) and inheritance.means_the_same(cls, parent):
+            taken = {(kernel.target, kernel.priority) for kernel in kernels}
+            kernels += [p.kernel for p in of(parent) if (p.kernel.target, p.kernel.priority) not in taken]
+    return tuple(kernels)
+
+
+def heirs(cls: Any) -> Iterator[Operator]:
+    """The ops of a class and of all its subclasses."""
+    pending, seen = [cls], set()
+    while pending:
+        cls = pending.pop()
+        if cls not in seen:
+            seen.add(cls)
+            pending += type.__subclasses__(cls)
+            if cls._declop is not None:
+                yield cls._declop
+
+
+def carry(old: Operator, new: Operator) -> list[Plugin]:
+    """Hand a redefined op the plug-ins that still compute what it means. Gives those of other modules that do not."""
+    plugins = of(old.cls)
+    if not plugins:
+        return []
+    module = new.cls.__module__
+    spec = getattr(inspect.getmodule(new.cls), "__spec__", None)
+    is_same = old.signature.schema == new.signature.schema and inheritance.has_same_code(old.cls, new.cls)
+    taken = {(kernel.target, kernel.priority) for kernel in new.definition.kernels}
+    kept = [
+        plugin
+        for plugin in plugins
+        if is_same
+        and "<locals>" not in new.cls.__qualname__
+        and (plugin.kernel.target, plugin.kernel.priority) not in taken
+        and (plugin.module != module or plugin.run is spec)  # a module that is loading again will add its own
+    ]
+    store(new.cls, kept)
+    return [plugin for plugin in plugins if plugin not in kept and plugin.module != module]
