@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +12,22 @@ from torch import Tensor
 
 from .._errors import ContractError, DeclopError
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
-from .._markers import Dims
+from .._markers import Dims, WithResiduals
 from .._torch import autograd, keys, tracing, transforms
+from .._types.kind import Arity, Column
 from . import derived, watch
 from .graft import graft, to_front
 from .nodes import may_differentiate
 from .operator import Operator
 from .record import Ref
+
+
+class _Awaiting(threading.local):
+    operator: Operator | None = None
+    """The op whose call a transform is recording, while the transforms further out work on it."""
+
+
+awaiting = _Awaiting()
 
 
 @attrs.frozen
@@ -45,7 +55,9 @@ class Batch:
         operator, tensors = self.operator, tensors_in(self.flat)
         if self.size == 0:
             return self._empty()
-        replayed = watch.generators(tensors) if operator.definition.draws and self.randomness == "same" else []
+        replayed = []
+        if operator.definition.draws and self.randomness == "same":
+            replayed = watch.generators(tensors) + tensors_in(self.flat, torch.Generator)
         if replayed and tracing.has_no_data(tensors):
             raise operator.missing(
                 "cannot be traced under vmap(randomness='same')", "a loop would draw anew each time", "Write `vmap`"
@@ -103,7 +115,11 @@ class Batch:
                 flat = fill(flat, [to_front(t, 0 if flag else None, self.size) for t, flag in pairs], slots)
         with keys.without_autocast():
             value = operator.invoke(operator.definition.vmap, flat, Dims(**dims))
-        returns = signature.pack(value, None, "vmap")
+        if signature.residuals and not isinstance(value, WithResiduals):  # as from a rule that calls the op
+            operator.cache["vmap hides residuals"] = True
+            returns = self._pack_result(value) + [self._no_residual(column) for column in signature.residuals.columns]
+        else:
+            returns = signature.pack(value, None, "vmap")
         for tensor in pick(returns, self.stacked):
             if tensor.dim() == 0 or tensor.shape[0] != self.size:
                 raise ContractError(
@@ -112,6 +128,16 @@ class Batch:
                 )
         shared = {id(tensor) for tensor in tensors_in(flat)}
         return map_slots(lambda tensor: tensor.clone() if id(tensor) in shared else tensor, returns)
+
+    def _pack_result(self, value: object) -> Flat:
+        return attrs.evolve(self.operator.signature, residuals=None).pack(value, None, "vmap")
+
+    def _no_residual(self, column: Column) -> object:
+        if column.arity is not Arity.ONE:
+            return [] if column.arity is Arity.MANY else None
+        if not column.is_tensor:
+            return {"bool": False, "float": 0.0}.get(column.base, 0)
+        return tensors_in(self.flat)[0].new_empty((self.size, 0)).detach()
 
     def with_derivative_of(self, returns: Flat, source: Callable[[Batch], Flat]) -> Flat:
         bare = attrs.evolve(self, flat=map_slots(Ref.to, self.flat))
@@ -134,7 +160,12 @@ class Batch:
         if definition.has_body and is_pure and not bypasses and self.size != 0:
             try:
                 returns = self.forward()
-            except Exception:  # forward is no code that vmap takes. If it is wrong as well, the loop says so.
+            except Exception as error:  # forward is no code that vmap takes. If it is wrong as well, the loop says so.
+                if not definition.draws and "randomness error mode" in str(error):
+                    raise ContractError(
+                        f"vmap: {self.operator.title} draws random numbers, but does not say so.\n"
+                        "Pass random=True as a class keyword."
+                    ) from error
                 return self.loop()
             outputs = derived.outputs_of(self.operator, returns, [None] * len(self.flat))
             if not differentiated or all(_is_tracked(output) for output in outputs):
@@ -144,10 +175,20 @@ class Batch:
     def _by_rule(self, repeatable: bool, differentiated: bool) -> Flat:
         """The rule gives the values. Derivatives are the op's own, unless the rule gets them by calling the op."""
         operator = self.operator
+        if operator.signature.residuals and awaiting.operator is operator:
+            # A transform further in waits for residuals, which a rule that calls the op neither asks for nor gets.
+            if not repeatable or "vmap hides residuals" in operator.cache:
+                return self.loop()
+            returns = self._by_written(differentiated)
+            return self.loop() if "vmap hides residuals" in operator.cache else returns
+        if differentiated and not repeatable:
+            return self.loop()
+        return self._by_written(differentiated)
+
+    def _by_written(self, differentiated: bool) -> Flat:
+        operator = self.operator
         if not differentiated:
             return self.written()
-        if not repeatable:
-            return self.loop()
         try:
             with watch.watching() as watcher:
                 returns = self.written()

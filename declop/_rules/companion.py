@@ -35,8 +35,7 @@ def _kernel(operator: Operator, rule: Rule) -> Method:
         record, gradients, wanted = outline.decode(operator, grads, sizes, text)
         # To a compiler this op writes nothing, so it overwrites only copies.
         kept = with_copied_residuals(record, saved) if rule.consumes else saved
-        found = run_rule(record, rule, kept, gradients, wanted)
-        return [ref.zeros() if grad is None else grad.to(ref.dtype).contiguous() for ref, grad in zip(wanted, found)]
+        return outline.as_declared(run_rule(record, rule, kept, gradients, wanted), wanted)
 
     return Method(rule.name, run, rule.place)
 
@@ -47,8 +46,7 @@ def companion_of(operator: Operator) -> Operator | None:
         return None
 
     def fake(_: object, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
-        wanted = outline.decode(operator, grads, sizes, text)[2]
-        return [grads[0].new_empty(ref.shape, dtype=ref.dtype, device=ref.device) for ref in wanted]
+        return outline.fake_gradients(operator, grads, sizes, text)
 
     parameters, result = _types()
     # The ops of an existing namespace are not ours to add to.

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import ContractError, MissingRuleError
-from .._lower.signature import map_slots, pick, tensors_in
+from .._errors import ContractError, DeclopError, MissingRuleError
+from .._lower.signature import map_slots, pick
 from .._read.definition import Rule, Source
 from .._torch import autograd, guards, keys, tracing, transforms
 from .._types import handles
 from .._types.leaves import Nothing
-from . import deferred, derived, outline
+from . import debug, deferred, derived, outline, watch
 from .forcing import forced_name
 from .graft import graft, refusing, tripwire
 from .matching import match_gradients, result_shaped
@@ -32,6 +33,7 @@ def choose_rule(operator: Operator, backend: str) -> Rule | None:
     return kernels.get(backend) or definition.backward or (next(iter(kernels.values())) if backend == "Meta" else None)
 
 
+@debug.checked_backward
 def run_rule(record: Record, rule: Rule, kept: Sequence[Tensor], grads: Gradients, wanted: Sequence[Ref]) -> Gradients:
     """Call `backward`, or one of its kernels, and check what it returns."""
     signature = record.operator.signature
@@ -80,56 +82,116 @@ class Backward:
         self.tokens = handles.keep_alive(record.flat)
 
     def __call__(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
-        if any(grad is not None for grad in grads[self.outputs :]):
-            raise self._no_higher_derivative()
-        grads = grads[: self.outputs]
         present = [grad for grad in grads if grad is not None]
         if not present:
             return [None] * len(self.inputs)
         try:
             with keys.without_autocast():
-                found = self._derive(kept, grads, derived.REVERSE) if self.rule is None else self._written(kept, grads)
+                if self.rule is None:
+                    found = self._derived(kept, grads, present)
+                elif len(grads) == self.outputs:
+                    found = self._written(self.rule, kept, grads, present)
+                else:
+                    found = self._with_hidden_outputs(kept, grads)
         except MissingRuleError as error:
             if not deferred.can_wait(present):
                 raise
             found = self._plus([None] * len(self.wanted), deferred.zero_or_raise(present, error))
+        if len(found) == len(self.inputs):
+            return found
         by_ref = dict(zip(self.wanted, found))
         return [by_ref.get(ref) for ref in self.inputs]
 
+    def pattern(self) -> tuple[Hashable, Sequence[int]]:
+        refs, description = self.record.describe()
+        flags = tuple(ref in self.wanted for ref in self.inputs), self.named_all, self.hides, tuple(self.anchors)
+        return (self.operator, self.rule, description, flags), [size for ref in refs for size in ref.shape or ()]
+
+    def resized(self, sizes: Sequence[int]) -> Backward:
+        remaining = iter(sizes)
+        refs = {
+            ref: Ref(
+                ref.shape and torch.Size(next(remaining) for _ in ref.shape),
+                ref.dtype,
+                ref.device,
+                ref.kept,
+                ref.output,
+            )
+            for ref in self.record.describe()[0]
+        }
+        wanted = [ref in self.wanted for ref in self.inputs]
+        other = Backward(self.record.map(refs.get, Ref), self.rule, wanted, self.outputs)
+        other.named_all, other.hides, other.anchors = self.named_all, self.hides, self.anchors
+        other.is_transformed = True  # so that it leaves the graph's tensors as they are
+        return other
+
+    def check_unconsumed(self) -> None:
+        if self.is_consumed:
+            assert self.rule is not None
+            raise ContractError(
+                f"{self.operator.title}.{self.rule.name} has overwritten its residuals, so it cannot run a second time."
+                "\nRun the forward pass again, or drop Mut from `residuals`."
+            )
+
     def _plus(self, found: Gradients, zero: Tensor) -> list[Tensor]:
-        return [grad + zero.to(grad.device, grad.dtype) for grad in self._filled(found)]
+        return [deferred.plus(grad, zero) for grad in self._filled(found)]
 
     def _filled(self, found: Gradients) -> list[Tensor]:
         return [ref.zeros() if grad is None else grad for ref, grad in zip(self.wanted, found)]
 
-    def _derive(self, kept: Sequence[Tensor], grads: Gradients, purpose: tuple[str, str]) -> Gradients:
-        refs: list[Ref] = tensors_in(self.record.flat, Ref)
-        reference = derived.Reference(self.operator, self.record.flat, purpose)
-        if any(ref.kept < 0 for ref in refs):
-            raise reference.refuse(derived.obstacle(self.operator) or "its arguments were not saved")
-        wanted = set(self.wanted)
-        found = dict(
-            zip(refs, reference.pull([kept[ref.kept] for ref in refs], [ref in wanted for ref in refs], grads))
-        )
-        return [found[ref] for ref in self.wanted]
+    def _derived(self, kept: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
+        if not (kept and deferred.can_wait(present)):
+            return derived.gradients(self.record, kept, grads, self.wanted)
+        # A second trace of forward would make up other sizes than those that the first one did.
+        if all(tracing.hint(size) is not None for grad in present if not grad.is_nested for size in grad.shape):
+            with contextlib.suppress(MissingRuleError):
+                return derived.gradients(self.record, kept, grads, self.wanted)
+        return deferred.derived_later(self.record, kept, grads, self.wanted)
 
-    def _written(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
-        rule, present = self.rule, [grad for grad in grads if grad is not None]
-        assert rule is not None
-        zero = self._check_ignored(rule, grads)
-        is_kernel = rule is not self.operator.definition.backward
-        if not ((is_kernel or self.hides) and may_differentiate([*kept, *present])):
-            found = self._run(rule, kept, grads)
-        elif is_kernel or self._names_all_arguments():
-            with autograd.modes(False, False):
-                values = self._filled(self._run(rule, kept, grads, is_last=False))
-            values = [
-                value if value.dtype is ref.dtype else value.to(ref.dtype) for ref, value in zip(self.wanted, values)
-            ]
-            found = graft(values, self._differentiable(len(kept), grads), [*kept, *present])
+    def _with_hidden_outputs(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        """A gradient for a residual is a higher derivative that is being asked for."""
+        assert self.rule is not None
+        if any(grad is not None for grad in grads[self.outputs :]):
+            raise self._no_higher_derivative()
+        grads = grads[: self.outputs]
+        return self._written(self.rule, kept, grads, [grad for grad in grads if grad is not None])
+
+    def _written(self, rule: Rule, kept: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
+        zero = self._check_ignored(rule, grads) if self.operator.signature.mutable else None
+        is_kernel, tensors = rule is not self.operator.definition.backward, [*kept, *present]
+        if not may_differentiate(tensors):
+            is_plain = is_kernel or type(present[0]) is Tensor
+            found = self._run(rule, kept, grads) if is_plain else self._watched(rule, kept, grads)[0]
+        elif is_kernel or (self.hides and self._names_all_arguments()):
+            found = self._grafted(rule, kept, grads, tensors)
         else:
-            found = self._guarded(rule, kept, grads)
+            try:
+                found, is_opaque = self._watched(rule, kept, grads)
+            except MissingRuleError as error:
+                if not isinstance(error.__cause__, RuntimeError) or transforms.active() or tracing.has_no_data(tensors):
+                    raise
+                is_opaque = True  # NumPy takes no tensor that autograd follows
+            if is_opaque:
+                found = self._grafted(rule, kept, grads, tensors, is_opaque=True)
+            elif self.hides:
+                found = self._guarded(found, kept)
         return found if zero is None else self._plus(found, zero)
+
+    def _watched(self, rule: Rule, kept: Sequence[Tensor], grads: Gradients) -> tuple[Gradients, bool]:
+        """Run `backward` on tensors that only torch code can use. Also tells whether it turned out to be other code."""
+        with watch.watching() as watcher:
+            return self._run(rule, kept, grads, is_last=False), bool(watcher.raw)
+
+    def _grafted(
+        self, rule: Rule, kept: Sequence[Tensor], grads: Gradients, tensors: Sequence[Tensor], is_opaque: bool = False
+    ) -> Gradients:
+        """The rule's values, with derivatives from elsewhere."""
+        with autograd.modes(False, False):
+            found = self._filled(self._run(rule, kept, grads, is_last=False))
+            values = [
+                value if value.dtype is ref.dtype else value.to(ref.dtype) for ref, value in zip(self.wanted, found)
+            ]
+        return graft(values, self._differentiable(len(kept), grads, is_opaque), tensors)
 
     def _run(self, rule: Rule, kept: Sequence[Tensor], grads: Gradients, is_last: bool = True) -> Gradients:
         """`is_last` is false where a higher derivative may come back to the saved tensors."""
@@ -138,32 +200,36 @@ class Backward:
         is_kernel = rule is not operator.definition.backward
         is_plain = (is_kernel or rule.consumes) and _is_unwatched(tensors)
         if rule.consumes:
-            if self.is_consumed:
-                raise ContractError(
-                    f"{operator.title}.{rule.name} has overwritten its residuals, so it cannot run a second time.\n"
-                    "Run the forward pass again, or drop Mut from `residuals`."
-                )
+            self.check_unconsumed()
             may_come_back = not is_last or self.is_transformed or transforms.active() or torch.is_grad_enabled()
             self.is_consumed = not (may_come_back or tracing.has_no_data(tensors))
             if not (is_plain and self.is_consumed):
                 kept = with_copied_residuals(record, kept, () if is_plain else tensors[len(kept) :])
         if not is_kernel:
-            return run_rule(record, rule, kept, grads, self.wanted)
+            try:
+                return run_rule(record, rule, kept, grads, self.wanted)
+            except (RuntimeError, TypeError) as error:
+                if isinstance(error, DeclopError) or not (watch.leaves_torch(error) or watch.needs_data(error)):
+                    raise
+                raise operator.missing(
+                    "cannot be differentiated here",
+                    f"backward is not plain torch code ({watch.summary(error)})",
+                    f"Name it backward_{keys.method_name(keys.backend_of(tensors))}, so that nothing looks inside",
+                ) from error
         if is_plain:
             with autograd.modes(False, False):
                 return run_rule(record, rule, kept, grads, self.wanted)
         assert operator.companion is not None
         return list(operator.companion.call(outline.encode(record, kept, grads, self.wanted))[0])
 
-    def _guarded(self, rule: Rule, kept: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
-        """Differentiable torch code, run so that a derivative through what it hides raises."""
-        found = self._filled(self._run(rule, kept, grads, is_last=False))
-        return tripwire(found, self._no_higher_derivative, [kept[index] for index in self.anchors])
+    def _guarded(self, found: Gradients, kept: Sequence[Tensor]) -> list[Tensor]:
+        """What differentiable torch code gave, such that a derivative through what it hides raises."""
+        return tripwire(self._filled(found), self._no_higher_derivative, [kept[index] for index in self.anchors])
 
     def _names_all_arguments(self) -> bool:
         return self.named_all and not derived.obstacle(self.operator)
 
-    def _differentiable(self, count: int, grads: Gradients) -> Pure:
+    def _differentiable(self, count: int, grads: Gradients, is_opaque: bool) -> Pure:
         """The gradients as a function that can be differentiated, of the saved tensors and the gradients that came."""
         came, written = [grad is not None for grad in grads], self.operator.definition.backward
 
@@ -173,14 +239,17 @@ class Backward:
 
         def from_forward(*tensors: Tensor) -> list[Tensor]:
             with keys.without_autocast():
-                return self._filled(self._derive(*split(tensors), derived.HIGHER))
+                return self._filled(derived.gradients(self.record, *split(tensors), self.wanted, derived.HIGHER))
 
         def from_written(*tensors: Tensor) -> list[Tensor]:
             assert written is not None
             with keys.without_autocast():
-                return self._guarded(written, *split(tensors))
+                found, left = self._watched(written, *split(tensors))
+            if left:
+                raise self._no_higher_derivative()
+            return self._guarded(found, tensors)
 
-        usable = written is not None and all(self._is_kept(want.source, want.argument) for want in written.wants)
+        usable = written and not is_opaque and all(self._is_kept(want.source, want.argument) for want in written.wants)
         if self._names_all_arguments() and not (usable and not self.hides):
             return from_forward
         return from_written if usable else refusing(self._no_higher_derivative)
@@ -195,7 +264,8 @@ class Backward:
         operator, rule = self.operator, self.rule
         assert rule is not None
         is_kernel = rule is not operator.definition.backward
-        reason = f"{rule.name} is opaque" if is_kernel else f"{rule.name} uses values whose own derivatives are unknown"
+        problem = "uses values whose own derivatives are unknown" if self.hides and not is_kernel else "is opaque"
+        reason = f"{rule.name} {problem}"
         blocked = derived.obstacle(operator)
         if blocked:
             return operator.missing(derived.HIGHER[0], f"{reason}, and {blocked}", derived.HIGHER[1])
@@ -203,7 +273,7 @@ class Backward:
         names = [p.name for index, p in arguments if p.kind.holds_tensors and not rule.takes(Source.ARGUMENT, index)]
         return operator.missing(
             derived.HIGHER[0],
-            f"{reason}, and forward cannot stand in, since {' and '.join(names)} was not saved",
+            f"{reason}, and forward cannot stand in, since {rule.name} does not name {' or '.join(names)}",
             f"Add {', '.join(names)} to the parameters of {rule.name}",
         )
 
@@ -211,7 +281,7 @@ class Backward:
         """A gradient for a written argument that the rule does not take would be dropped."""
         signature, zero = self.operator.signature, None
         returned, taken = signature.mutable[: len(signature.result.aliases)], taken_arguments(rule)
-        for index, argument in enumerate(signature.arguments if signature.mutable else ()):
+        for index, argument in enumerate(signature.arguments):
             slots = [slot for slot in argument.slots if slot in signature.mutable and slot not in returned]
             refs = () if index in taken else pick(self.record.new, slots, Ref)
             came = [grad for ref in refs if ref.output >= 0 and (grad := grads[ref.output]) is not None]

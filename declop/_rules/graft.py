@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from .._errors import MissingRuleError
 from .._torch import autograd, transforms
+from . import deferred
 from .nodes import Gradients, Node, Pure, linearise
 
 
@@ -40,12 +42,19 @@ def _batched(
     level: transforms.Level, values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     inner, dims = zip(*map(level.unbatch, tensors))
-    unbatched = [level.unbatch(value) for value in values]
+    unbatched, size = [level.unbatch(value) for value in values], level.batch_size
+    is_batched = any(dim is not None for dim in dims)
+
+    def batched(*given: Tensor) -> Sequence[Tensor]:
+        if not is_batched:
+            return [to_front(output, None, size) for output in function(*given)]
+        outputs: Sequence[Tensor] = torch.vmap(lambda *sample: list(function(*sample)), in_dims=dims)(*given)
+        return outputs
+
     with level.lowered():
-        if all(dim is None for dim in dims):
+        if not is_batched and all(dim is None for _, dim in unbatched):
             return graft(values, function, inner)
-        fronts = [to_front(value, dim, level.batch_size) for value, dim in unbatched]
-        grafted = graft(fronts, torch.vmap(lambda *given: list(function(*given)), in_dims=dims), inner)
+        grafted = graft([to_front(value, dim, size) for value, dim in unbatched], batched, inner)
     return [level.batch(value) for value in grafted]
 
 
@@ -58,12 +67,20 @@ def _tie(values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]) ->
     wanted = [tensor.requires_grad for tensor in tensors]
 
     def pull(kept: Sequence[Tensor], grads: Gradients) -> Gradients:
-        if all(grad is None for grad in grads):
+        present = [grad for grad in grads if grad is not None]
+        if not present:
             return [None] * len(wanted)
-        return linearise(function, kept, wanted)(grads)
+        try:
+            return linearise(function, kept, wanted)(grads)
+        except MissingRuleError as error:
+            if not deferred.can_wait(present):
+                raise
+            zero = deferred.zero_or_raise(present, error)
+            return [deferred.plus(torch.zeros_like(t), zero) if want else None for t, want in zip(kept, wanted)]
 
     def push(tangents: Gradients) -> Gradients:
-        return [autograd.unpack_dual(output)[1] for output in function(*tensors)]
+        found = [autograd.unpack_dual(output)[1] for output in function(*tensors)]
+        return [None if tangent is None else tangent.clone() for tangent in found]
 
     return _node().tie(tensors, values, tensors, pull, push)
 
@@ -73,7 +90,7 @@ def tripwire(values: Sequence[Tensor], error: Callable[[], Exception], anchors: 
     if not anchors or not values:
         return list(values)
     (zero,) = graft([values[0].new_zeros(()).real], refusing(error), anchors)
-    return [value + zero.to(value.device, value.dtype) for value in values]
+    return [deferred.plus(value, zero) for value in values]
 
 
 def refusing(error: Callable[[], Exception]) -> Pure:

@@ -38,6 +38,8 @@ class Matcher:
         return ContractError(f"{self.title}.{self.rule.name} ({self.rule.place}) {problem}.\n{remedy}.")
 
     def wants(self, skeleton: object) -> bool:
+        if isinstance(skeleton, Ref):
+            return skeleton in self.found
         return any(isinstance(leaf, Ref) and leaf in self.found for leaf in tree.leaves(skeleton))
 
     def match(self, path: str, skeleton: object, value: object) -> None:
@@ -45,6 +47,10 @@ class Matcher:
             return
         if isinstance(skeleton, Ref):
             self._match_tensor(path, skeleton, value)
+            return
+        if type(skeleton) is list and type(value) is list and len(value) == len(skeleton):
+            for index, part in enumerate(skeleton):
+                self.match(f"{path}[{index}]", part, value[index])
             return
         expected, actual = _parts(skeleton, value), _parts(value, skeleton)
         by_position = isinstance(skeleton, list | tuple) and isinstance(value, list | tuple)
@@ -68,6 +74,8 @@ class Matcher:
                 f"returned a {self.noun} of shape {tuple(value.shape)} for {path}, whose shape is {tuple(ref.shape)}",
                 f"Check the order of the {self.noun}s, and sum over the dimensions that were broadcast",
             )
+        if value.dtype is not ref.dtype and value.is_complex() and not ref.dtype.is_complex:
+            raise self.refuse(f"returned a complex {self.noun} for {path}, which is real", "Return its real part")
         self.found[ref] = value
 
 

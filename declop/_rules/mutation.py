@@ -40,7 +40,7 @@ def to_copy(operator: Operator, flat: Flat) -> list[bool]:
     """For each `Mut` tensor, whether autograd has to know of its new value."""
     signature = operator.signature
     flags = [
-        autograd.is_inexact(tensor) and (slot in signature.differentiable or tensor.requires_grad)
+        autograd.is_inexact(tensor) and (slot in signature.differentiable or tensor.requires_grad or autograd.has_tangent(tensor))
         for slot in signature.mutable
         for tensor in pick(flat, [slot])
     ]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch import autograd, tracing, transforms
+from . import replay
 
 Gradients: TypeAlias = Sequence[Tensor | None]
 Pull: TypeAlias = Callable[[Sequence[Tensor], Gradients], Gradients]
@@ -28,7 +29,14 @@ def _forward(ctx: Any, parts: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
 
 @tracing.never_captured
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    return None, *ctx.pull(ctx.saved_tensors, grads)
+    if torch.compiler.is_dynamo_compiling():
+        return None, *replay.traced(ctx, grads)
+    try:
+        kept = ctx.saved_tensors
+    except RuntimeError:
+        getattr(ctx.pull, "check_unconsumed", bool)()
+        raise
+    return None, *ctx.pull(kept, grads)
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
@@ -43,7 +51,7 @@ class Node:
     """A sort of autograd node. Graphs and errors show it under its name."""
 
     def __init__(self, name: str) -> None:
-        self._apply = autograd.node(name, forward=_forward, backward=_backward, jvp=_jvp)
+        self._apply = autograd.node(name, replay.prepare, forward=_forward, backward=_backward, jvp=_jvp)
 
     def tie(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], kept: Sequence[Tensor], pull: Pull, push: Push
@@ -92,9 +100,7 @@ def linearise(function: Pure, tensors: Sequence[Tensor], wanted: Sequence[bool])
         if not pairs:
             return [None] * len(wanted)
         ends, weights = zip(*pairs)
-        return spread(
-            torch.autograd.grad(ends, chosen, weights, create_graph=torch.is_grad_enabled(), allow_unused=True)
-        )
+        return spread(autograd.gradients(ends, chosen, weights))
 
     return pull_plainly
 

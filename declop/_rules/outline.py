@@ -6,16 +6,27 @@ The outline is the call's `Record` in JSON. It refers to the tensors and the sym
 from __future__ import annotations
 
 import json
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._errors import DeclopError
 from .._lower.signature import Flat
 from .nodes import Gradients
 from .operator import Operator
 from .record import Record, Ref
+
+KNOWN: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary()
+"""The ops that have recorded a call, for graphs that hold only a name."""
+
+
+def operator_named(qualname: str) -> Operator:
+    if qualname not in KNOWN:
+        raise DeclopError(f"This graph differentiates {qualname}, which this process has not. Compile it again.")
+    return KNOWN[qualname]
 
 
 def encode(record: Record, kept: Sequence[Tensor], grads: Gradients, wanted: Sequence[Ref]) -> Flat:
@@ -35,6 +46,8 @@ def encode(record: Record, kept: Sequence[Tensor], grads: Gradients, wanted: Seq
             return float(value) if isinstance(value, torch.SymFloat) else bool(value)
         if isinstance(value, torch.device | complex):
             return {type(value).__name__: str(value)}
+        if isinstance(value, torch.Generator):  # its draw is made, and a backward pass has no use for it
+            return {"generator": value.device}
         return {"torch": str(value).removeprefix("torch.")}
 
     came = [grad is not None for grad in grads]
@@ -55,6 +68,8 @@ def decode(
         ((word, value),) = entry.items()
         if word == "tensor":
             return refs.setdefault(value[-1], Ref(torch.Size(value[0]), *value[1:-1]))
+        if word == "generator":
+            return torch.Generator(value)
         if word in ("again", "size"):
             return refs[value] if word == "again" else sizes[value]
         return (
@@ -65,3 +80,13 @@ def decode(
     remaining = iter(grads)
     record = Record(operator, flat, new or flat, returns, needs, saved)
     return record, [next(remaining) if present else None for present in came], wanted
+
+
+def as_declared(found: Gradients, wanted: Sequence[Ref]) -> list[Tensor]:
+    """Gradients in the form that `fake_gradients` promises."""
+    return [ref.zeros() if grad is None else grad.to(ref.dtype).contiguous() for ref, grad in zip(wanted, found)]
+
+
+def fake_gradients(operator: Operator, grads: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+    wanted = decode(operator, grads, sizes, text)[2]
+    return [grads[0].new_empty(ref.shape, dtype=ref.dtype, device=ref.device) for ref in wanted]

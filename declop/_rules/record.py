@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import enum
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import attrs
@@ -11,10 +12,14 @@ from torch import Tensor
 
 from .._errors import ContractError
 from .._lower.signature import Flat, map_slots, pick, spread
+from .._markers import Needs
 from .._read.definition import Rule, Source
 from .._types import tree
 from .._types.kind import Mismatch
 from .operator import Operator
+
+_DISCRETE = (int, str, bytes, slice, range, type, enum.Enum, type(None), torch.SymInt, torch.SymBool, Needs)
+_HIDES_NOTHING = (Tensor, *_DISCRETE, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 class Ref:
@@ -60,6 +65,22 @@ class Record:
 
     def restore(self, kept: Sequence[Tensor]) -> Record:
         return self.map(lambda ref: ref if ref.kept < 0 else kept[ref.kept], Ref)
+
+    def describe(self) -> tuple[list[Ref], Hashable]:
+        """The `Ref`s, and a value that is equal for records that differ only in the sizes of those."""
+        refs: dict[Ref, None] = {}
+
+        def describe(node: Any) -> Hashable:
+            if isinstance(node, Ref):
+                refs[node] = None
+                return node.shape and len(node.shape), node.dtype, node.device, node.kept, node.output
+            parts = tree.children(node)
+            if parts is not None:
+                return type(node), *((key, describe(part)) for key, part in parts.items())
+            return type(node), repr(node) if isinstance(node, (float, complex, *_HIDES_NOTHING)) else id(node)
+
+        description = describe([self.flat, self.new, self.returns, self.needs, self.saved])
+        return list(refs), description
 
     def named(self, source: Source, argument: int, kind: type = Tensor) -> list[Any]:
         """The tensors, or `Ref`s, behind one name."""
@@ -131,15 +152,19 @@ class Record:
         return list({id(tensor): tensor for tensor in found}.values())
 
     def hides_numbers(self, rule: Rule) -> bool:
-        """Whether the rule takes Python floats that may have been computed from the arguments."""
-        save = self.operator.definition.save
-        values = self.value(Source.RESIDUALS, -1) if rule.takes(Source.RESIDUALS) else None
+        """Whether the rule takes floats, arrays or other objects that may have been computed from the arguments."""
+        definition = self.operator.definition
+        values = []
+        if rule.takes(Source.RESIDUALS) and not all(column.is_tensor for column in self.operator.signature.returns):
+            values.append(self.value(Source.RESIDUALS, -1))
+        if rule.takes(Source.RESULT) and not all(column.is_tensor for column in definition.result.columns):
+            values.append(self.value(Source.RESULT, -1))
+        save = definition.save
         if save and rule.takes(Source.SAVED) and any(self.named(want.source, want.argument) for want in save.wants):
-            values = values, self.saved
-        given = tree.leaves(self.flat)
-        return any(
-            isinstance(leaf, float | complex) and not any(leaf is v for v in given) for leaf in tree.leaves(values)
-        )
+            values.append(self.saved)
+        unknown = [leaf for leaf in tree.leaves(values) if not isinstance(leaf, _HIDES_NOTHING)]
+        given = tree.leaves(self.flat) if unknown else ()
+        return any(not any(leaf is value for value in given) for leaf in unknown)
 
     def _tracked(self) -> list[Tensor]:
         everything = range(len(self.flat))

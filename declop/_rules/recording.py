@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -11,10 +10,9 @@ from torch import Tensor
 
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._read.definition import Rule, Source
-from .._torch import autograd, keys, memory, tracing, transforms
-from . import derived, mutation, tangents, watch
+from .._torch import autograd, keys, tracing, transforms
+from . import derived, mutation, once, outline, tangents, taped
 from .gradients import Backward, choose_rule
-from .graft import graft, refusing
 from .nodes import Node
 from .operator import Operator
 from .record import Record, Ref
@@ -74,13 +72,17 @@ def differentiate(operator: Operator, given: Flat, level: Level, maybe_dual: boo
         flat[signature.needs] = [here or bool(there) for here, there in zip(needs, outer)]
 
     rule = choose_rule(operator, keys.backend_of(tensors_in(flat)))
-    runs_once = definition.draws or (definition.options.effects and not tracing.has_no_data(inputs))
-    written_serve = (rule or not reverse) and (definition.jvp or not dual)
-    would_bypass = (reverse and rule) or (dual and definition.jvp) or definition.options.surrogate
-    if runs_once and definition.has_body and not (written_serve or would_bypass):
-        returns = _under_autograd(operator, given if signature.needs is None else flat)
-        if returns is not None:
-            return returns
+    if definition.options.effects or definition.draws:
+        written_serve = (rule or not reverse) and (definition.jvp or not dual)
+        would_bypass = (reverse and rule) or (dual and definition.jvp) or definition.options.surrogate
+        has_outputs = signature.differentiable_returns or set(signature.mutable) & set(signature.differentiable)
+        if definition.has_body and has_outputs and not (written_serve or would_bypass):
+            arguments = list(given)
+            if signature.needs is not None:
+                arguments[signature.needs] = flat[signature.needs]
+            returns = _run_once(operator, arguments, bool(dual))
+            if returns is not None:
+                return returns
     return _record(operator, given, flat, level, _Wants(reverse, bool(dual), needs, rule))
 
 
@@ -88,31 +90,13 @@ def _differentiable(operator: Operator, slots: Sequence[int]) -> list[int]:
     return [slot for slot in slots if operator.signature.slots[slot].column.differentiable]
 
 
-def _under_autograd(operator: Operator, flat: Flat) -> Flat | None:
-    """`forward` as plain code, for an op that must not run twice. None if it is not such code."""
-    signature, inputs = operator.signature, tensors_in(flat)
-    try:
-        with watch.watching() as watcher:
-            returns = derived.plainly(operator, flat)
-    except Exception as error:
-        if watch.leaves_torch(error):
-            return None
-        raise
-    shared = {id(tensor) for tensor in inputs}
-    returns = map_slots(
-        lambda t: t.clone() if id(t) in shared or memory.is_view(t) or shared.add(id(t)) else t, returns
-    )
-    outputs = derived.outputs_of(operator, returns, flat)
-    lost = [t for t in outputs if not t.requires_grad and autograd.unpack_dual(t)[1] is None]
-    if not lost or (len(lost) < len(outputs) and not watcher.exit):
-        return returns
-    reason = "no result of forward depends on its arguments in a way that autograd sees"
-    error_for = functools.partial(operator.missing, derived.REVERSE[0], reason, derived.REVERSE[1])
-    tied = dict(zip(map(id, lost), graft(lost, refusing(error_for), pick(flat, signature.differentiable))))
-    for tensor in pick(flat, signature.mutable):
-        if id(tensor) in tied:
-            tensor.copy_(tied[id(tensor)])
-    return map_slots(lambda tensor: tied.get(id(tensor), tensor), returns)
+def _run_once(operator: Operator, flat: Flat, is_dual: bool) -> Flat | None:
+    tensors = tensors_in(flat)
+    if not (operator.definition.options.effects and tracing.has_no_data(tensors)) or tensors[0].is_meta:
+        return once.under_autograd(operator, flat)
+    if is_dual or transforms.active() or not taped.can_tape(operator):
+        return None
+    return taped.run(operator, flat, operator.cache.get("node") or _new_node(operator))
 
 
 class _Wants:
@@ -121,7 +105,7 @@ class _Wants:
 
 
 def _record(operator: Operator, given: Flat, flat: Flat, level: Level, wants: _Wants) -> Flat:
-    signature, definition, rule = operator.signature, operator.definition, wants.rule
+    signature, rule = operator.signature, wants.rule
     copied = mutation.to_copy(operator, flat)
     before = mutation.before_call(operator, flat, _readers(operator, wants))
     returns, new = level.run(flat, copied)
@@ -136,10 +120,16 @@ def _record(operator: Operator, given: Flat, flat: Flat, level: Level, wants: _W
     inputs, outputs = pick(before, signature.differentiable), derived.outputs_of(operator, returns, new)
     if outputs:
         backward, kept, hidden = _keep(live, rule if wants.reverse else None, inputs, outputs, wants)
-        node = operator.cache.get("node") or operator.cache.setdefault("node", Node(definition.title))
+        node = operator.cache.get("node") or _new_node(operator)
         node.tie(inputs, outputs + hidden, kept, backward, lambda given: tangents.push(live, outputs, given))
     mutation.write_back(operator, given, new, copied)
     return returns
+
+
+def _new_node(operator: Operator) -> Node:
+    outline.KNOWN[operator.qualname] = operator
+    node = operator.cache["node"] = Node(operator.definition.title)
+    return node
 
 
 def _readers(operator: Operator, wants: _Wants) -> list[Rule] | None:
@@ -165,8 +155,7 @@ def _keep(
     if rule is not None:
         named = [tensor for want in rule.wants for tensor in live.named(want.source, want.argument)]
     else:
-        is_traced_effect = operator.definition.options.effects and operator.definition.has_body
-        named = arguments if wants.reverse and (is_traced_effect or not derived.obstacle(operator)) else []
+        named = arguments if wants.reverse and not derived.obstacle(operator) else []
     kept = {id(tensor): tensor for tensor in named}
     named_all = all(id(tensor) in kept for tensor in arguments)
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._errors import MissingRuleError
+from .._errors import DeclopError, MissingRuleError
 from .._lower.signature import fill, map_slots, pick, tensors_in
 from .._markers import Tangents
 from .._read.definition import Rule, Source
-from .._torch import autograd, keys, memory, transforms
+from .._torch import autograd, keys, transforms
 from .._types.leaves import Nothing
-from . import derived
+from . import derived, watch
 from .graft import graft, tripwire
 from .matching import Matcher, result_shaped
 from .nodes import Gradients
@@ -22,6 +22,14 @@ from .record import Record, Ref
 
 def push(record: Record, outputs: Sequence[Tensor], tangents: Gradients) -> Gradients:
     """The outputs' tangents. The record holds tensors; its arguments are dual."""
+    # A later write to a result also writes its tangent, which must therefore be nobody else's.
+    return [
+        torch.zeros_like(output) if tangent is None else tangent.to(output.dtype, copy=True)
+        for output, tangent in zip(outputs, _find(record, outputs, tangents))
+    ]
+
+
+def _find(record: Record, outputs: Sequence[Tensor], tangents: Gradients) -> Gradients:
     operator = record.operator
     rule, skeleton = operator.definition.jvp, map_slots(Ref.to, record.flat)
     if rule is None:
@@ -31,20 +39,27 @@ def push(record: Record, outputs: Sequence[Tensor], tangents: Gradients) -> Grad
         if rule.takes(Source.SAVED):
             with autograd.modes(False, False):
                 primal.run_save()
-        found = _written(primal, rule, outputs, tangents)
-    inputs = pick(primal.flat, operator.signature.differentiable)
+        try:
+            with watch.watching() as watcher:
+                found = _written(primal, rule, outputs, tangents)
+        except Exception as error:
+            if isinstance(error, DeclopError) or not watch.leaves_torch(error):
+                raise
+            reason = f"jvp is not plain torch code ({watch.summary(error)})"
+            raise operator.missing(derived.FORWARD[0], reason, "Put the opaque work in an op, and call that") from error
+    inputs = pick(primal.flat, operator.signature.differentiable) + tensors_in(tangents)
     outer = any(kind in ("Grad", "Jvp") for kind in transforms.kinds()[:-1])
     outer |= torch.is_grad_enabled() and any(transforms.innermost(tensor).requires_grad for tensor in inputs)
-    if not (outer and (primal.hidden_tensors(rule) or primal.hides_numbers(rule))):
+    if not (outer and (watcher.raw or primal.hidden_tensors(rule) or primal.hides_numbers(rule))):
         return found
-    # A level further out would not see how the residuals depend on the arguments.
+    # A level further out would not see how the tangents depend on the arguments.
     try:
         exact = derived.Reference(operator, skeleton, derived.HIGHER).push(record.flat)
     except MissingRuleError as error:
         message = str(error).replace("`backward`", "`jvp`")
         return tripwire(found, lambda: MissingRuleError(message), inputs)
-    exact = [torch.zeros_like(value) if tangent is None else tangent for value, tangent in zip(found, exact)]
-    return graft(found, lambda *same: same, tensors_in(exact))
+    filled = [torch.zeros_like(value) if tangent is None else tangent for value, tangent in zip(found, exact)]
+    return graft(found, lambda *same: same, filled)
 
 
 def _written(record: Record, rule: Rule, outputs: Sequence[Tensor], tangents: Gradients) -> list[Tensor]:
@@ -79,12 +94,5 @@ def _written(record: Record, rule: Rule, outputs: Sequence[Tensor], tangents: Gr
         width = len(value) if type(value) is tuple else None
         matcher.match("the result", result_shaped(signature, shape.returns, shape.new, width), value)
 
-    def own(output: Tensor, tangent: Tensor | None) -> Tensor:
-        if tangent is None:
-            return torch.zeros_like(output)
-        # A later write to the result also writes its tangent, which must not be somebody else's.
-        others = [*given, *tensors_in(record.flat), *outputs]
-        is_shared = memory.is_view(tangent) or any(tangent is other for other in others)
-        return tangent.to(output.dtype, copy=is_shared)
-
-    return [own(output, tangent) for output, tangent in zip(outputs, matcher.found.values())]
+    found = zip(outputs, matcher.found.values())
+    return [torch.zeros_like(output) if tangent is None else tangent.to(output.dtype) for output, tangent in found]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, keys, library, transforms
 from . import autocast, batching, mutation
@@ -38,7 +36,12 @@ def at_transforms(torchs_own: library.Handler, operator: Operator, key_set: keys
     if operator.definition.options.autocast:
         flat = autocast.cast(operator, flat)
     if level.kind in ("Grad", "Jvp") and not _autograd_is_replaced(operator, flat):
-        return differentiate(operator, flat, _Wrapped(operator, level), level.kind == "Jvp" or autograd.in_dual_level())
+        before, batching.awaiting.operator = batching.awaiting.operator, operator
+        try:
+            maybe_dual = level.kind == "Jvp" or autograd.in_dual_level()
+            return differentiate(operator, flat, _Wrapped(operator, level), maybe_dual)
+        finally:
+            batching.awaiting.operator = before
     if level.kind == "Functionalize" and signature.mutable:
         return _functionalized(operator, _Wrapped(operator, level), flat)
     if level.kind == "Vmap" and operator.definition.draws and not operator.is_foreign("FuncTorchBatched"):
@@ -58,5 +61,8 @@ def _functionalized(operator: Operator, level: _Wrapped, flat: Flat) -> Flat:
     mutation.refuse_overlap(operator, flat, copied, "be functionalized")
     returns, new = level.run(level.lift(flat), copied)
     for tensor, value in zip(written, pick(new, operator.signature.mutable)):
-        torch.Tensor.copy_(tensor, value)
+        if level.level.owns(tensor):
+            level.level.replace(tensor, value)
+        else:
+            tensor.copy_(value)
     return returns

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._torch import tracing
+from .._torch import autograd, tracing
 
-_EXITS = {getattr(Tensor, name): name for name in ("numpy", "data_ptr", "__array__", "__dlpack__", "tolist", "item")}
-_RAW = ("numpy", "data_ptr", "__array__", "__dlpack__")
+_RAW = frozenset({"numpy", "data_ptr", "__array__", "__dlpack__"})
+_EXITS = {getattr(Tensor, name): name for name in (*_RAW, "tolist", "item", "__float__", "__complex__")}
 
 _OPAQUE = re.compile(
     r"numpy\(\)|to numpy|data pointer|have storage|export tensors that require|out=\.\.\. arguments|"
@@ -34,6 +34,12 @@ def leaves_torch(error: BaseException) -> bool:
     )
 
 
+def needs_data(error: BaseException) -> bool:
+    """Whether code failed for want of a fake tensor's data."""
+    names = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
+    return type(error).__name__ in names
+
+
 def summary(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")[:200]
 
@@ -41,27 +47,38 @@ def summary(error: BaseException) -> str:
 class Watcher(TorchFunctionMode):
     """Notes the functions that are called. It stops code that would read memory that is not there."""
 
-    def __init__(self) -> None:
+    def __init__(self, values_too: bool = False, detaching: bool = False) -> None:
         super().__init__()
+        self.stops, self.detaching = frozenset(_EXITS.values()) if values_too else _RAW, detaching
+        self.had_forward_mode = autograd.is_forward_enabled()
         self.called: set[object] = set()
         self.exit: str | None = None
         """The method through which floating values left torch."""
+        self.raw: str | None = None
+        """The same, if it hands out memory, as for NumPy or a kernel."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self.called.add(func)
         name = _EXITS.get(func)
-        if name in _RAW and tracing.has_no_data(args[:1]):
+        if name in self.stops and tracing.has_no_data(args[:1]):
             raise LeftTorch(f"it calls Tensor.{name}()")
-        if name and (args[0].is_floating_point() or args[0].is_complex()):
-            self.exit = name
+        # Forward mode is off inside an autograd Function, which has a derivative of its own.
+        if name and autograd.is_inexact(args[0]) and autograd.is_forward_enabled() >= self.had_forward_mode:
+            self.exit, self.raw = name, name if name in _RAW else self.raw
+        if self.detaching and name in _RAW:
+            args = args[0].detach(), *args[1:]
         return func(*args, **(kwargs or {}))
 
 
 @contextmanager
-def watching() -> Iterator[Watcher]:
-    watcher = Watcher()
+def watching(values_too: bool = False, detaching: bool = False) -> Iterator[Watcher]:
+    """With `values_too`, code may not ask a fake tensor for a number either, though a tracer could follow that.
+
+    With `detaching`, NumPy may read a tensor that autograd follows, as it may in a kernel.
+    """
+    watcher = Watcher(values_too, detaching)
     with tracing.function_modes_enabled(), watcher:
         yield watcher
 

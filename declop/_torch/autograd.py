@@ -38,10 +38,17 @@ class modes:
         set_forward_enabled(self.before[1])
 
 
-def node(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
-    """The `apply` of a new autograd Function, which acts on one level and knows nothing of `torch.func`."""
-    body = {key: staticmethod(value) for key, value in methods.items()}
-    body["_compiled_autograd_key"] = vars(torch.autograd.Function)["_compiled_autograd_key"]
+def node(name: str, prepare: Callable[[Any], None], **methods: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of a new autograd Function, which acts on one level and knows nothing of `torch.func`.
+
+    Compiled autograd calls `prepare` with each node that it meets, before Dynamo sees that node.
+    """
+
+    def key(ctx: Any) -> object:
+        prepare(ctx)
+        return T.autograd.Function._compiled_autograd_key(ctx)
+
+    body = {word: staticmethod(value) for word, value in {**methods, "_compiled_autograd_key": key}.items()}
     function = type(name, (T.autograd.function._SingleLevelFunction,), body)
     apply: Callable[..., Any] = _raw_apply.__get__(None, function)
     return apply
@@ -58,6 +65,17 @@ def nodes_allowed() -> Iterator[None]:
         C._functorch.set_single_level_autograd_function_allowed(before)
 
 
+def gradients(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], retain: bool = False
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad`, whose own check of the weights would load sympy. It follows grad mode."""
+    again = torch.is_grad_enabled()
+    found: Sequence[Tensor | None] = T.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(weights), again or retain, again, tuple(inputs), True, accumulate_grad=False
+    )
+    return found
+
+
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
@@ -68,6 +86,10 @@ def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
         return tensor, None
     primal, tangent = T._unpack_dual(tensor, 0)
     return (tensor, None) if tangent is None else (primal, tangent)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return unpack_dual(tensor)[1] is not None
 
 
 def is_inexact(tensor: Tensor) -> bool:

@@ -51,6 +51,15 @@ class Level:
         wrapped: Tensor = wrap(tensor, self._number)
         return wrapped
 
+    def replace(self, tensor: Tensor, value: Tensor) -> None:
+        """Write to a tensor under `functionalize`. `copy_` would become an op that has no derivative."""
+        T._functionalize_replace(tensor, self.unwrap(value))
+        T._functionalize_commit_update(tensor)
+        T._functionalize_sync(tensor)
+
+    def owns(self, tensor: Tensor) -> bool:
+        return bool(_F.maybe_get_level(tensor) == self._number)
+
     @property
     def batch_size(self) -> int:
         size: int = self._interpreter.batch_size()

@@ -1,0 +1,143 @@
+"""Every kind of op under every transform: the plain function's values, or a `MissingRuleError`."""
+
+import re
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from declop import MissingRuleError
+
+from ..support import ROOT
+from . import uses
+from .kinds import KINDS, plain
+
+X = torch.tensor([0.3, 0.7, 1.1], dtype=torch.float64)
+W = torch.tensor([0.9, -0.4, 1.3], dtype=torch.float64)
+GROUP_OF = {use: group for group, members in uses.GROUPS.items() for use in members}
+
+
+def documented():
+    """The table in the manual is what these tests expect."""
+    text = (ROOT / "docs" / "gradients.md").read_text().partition("## What works with what")[2]
+    table = re.search(r"(\|.*\n)+", text).group()
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    return {
+        row[0]: {group: {"yes": True, "raises": False}[cell] for group, cell in zip(header[2:], row[2:])}
+        for row in rows
+    }
+
+
+WORKS = documented()
+
+
+class Dispatched(TorchFunctionMode):
+    """Any mode sends a call through the dispatcher."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def dispatched(f):
+    def call(x, w):
+        with Dispatched():
+            return f(x, w)
+
+    return call
+
+
+def test_the_manual_has_every_cell():
+    assert list(WORKS) == list(KINDS)
+    assert all(list(row) == list(uses.GROUPS) for row in WORKS.values())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("use", GROUP_OF, ids=lambda use: use.__name__)
+def test_eager(use, kind):
+    for f in (KINDS[kind], dispatched(KINDS[kind])):
+        if WORKS[kind][GROUP_OF[use]]:
+            torch.testing.assert_close(use(f, X.clone(), W.clone()), use(plain, X, W))
+        else:
+            with pytest.raises(MissingRuleError):
+                use(f, X.clone(), W.clone())
+        assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if WORKS[kind]["reverse"]])
+def test_finite_differences(kind):
+    works, arguments = WORKS[kind], uses.leaves(X, W)
+    assert torch.autograd.gradcheck(KINDS[kind], arguments, check_forward_ad=works["forward"], check_batched_grad=True)
+    if works["reverse twice"]:
+        assert torch.autograd.gradgradcheck(KINDS[kind], arguments, check_fwd_over_rev=works["forward over reverse"])
+
+
+def compiled(function, backend="aot_eager"):
+    return torch.compile(function, backend=backend, fullgraph=True)
+
+
+def together(kinds):
+    """One graph for many ops is much quicker to compile than one each. Distinct weights keep errors from cancelling."""
+    return lambda x, w: sum(KINDS[kind](x, w) / (index + 1) for index, kind in enumerate(kinds))
+
+
+def plainly(kinds):
+    return lambda x, w: plain(x, w) * sum(1 / (index + 1) for index in range(len(kinds)))
+
+
+def working(group):
+    return [kind for kind in KINDS if WORKS[kind][group]]
+
+
+@pytest.mark.parametrize(
+    ("backend", "dynamic", "wrap"),
+    [
+        ("aot_eager", True, lambda f: f),
+        ("aot_eager", False, uses.checkpointed),
+        ("aot_eager", False, uses.selectively),
+        ("inductor", False, lambda f: f),
+    ],
+    ids=["dynamic", "checkpoint", "selective", "inductor"],
+)
+def test_training_a_compiled_function(backend, dynamic, wrap):
+    kinds = [kind for kind in working("reverse") if wrap is not uses.selectively or "in place" not in kind]
+    f = torch.compile(wrap(together(kinds)), backend=backend, fullgraph=True, dynamic=dynamic)
+    for size in (3, 2)[: 1 + dynamic]:
+        x, w = X[:size].clone(), W[:size].clone()
+        torch.testing.assert_close(uses.backward(f, x, w), uses.backward(plainly(kinds), x, w))
+
+
+TRACED = [uses.vmap, uses.grad, uses.per_sample, uses.jvp, uses.dual_tensors, uses.grad_of_grad, uses.jvp_of_grad]
+
+
+@pytest.mark.parametrize("use", TRACED, ids=lambda use: use.__name__)
+def test_compiled_transform(use):
+    kinds = working(GROUP_OF[use])
+    f = together(kinds)
+    torch.testing.assert_close(compiled(lambda x, w: use(f, x, w))(X, W), use(plainly(kinds), X, W))
+
+
+@pytest.mark.parametrize(
+    ("use", "kind"),
+    [(use, kind) for use in TRACED for kind in KINDS if not WORKS[kind][GROUP_OF[use]]],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_compiled_transform_raises(use, kind):
+    f = KINDS[kind]
+    with pytest.raises(Exception, match=r"cannot be differentiated|has no (forward-mode|higher) derivative"):
+        compiled(lambda x, w: use(f, x, w))(X, W)
+
+
+@pytest.mark.parametrize("route", [dispatched], ids=["dispatched"])
+def test_compiled_autograd(route):
+    kinds = working("reverse")
+    f, graphs = route(together(kinds)), []
+
+    def backend(graph):
+        graphs.append(graph)
+        return compiled(graph)
+
+    for scale in (1, 2):
+        with torch._dynamo.compiled_autograd._enable(backend):
+            found = uses.backward(f, X * scale, W)
+        torch.testing.assert_close(found, uses.backward(plainly(kinds), X * scale, W))
+    assert len(graphs) == 1
