@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, logging
 
 TOLERANCE = 1e-3
 TEXT = (
@@ -32,9 +32,12 @@ def positive(text: str) -> int:
 
 def load(options: argparse.Namespace) -> tuple[Any, Any]:
     """The model, in float32, and its tokenizer."""
-    model = LlamaForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model.model.layers = model.model.layers[: options.layers]
-    model.config.num_hidden_layers = len(model.model.layers)
+    logging.disable_progress_bar()
+    config = LlamaConfig.from_pretrained(options.model)
+    if options.layers and options.layers < config.num_hidden_layers:
+        config.num_hidden_layers = options.layers
+        logging.set_verbosity_error()  # It would list each weight that is left out.
+    model = LlamaForCausalLM.from_pretrained(options.model, config=config, dtype=torch.float32)
     return model, AutoTokenizer.from_pretrained(options.model)
 
 

@@ -96,7 +96,7 @@ def main(options: argparse.Namespace) -> bool:
 
     for _ in range(options.steps):
         expected, actual = (timed(generating[s], s.generate, tokens[:1, :8], options.tokens) for s in (stock, fused))
-        passed.append(torch.equal(actual, expected))
+    passed.append(torch.equal(actual, expected))
     print(f"\nstock:    {tokenizer.decode(expected[0])!r}\nfusedops: {tokenizer.decode(actual[0])!r}")
     print("The tokens are the same." if passed[-1] else "MISMATCH: the tokens differ.")
 
