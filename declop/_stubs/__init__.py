@@ -1,0 +1,1 @@
+"""The `.pyi` files that type the imports from `declop.ops`."""
