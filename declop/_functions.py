@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Concatenate, TypeVar, overload
 
 import attrs
+import torch
 
 from ._errors import ArgumentError, DeclopError, suggest
 from ._imported.classes import class_for, target_of
@@ -14,6 +15,7 @@ from ._read import marks
 from ._register import registry
 from ._rules import forcing
 from ._rules.operator import Operator
+from ._static import OpWith, P, R
 from ._torch import library, tables
 
 _Op = TypeVar("_Op", bound=Op)
@@ -30,7 +32,7 @@ class Info:
 
     qualname: str
     schema: str
-    overload: library.Overload
+    overload: library.TypedOverload
     kernels: tuple[str, ...]
     """The names that `use` takes. For an imported op, the dispatch keys that have a kernel."""
 
@@ -56,9 +58,9 @@ def info(op: Op | type[Op]) -> Info:
     """The name, the schema, the `OpOverload` and the kernels of an op."""
     target = target_of(op)
     if target is not None:
-        overload = target.main()
-        keys = tables.registered(overload.name()) if library.is_defined(overload.name()) else ()
-        return Info(target.qualname, library.schema_of(overload), overload, tuple(keys))
+        main = target.main()
+        keys = tables.registered(main.name()) if library.is_defined(main.name()) else ()
+        return Info(target.qualname, library.schema_of(main), main, tuple(keys))
     operator = current_operator(op)
     return Info(operator.qualname, operator.signature.schema, operator.overload, forcing.kernel_names(operator))
 
@@ -115,9 +117,29 @@ def use(op: Op | type[Op], name: str) -> forcing.Forcing:
     return forcing.Forcing(operator.qualname, name)
 
 
+@overload
 def kernel(
-    target: object, *, of: type[Op] | None = None, priority: int = 0, when: Callable[..., Any] | None = None
-) -> Callable[[_Function], _Function]:
+    target: str | torch.device | library.DispatchKey,
+    *,
+    of: Callable[..., OpWith[_Op, P, R]],
+    priority: int = 0,
+    when: Callable[Concatenate[_Op, ...], object] | None = None,
+) -> Callable[[Callable[Concatenate[_Op, P], R]], Callable[Concatenate[_Op, P], R]]: ...
+@overload
+def kernel(  # such a kernel may narrow its tensors to the subclass, or take `mode`
+    target: type, *, of: type[_Op], priority: int = 0, when: Callable[Concatenate[_Op, ...], object] | None = None
+) -> Callable[[_Function], _Function]: ...
+@overload
+def kernel(
+    target: str | torch.device | library.DispatchKey | type,
+    *,
+    of: None = None,
+    priority: int = 0,
+    when: Callable[..., object] | None = None,
+) -> Callable[[_Function], _Function]: ...
+def kernel(
+    target: object, *, of: object = None, priority: int = 0, when: Callable[..., object] | None = None
+) -> Callable[[Any], Any]:
     """Make a method a kernel for a device, a dispatch key, a Tensor subclass or a dispatch mode.
 
     Of a target's kernels, the one with the highest `priority` whose `when(op, *arguments)` holds runs. With `of`, a

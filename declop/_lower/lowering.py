@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._errors import DefinitionError
+from .._errors import DefinitionError, suggest
 from .._read.definition import Definition
 from .._torch import library
 from .inferred import infer
@@ -11,14 +11,17 @@ from .written import bind_schema
 
 
 def lower(definition: Definition) -> Signature:
-    identity, signature = definition.identity, infer(definition)
+    identity = definition.identity
     if identity.schema is not None:
-        return bind_schema(definition, signature, identity.qualname + identity.schema)
+        return bind_schema(definition, identity.qualname + identity.schema)
     if not identity.existing:
-        return signature
-    if not library.is_defined(identity.qualname):
-        raise DefinitionError(
-            f"{definition.title} ({definition.place}): there is no op {identity.qualname}.\n"
-            "Load the library that defines it before this class statement runs."
-        )
-    return bind_schema(definition, signature, library.schema_of(library.find(identity.qualname)))
+        return infer(definition)
+    if library.is_defined(identity.qualname):
+        return bind_schema(definition, library.schema_of(library.find(identity.qualname)))
+    known = library.names_in(identity.namespace)
+    overloads = [name for name in known if name.partition(".")[0] == identity.qualname.partition(".")[0]]
+    remedy = f"Load the library that defines it before this class statement runs.{suggest(identity.qualname, known)}"
+    raise DefinitionError(
+        f"{definition.title} ({definition.place}): there is no op {identity.qualname}.\n"
+        + (f"Name one of its overloads: {', '.join(overloads)}." if overloads else remedy)
+    )

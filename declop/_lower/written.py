@@ -2,64 +2,74 @@
 
 from __future__ import annotations
 
+import re
+
 import attrs
 
-from .._errors import DefinitionError
-from .._read.definition import NO_DEFAULT, Definition
+from .._errors import DefinitionError, suggest
+from .._read.definition import NO_DEFAULT, Definition, Parameter
 from .._torch import library
 from .._types.kind import Arity
+from .._types.results import Packing
+from .fitting import fit, without_outline
+from .inferred import infer
 from .signature import Binding, Signature, Slot
 
 
-def bind_schema(definition: Definition, inferred: Signature, text: str) -> Signature:
+class _Disagreement(Exception):
+    pass
+
+
+def bind_schema(definition: Definition, text: str) -> Signature:
     try:
         schema = library.parse_schema(text)
-    except (RuntimeError, IndexError) as error:
+    except (RuntimeError, IndexError, ValueError) as error:
         raise DefinitionError(
-            f"{definition.title}: torch cannot read the schema {text!r}. Correct it.\n{error}"
+            f"{definition.title} ({definition.place}): torch cannot read the schema {text!r}. Correct it.\n{error}"
         ) from None
+    types = {argument.name: argument.type for argument in schema.arguments}
 
-    def refuse(problem: str) -> DefinitionError:
-        return DefinitionError(
+    def fitted(parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
+        wanted = [types.get(p.name) or types.get(p.name.removesuffix("_"), "") for p in parameters]
+        return tuple(attrs.evolve(p, kind=fit(p.kind, kind)) for p, kind in zip(parameters, wanted))
+
+    inferred = infer(
+        attrs.evolve(definition, parameters=fitted(definition.parameters), fields=fitted(definition.fields))
+    )
+    try:
+        return _bind(
+            definition, inferred, schema, re.sub(r"\)\s*->\s*(?!.*->)", ") -> ", text.strip(), flags=re.DOTALL)
+        )
+    except _Disagreement as problem:
+        raise DefinitionError(
             f"{definition.title}.forward ({definition.forward.place}) disagrees with its schema: {problem}.\n"
             f"  schema:    {schema.text}\n  signature: {inferred.schema}\n"
             "Give both the same names, types and mutations. A name may end in an underscore in Python."
-        )
+        ) from None
 
-    ours = {slot.name: index for index, slot in enumerate(inferred.slots)}
+
+def _bind(definition: Definition, inferred: Signature, schema: library.ParsedSchema, text: str) -> Signature:
+    unbound = {slot.name: index for index, slot in enumerate(inferred.slots)}
+    labels = {parameter.name: parameter.kind.label for parameter in definition.parameters + definition.fields}
     moved: dict[int, int] = {}
     slots = []
     for position, argument in enumerate(schema.arguments):
-        index = ours.get(argument.name, ours.get(argument.name + "_"))
-        if index is None:
-            raise refuse(f"no argument or field is called {argument.name}")
-        slot = inferred.slots[index]
-        problem = _problem(argument, slot)
-        if problem:
-            raise refuse(f"{argument.name} {problem}")
+        name = argument.name if argument.name in unbound else argument.name + "_"
+        if name not in unbound:
+            if argument.name in labels and argument.name not in [slot.name for slot in inferred.slots]:
+                raise _Disagreement(f"{argument.name} is {argument.type} there, but {labels[argument.name]} in Python")
+            hint = suggest(argument.name, unbound).rstrip("?").replace(" Did you mean", ", though one is called")
+            raise _Disagreement(f"no argument or field is called {argument.name}{hint}")
+        index = unbound.pop(name)
         moved[index] = position
-        default = argument.default if argument.has_default else NO_DEFAULT
-        slots.append(Slot(argument.name, slot.column, argument.keyword, default, slot.stand_in))
-    for name, index in ours.items():
-        if index not in moved:
-            raise refuse(f"the schema has no {name}")
-
-    written = [moved[index] for index in inferred.mutable]
-    echoed = [position for position, value in enumerate(schema.returns) if value.written]
-    actual = [value.type for value in schema.returns if not value.written]
-    expected = [column.type for column in inferred.returns]
-    if any(value.aliased and not value.written for value in schema.returns):
-        raise refuse("it returns a view, and the results of a declop op never share memory with its arguments")
-    if len(actual) != len(expected) or any(a not in (e, e.rstrip("?")) for a, e in zip(actual, expected)):
-        raise refuse(f"it returns ({', '.join(actual)}), but the annotation means ({', '.join(expected)})")
-    if len(echoed) > len(inferred.result.aliases):
-        raise refuse("it returns an argument that it writes, so annotate that result as Mut[Tensor]")
+        slots.append(_slot(argument, inferred.slots[index]))
+    if unbound:
+        raise _Disagreement(f"the schema has no {' and no '.join(unbound)}")
 
     def rebound(bindings: tuple[Binding, ...]) -> tuple[Binding, ...]:
-        return tuple(
-            attrs.evolve(binding, slots=tuple(moved[index] for index in binding.slots)) for binding in bindings
-        )
+        return tuple(attrs.evolve(binding, slots=tuple(map(moved.__getitem__, binding.slots))) for binding in bindings)
 
+    echoed = _echoed(schema, [moved[index] for index in inferred.mutable[: len(inferred.result.aliases)]])
     return Signature(
         inferred.title,
         text,
@@ -67,19 +77,53 @@ def bind_schema(definition: Definition, inferred: Signature, text: str) -> Signa
         rebound(inferred.arguments),
         rebound(inferred.fields),
         None if inferred.needs is None else moved[inferred.needs],
-        inferred.result,
-        inferred.residuals,
-        tuple(zip(echoed, written)),
+        *_packings(definition, inferred, schema),
+        echoed,
     )
 
 
-def _problem(argument: library.ParsedArgument, slot: Slot) -> str | None:
-    column = slot.column if slot.stand_in is None else attrs.evolve(slot.column, arity=Arity.ONE)
-    if argument.type not in (column.type, slot.column.type):
-        return f"is {argument.type} in the schema, but {column.type} in Python"
-    if argument.written != column.mutable:
-        return "is written in the schema, but not marked Mut" if argument.written else "is Mut, but not in the schema"
-    ours = slot.default if slot.stand_in is None else slot.stand_in
+def _slot(argument: library.ParsedArgument, slot: Slot) -> Slot:
+    name, column, stand_in = argument.name, slot.column, slot.stand_in
+    ours = slot.default if stand_in is None else stand_in
+    if stand_in is not None and argument.type != column.type:  # None does not stand for the default here
+        column, stand_in = attrs.evolve(column, arity=Arity.ONE), None
+    if argument.type != column.type:
+        raise _Disagreement(f"{name} is {argument.type} in the schema, but {column.type} in Python")
+    if argument.written and not column.mutable:
+        raise _Disagreement(f"{name} is written in the schema, but not marked Mut")
+    if column.mutable and not argument.written:
+        raise _Disagreement(f"{name} is marked Mut, but not written in the schema")
     if argument.has_default and ours is not NO_DEFAULT and argument.default not in (ours, slot.default):
-        return f"defaults to {argument.default!r} in the schema, but to {ours!r} in Python"
-    return None
+        raise _Disagreement(f"{name} defaults to {argument.default!r} in the schema, but to {ours!r} in Python")
+    return Slot(name, column, argument.keyword, argument.default if argument.has_default else NO_DEFAULT, stand_in)
+
+
+def _echoed(schema: library.ParsedSchema, annotated: list[int]) -> tuple[tuple[int, int], ...]:
+    """Each return that is a written argument, and that argument. `annotated` are those that Python returns."""
+    echoed = []
+    for position, value in enumerate(schema.returns):
+        if value.written:
+            same = [index for index, argument in enumerate(schema.arguments) if argument.alias == value.alias]
+            if len(same) != 1 or not value.alias:
+                raise _Disagreement(f"no single argument has the alias of its return {position}")
+            echoed.append((position, same[0]))
+    if annotated and echoed and annotated != [slot for _, slot in echoed]:
+        theirs, ours = ([schema.arguments[slot].name for slot in slots] for slots in (dict(echoed).values(), annotated))
+        raise _Disagreement(f"it returns {', '.join(theirs)}, but Mut in the result stands for {', '.join(ours)}")
+    return tuple(echoed)
+
+
+def _packings(
+    definition: Definition, inferred: Signature, schema: library.ParsedSchema
+) -> tuple[Packing, Packing | None]:
+    if any(value.aliased and not value.written for value in schema.returns) and not definition.identity.existing:
+        raise _Disagreement("it returns a view, and the results of a declop op never share memory with its arguments")
+    actual = [value.type for value in schema.returns if not value.written]
+    result, residuals = inferred.result, inferred.residuals
+    for packings in ((result, residuals), (without_outline(result), residuals and without_outline(residuals))):
+        expected = [column.type for packing in filter(None, packings) for column in packing.columns]
+        if len(actual) == len(expected) and all(a in (e, e.rstrip("?")) for a, e in zip(actual, expected)):
+            return packings
+    if len(schema.returns) - len(actual) > len(result.aliases):
+        raise _Disagreement("it returns an argument that it writes, so annotate that result as Mut[Tensor]")
+    raise _Disagreement(f"it returns ({', '.join(actual)}), but the annotation means ({', '.join(expected)})")

@@ -17,7 +17,7 @@ from .._errors import DefinitionError, MissingRuleError, Place
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Method
 from .._read.keywords import TORCH_NAMESPACES
-from .._rules import fake, forcing, functional, kernels, sharding, strides
+from .._rules import fake, forcing, functional, kernels, shapes, sharding, strides
 from .._rules.operator import Operator
 from .._torch import autograd, compilers, keys, library, tables, tracing, transforms
 from . import handlers, table
@@ -126,7 +126,7 @@ class Attachment:
         wanted = [key for target, _, _ in self._written() if isinstance(target, str) for key in self._keys_for(target)]
         if self._supplies():
             wanted += [key for key in table.keys_of(operator) if self._lacks(key)]
-        if operator.definition.has_body and (forcing.may_be_forced(operator) or operator.traced_strides):
+        if operator.traced_strides or (operator.definition.has_body and forcing.may_be_forced(operator)):
             wanted += [key for key in self._backends() if self.has_own(key)]
         if library.IMPLICIT in self.own:  # it stops serving autograd for a backend that gets a kernel
             backends = [key for key in wanted if key in keys.BACKENDS and key not in self.own]
@@ -159,7 +159,9 @@ class Attachment:
             return has_body and self.own.keys().isdisjoint(keys.COMPOSITES)
         if key == "Meta":  # a kernel for every backend may well need data
             is_empty = "Meta" in tables.placeholders(self.operator.qualname)
-            return key not in self.own and (has_body or is_empty or not self.has_own(key))
+            return key not in self.own and (
+                has_body or is_empty or shapes.describes(self.operator.signature) or not self.has_own(key)
+            )
         return (
             key not in self.own
             if key == "Autograd"
@@ -193,10 +195,9 @@ class Attachment:
         )
         return ours if is_written else theirs
 
-    def _differentiator(self, flat: Flat, is_dual: bool) -> Operator | None:
+    def differentiator(self, backend: str, is_dual: bool) -> Operator | None:
         """The definition whose rules differentiate this call. None where the op's own kernel does."""
-        operator, tensors = self.operator, tensors_in(flat)
-        definition, backend = operator.definition, keys.backend_of(tensors)
+        operator, definition = self.operator, self.operator.definition
         key = library.autograd_key(backend)
         if definition.backward or backend in definition.backward_kernels or (definition.jvp and is_dual):
             return operator
@@ -215,7 +216,7 @@ class Attachment:
         is_dual = bool(operator.definition.jvp) and any(
             autograd.unpack_dual(tensor)[1] is not None for tensor in tensors_in(flat)
         )
-        found = self._differentiator(flat, is_dual)
+        found = self.differentiator(keys.backend_of(tensors_in(flat)), is_dual)
         return (ours if found else theirs or ours)(found or operator, key_set, flat)
 
     def _at_transforms(
@@ -223,7 +224,7 @@ class Attachment:
     ) -> Flat:
         kind = transforms.Level().kind
         if kind in ("Grad", "Jvp"):
-            found = self._differentiator(flat, kind == "Jvp")
+            found = self.differentiator(keys.backend_of(tensors_in(flat)), kind == "Jvp")
         else:
             found = None if self._is_complete() and not operator.definition.vmap else operator
         return (ours if found else theirs)(found or operator, key_set, flat)
@@ -259,7 +260,8 @@ class Attachment:
 def is_signature_alone(operator: Operator) -> bool:
     definition = operator.definition
     rules = definition.fake, definition.vmap, definition.flops, definition.sharding, definition.options.autocast
-    return not (definition.has_body or operator.kernels or definition.has_written_derivative or any(rules))
+    is_written = operator.kernels or definition.has_written_derivative or any(rules)
+    return not (definition.has_body or is_written or shapes.describes(operator.signature))
 
 
 def _at_backend(key: str, theirs: table.KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:

@@ -13,6 +13,9 @@ from torch._library.simple_registry import singleton
 from . import C, T, for_speed, keys, overloads, tables
 
 Overload: TypeAlias = torch._ops.OpOverload[..., Any]
+TypedOverload: TypeAlias = torch._ops.OpOverload[..., object]
+"""For users, to whom no `Any` may leak."""
+DispatchKey: TypeAlias = torch._C.DispatchKey
 Handler: TypeAlias = Callable[..., Any]
 
 _impls = for_speed("library._impls")
@@ -94,6 +97,7 @@ class ParsedArgument(NamedTuple):
     keyword: bool
     written: bool
     aliased: bool
+    alias: frozenset[str]
     has_default: bool
     default: object
 
@@ -115,8 +119,16 @@ def _argument(argument: Any) -> ParsedArgument:
     if type(default) is int:
         default = from_number(kind.rstrip("?"), default)
     written = alias is not None and alias.is_write
+    sets = frozenset(alias.before_set if alias is not None else ())
     return ParsedArgument(
-        argument.name, kind, argument.kwarg_only, written, alias is not None, argument.has_default_value(), default
+        argument.name,
+        kind,
+        argument.kwarg_only,
+        written,
+        alias is not None,
+        sets,
+        argument.has_default_value(),
+        default,
     )
 
 
@@ -264,6 +276,13 @@ class _NoMeta:
 
 def redispatch(overload: Overload, key_set: keys.KeySet, args: Sequence[object], kwargs: dict[str, object]) -> Any:
     return overload.redispatch(key_set, *args, **kwargs)
+
+
+def below(key_set: keys.KeySet) -> keys.KeySet:
+    """The keys that are left once the first has had its turn."""
+    key = keys.top(key_set)
+    is_dense_autograd = key.removeprefix("Autograd") in keys.DEVICES
+    return key_set - keys.key_set("AutogradFunctionality" if is_dense_autograd else key)
 
 
 def decompose(overload: Overload, args: Sequence[object], kwargs: dict[str, object]) -> Any:

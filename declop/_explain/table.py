@@ -1,0 +1,229 @@
+"""What serves each dispatch key. It begins with the dispatcher's own table, and looks inside where that says declop."""
+
+from __future__ import annotations
+
+import inspect
+from typing import NamedTuple
+
+import torch
+
+from .._errors import Place, place_of
+from .._read.definition import Kernel, Method, Rule
+from .._register import registry, table
+from .._register.existing import Attachment
+from .._rules import derived, kernels, shapes
+from .._rules.gradients import choose_rule
+from .._rules.operator import Operator
+from .._torch import keys, library, tables
+
+_UNLISTED = (keys.TRANSFORMS, "Tracer")
+_DERIVED = {
+    "BackendSelect": "picks the backend from the device, where no argument is a tensor",
+    "ADInplaceOrView": "counts the writes to Mut arguments",
+}
+
+
+class Row(NamedTuple):
+    key: str
+    serves: str
+    """The name of a method, or a few words."""
+    origin: str
+    """written, inherited, plug-in, derived, missing; or for what is not declop's: torch.library, C++, fallback."""
+    place: Place | None = None
+    note: str = ""
+
+
+def name_of(target: str | type) -> str:
+    return target if isinstance(target, str) else target.__name__
+
+
+def conditions(kernel: Kernel) -> list[str]:
+    when = [f"when {getattr(kernel.when, '__name__', kernel.when)}"] if kernel.when else []
+    return [f"priority {kernel.priority}"] * bool(kernel.priority) + when
+
+
+def registered_row(key: str, served: tables.Served | None, serves: str = "") -> Row:
+    """For a kernel that is not declop's."""
+    if served is None:
+        return Row(key, "nothing", "missing")
+    if served.source is None or served.falls_through:
+        return Row(key, "passes on" if served.falls_through else "torch's fallback", "fallback", served.place)
+    origin = "torch.library" if served.place.file.endswith(".py") else "C++"
+    return Row(key, serves or f"its {served.source} kernel", origin, served.place)
+
+
+class Table:
+    """An op as the dispatcher sees it."""
+
+    def __init__(self, qualname: str) -> None:
+        self.qualname = qualname
+        self.registered, self.resolved = tables.registered(qualname), tables.resolved(qualname)
+
+    def at(self, key: str) -> list[Row]:
+        """What is tried at a key, in order."""
+        if key in tables.placeholders(self.qualname) or (
+            key.startswith("Autograd") and "Autograd" in tables.placeholders(self.qualname)
+        ):
+            return [Row(key, "nothing", "missing", note="custom_op was given none")]
+        return [registered_row(key, self.resolved.get(key))]
+
+    def mentioned(self) -> list[str]:
+        return [key for key in self.registered if key not in library.ALIASES and key not in _UNLISTED]
+
+    def rows(self) -> list[Row]:
+        accelerator = torch.accelerator.current_accelerator()
+        usual = ["CPU", "CUDA", *([keys.of_device(accelerator)] if accelerator else [])]
+        named = list(dict.fromkeys([*usual, *self.mentioned()]))
+        # A device that nothing mentions stands for all such devices.
+        spare = next((key for key in keys.DEVICES if not any(name.endswith(key) for name in [*named, "Meta"])), None)
+        rows = [row for key in named if table.is_backend(key) for row in self.at(key)]
+        general = []
+        if spare is not None:
+            rows += [row._replace(key="other devices") for row in self.at(spare)]
+            general = [row._replace(key="Autograd") for row in self.at("Autograd" + spare)]
+        rows += self.at("Meta") + general
+        for key in dict.fromkeys(library.autograd_key(key) if key in keys.BACKENDS else key for key in named):
+            if key.startswith("Autograd") and [row._replace(key="Autograd") for row in self.at(key)] != general:
+                rows += self.at(key)
+        others = [key for key in named if key not in keys.BACKENDS and not key.startswith("Autograd")]
+        rows += [row for key in dict.fromkeys(["FuncTorchBatched", *others]) for row in self.at(key)]
+        python = tables.python_rules(self.qualname).items()
+        return rows + [Row(kind.__name__, rule.__name__, "torch.library", place_of(rule)) for kind, rule in python]
+
+
+class ClassTable(Table):
+    """An op that has a class."""
+
+    def __init__(self, operator: Operator) -> None:
+        super().__init__(operator.qualname)
+        self.operator, self.entry = operator, registry.entry_of(operator)
+
+    def is_ours(self, key: str) -> bool:
+        served, own = self.resolved.get(key), self.entry.library
+        return served is not None and served.source in own.keys and served.place == own.place
+
+    def beneath(self, key: str) -> tables.Served | None:
+        """The existing op's own kernel for a key at which the class has put itself."""
+        own = self.entry.own if isinstance(self.entry, Attachment) else {}
+        return next((own[name] for name in (key, *library.ALIASES) if name in own and keys.covers(name, key)), None)
+
+    def mentioned(self) -> list[str]:
+        operator = self.operator
+        theirs = [key for key in super().mentioned() if not self.is_ours(key) or self.beneath(key) or key in _DERIVED]
+        autocast = ["AutocastCPU", "AutocastCUDA"] * bool(operator.definition.options.autocast)
+        backward = map(library.autograd_key, operator.definition.backward_kernels)
+        return [*table.targets_of(operator.kernels), *backward, *autocast, *theirs]
+
+    def written(self, key: str, method: Method | Rule, *notes: str) -> Row:
+        cls, function = self.operator.cls, inspect.unwrap(method.function)
+        is_plugin = isinstance(method, Method) and any(
+            kernel.method is method and kernel not in self.operator.definition.kernels
+            for kernel in self.operator.kernels
+        )
+        if is_plugin:
+            origin, notes = "plug-in", (*notes, f"from {getattr(function, '__module__', 'outside')}")
+        elif method.name in vars(cls):
+            origin = "written"
+        else:
+            owners = [base for base in cls.__mro__ if method.name in vars(base)]
+            owner = next((base for base in owners if vars(base)[method.name] is method.function), owners[0])
+            origin, notes = "inherited", (*notes, f"from {owner.__name__}")
+        return Row(key, method.name, origin, method.place, ", ".join(notes))
+
+    def kernel_rows(self, key: str | type) -> tuple[list[Row], bool]:
+        """And whether one of them takes every call."""
+        rows, is_closed = [], False
+        for kernel in kernels.candidates(self.operator, key):
+            notes = conditions(kernel) + [f"for {name_of(kernel.target)}"] * (kernel.target != key)
+            rows.append(self.written(name_of(key), kernel.method, *notes, *["only if forced"] * is_closed))
+            is_closed |= kernel.when is None
+        return rows, is_closed
+
+    def at(self, key: str) -> list[Row]:
+        if not self.is_ours(key):
+            serves = "register_fake" if key == "Meta" and self._has_other_fake() else ""
+            rows = super().at(key)
+            return [row._replace(serves=serves or row.serves) if row.origin != "missing" else row for row in rows]
+        rows, is_closed = self.kernel_rows(key)
+        return rows if is_closed else [*rows, self.otherwise(key)]
+
+    def _has_other_fake(self) -> bool:
+        return tables.fake_source(self.qualname) not in (None, "declop")
+
+    def otherwise(self, key: str) -> Row:
+        """What serves a key of declop's where no kernel does."""
+        definition, own = self.operator.definition, self.beneath(key)
+        if key.startswith("Autograd"):
+            return self.gradient(key.removeprefix("Autograd") if key != "AutogradOther" else "SparseCPU")
+        written = {"Meta": definition.fake, "FuncTorchBatched": definition.vmap}.get(key)
+        if written is not None:
+            return self.written(key, written)
+        if key in keys.AUTOCAST and definition.options.autocast:
+            return Row(
+                key, "casts the arguments", "derived", definition.place, f"autocast={definition.options.autocast}"
+            )
+        if own is not None and (key != "Meta" or own.source in (key, library.IMPLICIT)):
+            return registered_row(key, own)
+        if key == "Meta":
+            return self._derived_fake()
+        if key == "FuncTorchBatched":
+            is_pure = definition.has_body and not (definition.mutates or definition.options.effects)
+            how = "batched where that keeps its derivatives, else a loop over the op"
+            return self._from_forward(key, how) if is_pure else Row(key, "a loop over the op", "derived")
+        if not table.is_backend(key):
+            return Row(key, _DERIVED.get(key, "passes on"), "derived")
+        if definition.has_body:
+            return self.written(key, definition.forward)
+        return Row(key, "nothing", "missing", note="forward has no body")
+
+    def _from_forward(self, key: str, how: str) -> Row:
+        return Row(key, "forward", "derived", self.operator.definition.forward.place, how)
+
+    def _derived_fake(self) -> Row:
+        operator = self.operator
+        if not operator.signature.returns:
+            return Row("Meta", "nothing to return", "derived")
+        if shapes.describes(operator.signature):
+            return Row("Meta", "shape annotations", "derived", operator.definition.forward.place)
+        if operator.definition.has_body:
+            return self._from_forward("Meta", "run on fake tensors")
+        return Row("Meta", "nothing", "missing", note="write fake")
+
+    def gradient(self, backend: str) -> Row:
+        operator, key = self.operator, library.autograd_key(backend)
+        if isinstance(self.entry, Attachment) and self.entry.differentiator(backend, False) is not operator:
+            return registered_row(key, self.beneath(key))
+        rule = choose_rule(operator, backend)
+        if rule is None:
+            return self._derivative(key, "backward", "recomputed and differentiated")
+        is_kernel = operator.companion is not None and rule is not operator.definition.backward
+        notes = [f"kernel of {operator.companion.qualname}"] if is_kernel and operator.companion else []
+        names = [want.parameter for want in rule.wants if want.source.name not in ("NEEDS", "GRAD")]
+        return self.written(key, rule, *notes, f"saves {' and '.join(names) or 'nothing'}")
+
+    def _derivative(self, key: str, method: str, how: str) -> Row:
+        operator, definition = self.operator, self.operator.definition
+        signature, obstacle = operator.signature, derived.obstacle(operator)
+        if not (signature.differentiable and (signature.differentiable_returns or signature.mutable)):
+            return Row(key, "nothing to differentiate", "derived")
+        if obstacle is None:
+            return self._from_forward(key, how)
+        if definition.has_body and not definition.has_written_derivative:
+            return self._from_forward(key, "run under autograd, since it must not run twice")
+        return Row(key, "nothing", "missing", note=f"{obstacle}; write {method}")
+
+    def rows(self) -> list[Row]:
+        operator, definition = self.operator, self.operator.definition
+        rows = super().rows()
+        end = max(index for index, row in enumerate(rows) if row.key.startswith(("Autograd", "Meta"))) + 1
+        if definition.jvp is not None:
+            rows.insert(end, self.written("forward AD", definition.jvp))
+        elif self.is_ours("AutogradCPU") and self.gradient("CPU").origin not in ("torch.library", "C++"):
+            rows.insert(end, self._derivative("forward AD", "jvp", "differentiated"))
+        for target in dict.fromkeys(kernel.target for kernel in operator.kernels if isinstance(kernel.target, type)):
+            rows += self.kernel_rows(target)[0]
+        if definition.flops is not None:
+            rows.append(self.written("FlopCounterMode", definition.flops))
+        if definition.sharding is not None:
+            rows.append(self.written("DTensor", Method("sharding", definition.sharding, place_of(definition.sharding))))
+        return rows
