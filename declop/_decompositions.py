@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from ._errors import DeclopError
 from ._op import Op, operator_of
 from ._register import registry
 from ._rules import expansion
+from ._torch.export import AnyOperator
 
 
-def decompositions(*ops: Op | type[Op]) -> dict[Any, Callable[..., Any]]:
+def decompositions(*ops: Op | type[Op]) -> dict[AnyOperator, Callable[..., object]]:
     """A table for `ExportedProgram.run_decompositions`, which replaces these ops by their `forward`.
 
     Ops that a `forward` calls are replaced too. With no argument, the table holds every op that is defined.

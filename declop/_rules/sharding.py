@@ -22,9 +22,12 @@ Gradients = Sequence[Tensor | None]
 serves = distributed.is_class
 
 
-def at_dtensor(operator: Operator, owner: Any, flat: Flat) -> Flat | None:
-    if distributed.has_rule(operator.overload):
-        return None
+def is_registered(operator: Operator, kind: type) -> bool:
+    """Whether torch's `register_sharding` has been used on the op. Then DTensor's own dispatch serves it."""
+    return serves(kind) and distributed.has_rule(operator.overload)
+
+
+def at_dtensor(operator: Operator, owner: Any, flat: Flat) -> Flat:
     with autograd.modes(False, False), keys.without_autocast():
         flat = _distributed(operator, flat)
         definition, tensors = operator.definition, pick(flat, placements.argument_slots(operator))
@@ -43,7 +46,7 @@ def at_autograd(operator: Operator, flat: Flat) -> Flat | None:
     if kind is None or not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return None
     parts = (part for parameter in definition.parameters for part in parameter.kind.walk())
-    if distributed.has_rule(operator.overload) or kernels.candidates(operator, kind):
+    if is_registered(operator, kind) or kernels.candidates(operator, kind):
         return None
     if any(getattr(part, "cls", None) is kind for part in parts):
         return None
@@ -76,7 +79,9 @@ def _is_transposable(operator: Operator, plan: Plan) -> bool:
     return not set(signature.mutable) & set(signature.differentiable)
 
 
-def gradients(pull: Callable[[Sequence[Tensor], Gradients], Gradients], kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+def gradients(
+    pull: Callable[[Sequence[Tensor], Gradients], Gradients], kept: Sequence[Tensor], grads: Gradients
+) -> Gradients:
     """A backward pass on DTensors, or else on whole tensors."""
     mesh = next(tensor.device_mesh for tensor in (*grads, *kept) if is_dtensor(tensor))  # type: ignore[union-attr]
     guarded = kept if torch.is_grad_enabled() else [spanning.without_pointer(tensor) for tensor in kept]
@@ -113,7 +118,9 @@ def _distributed(operator: Operator, flat: Flat) -> Flat:
                 f"If every rank has the same {name}, pass DTensor.from_local({name}, mesh)."
             )
     if not distributed.is_member(mesh):
-        raise ArgumentError(f"{operator.title}: this rank is not in the mesh of {first}.\nCall the op on its ranks only.")
+        raise ArgumentError(
+            f"{operator.title}: this rank is not in the mesh of {first}.\nCall the op on its ranks only."
+        )
     return map_slots(lambda tensor: _replicated(tensor, mesh), flat)
 
 

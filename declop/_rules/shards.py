@@ -65,7 +65,10 @@ def run(operator: Operator, flat: Flat, plan: Plan) -> Flat:
     return with_results(
         operator,
         returns,
-        [_assemble(*each, twins) for each in zip(results, [plan] * len(results), placed, shapes or [None] * len(results))],
+        [
+            _assemble(*each, twins)
+            for each in zip(results, [plan] * len(results), placed, shapes or [None] * len(results))
+        ],
     )
 
 
@@ -74,12 +77,16 @@ def write(target: DTensor, value: DTensor) -> None:
     api, mesh = distributed.api(), target.device_mesh
     partial = [dim for dim, placement in enumerate(target.placements) if placement.is_partial()]
     value = value.redistribute(
-        placements=[api.Replicate() if p.is_partial() and p != q else p for p, q in zip(target.placements, value.placements)]
+        placements=[
+            api.Replicate() if p.is_partial() and p != q else p for p, q in zip(target.placements, value.placements)
+        ]
     )
     if value.placements == target.placements and not partial:
         target.copy_(value)
         return
-    summed = [dim for dim in partial if target.placements[dim].reduce_op == "sum" and value.placements[dim].is_replicate()]
+    summed = [
+        dim for dim in partial if target.placements[dim].reduce_op == "sum" and value.placements[dim].is_replicate()
+    ]
     shard = distributed.shard_of(value)
     distributed.shard_of(target).copy_(_from_first(shard, mesh, summed))
 

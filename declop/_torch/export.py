@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+import torch
 
 from . import C, T
 
-FunctionalMode = FunctionalTensorMode
+AnyOperator: TypeAlias = torch._ops.OperatorBase
 
 _PROXY = C._TorchDispatchModeKey.PROXY
 
