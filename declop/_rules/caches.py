@@ -7,7 +7,6 @@ the graph, and Dynamo gets a guard on whatever may change in a live process.
 from __future__ import annotations
 
 import functools
-import threading
 import types
 import weakref
 from collections.abc import Iterable
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .._lower.signature import Flat, tensors_in
-from .._torch import compilers, keys, library
+from .._torch import cache_keys, compilers, keys, library
 from . import functional, inlining
 from .fingerprint import Fingerprint, file_digest, is_constant
 from .forcing import forced_name
@@ -25,31 +24,23 @@ _known: weakref.WeakValueDictionary[str, Operator] = weakref.WeakValueDictionary
 _met: weakref.WeakKeyDictionary[Any, set[tuple[str, bool]]] = weakref.WeakKeyDictionary()
 """For each compile, the ops that it has met, and whether with an argument that needs a gradient."""
 
-_lock = threading.Lock()
-_extended = False
+_keys = cache_keys.KeyExtension(lambda names: describe(names))
 _NOT_RULES = ("__init__", "__call__", "apply", "samples", "flops")
 
 
 def know(operator: Operator) -> None:
     """This is now the op of its name."""
     _known[operator.qualname] = operator
-    _extend_keys()
+    _keys.install()
 
 
 def owner_of(companion: Operator) -> Operator | None:
     return next((operator for operator in list(_known.values()) if operator.companion is companion), None)
 
 
-def _extend_keys() -> None:
-    global _extended
-    with _lock:
-        _extended = _extended or compilers.extend_cache_keys(_describe)
-
-
 def note(operator: Operator, mode: object, flat: Flat) -> None:
     """A call that may be traced. A graph does not name every op in it: a Tensor subclass may call some."""
-    if not _extended:
-        _extend_keys()
+    _keys.install()
     if compilers.current_compile() is not None:
         _meet(operator, any(tensor.requires_grad for tensor in tensors_in(flat)))
 
@@ -64,7 +55,7 @@ def _meet(operator: Operator, trains: bool) -> None:
         before = _kernels(operator)
         compilers.recompile_unless(lambda: _kernels(operator) == before, f"the kernels of {operator.qualname}")
     baked = Fingerprint([_package(operator)])
-    _add_rules(baked, operator, _traced_rules(operator, trains))
+    _add_rules(baked, operator, _traced_rules(operator, trains), data=False)
     bindings = {
         (id(binding.home), binding.name): binding
         for binding in baked.bindings
@@ -93,21 +84,22 @@ def _traced_rules(operator: Operator, trains: bool) -> list[Any]:
     return [*filter(None, rules), *[definition.forward] * (derives or inlining.is_allowed(operator))]
 
 
-def _add_rules(fingerprint: Fingerprint, operator: Operator, rules: Iterable[Any]) -> None:
+def _add_rules(fingerprint: Fingerprint, operator: Operator, rules: Iterable[Any], data: bool = True) -> None:
     """Some rules, and the members of the class that they mention."""
-    fingerprint.add(*(rule.function for rule in rules))
-    members = {name: member for cls in operator.cls.__mro__[::-1] for name, member in vars(cls).items()}
+    fingerprint.add(*(rule.function for rule in rules), data=data)
+    homes = {name: vars(cls) for cls in operator.cls.__mro__[::-1] for name in vars(cls)}
     done = set(_NOT_RULES)
-    while names := sorted(fingerprint.names.intersection(members) - done):
+    while names := sorted(fingerprint.names.intersection(homes) - done):
         done.update(names)
-        fingerprint.add(*(members[name] for name in names if not name.startswith(("__", "_declop"))))
+        own = [name for name in names if not name.startswith(("__", "_declop"))]
+        fingerprint.add(*(fingerprint.bind(name, homes[name]) for name in own), data=data)
 
 
 def _package(operator: Operator) -> str:
     return operator.cls.__module__.partition(".")[0]
 
 
-def _describe(names: set[str]) -> list[tuple[str, str]]:
+def describe(names: set[str]) -> list[tuple[str, str]]:
     """The fingerprints of the ops that a graph names, or that tracing met, and of all the ops that those call."""
     operators = {qualname: operator for qualname, operator in sorted(_known.items()) if operator.is_current}
     context = compilers.current_compile()

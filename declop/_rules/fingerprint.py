@@ -138,7 +138,9 @@ class Binding(NamedTuple):
 
     def holds(self) -> bool:
         value = Binding.now(self.name, self.home).value
-        return value is self.value or (is_constant(value) and is_constant(self.value) and _label(value) == _label(self.value))
+        return value is self.value or (
+            is_constant(value) and is_constant(self.value) and _label(value) == _label(self.value)
+        )
 
 
 class Fingerprint:
@@ -171,7 +173,7 @@ class Fingerprint:
             for module, with_data, done in self._modules:
                 for name in sorted(self.names.intersection(vars(module)) - done):
                     done.add(name)
-                    self._pending += [(name, with_data), (self._bind(name, vars(module)), with_data)]
+                    self._pending += [(name, with_data), (self.bind(name, vars(module)), with_data)]
 
     def add_class(self, cls: type, skipped: Iterable[str] = (), data: bool = True) -> None:
         self.add(*self._members(cls, frozenset(skipped)), data=data)
@@ -237,7 +239,11 @@ class Fingerprint:
         if kind.__name__ == "ContextVar":
             yield value.get(None)
         state = self._state(value)
-        holds_data = self._origin(kind.__module__) is None or kind.__name__ in ("SimpleNamespace", "Namespace", "_local")
+        holds_data = self._origin(kind.__module__) is None or kind.__name__ in (
+            "SimpleNamespace",
+            "Namespace",
+            "_local",
+        )
         if data and (holds_data or issubclass(kind, torch.nn.Module)):
             # The hooks of a module are filed under numbers that depend on how many there have been.
             yield from (part for item in state.items() if "_hooks" not in item[0] for part in item)
@@ -319,7 +325,7 @@ class Fingerprint:
         yield from (code.digest, function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
         yield tuple(item for item in vars(function).items() if not item[0].startswith("__")) if data else None
         for name, adds in code.loaded:
-            value = self._bind(name, cells.get(name, home))
+            value = self.bind(name, cells.get(name, home))
             yield None if adds and isinstance(value, list | set | collections.deque) else value
             if isinstance(value, types.ModuleType) and code.names & {"getattr", "vars"}:
                 self._mention_all(vars(value))
@@ -337,7 +343,8 @@ class Fingerprint:
         if self._origin(namespace.get("__name__")) is None:
             self.names |= {name for name, value in namespace.items() if callable(value) and not name.startswith("__")}
 
-    def _bind(self, name: str, home: Mapping[str, object] | types.CellType) -> object:
+    def bind(self, name: str, home: Mapping[str, object] | types.CellType) -> object:
+        """The value of a variable, which is noted in `bindings`."""
         self.bindings.append(Binding.now(name, home))
         return self.bindings[-1].value
 

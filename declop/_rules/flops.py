@@ -88,5 +88,7 @@ def _derivative(operator: Operator, flat: Flat, so_far: Callable[[], int]) -> in
     pairs = [(output, grad) for output, grad in zip(outputs, gradients) if grad is not None and output.requires_grad]
     before = so_far()
     if pairs:
-        torch.autograd.grad([p[0] for p in pairs], [leaves[r] for r in wanted], [p[1] for p in pairs], allow_unused=True)
+        torch.autograd.grad(
+            [p[0] for p in pairs], [leaves[r] for r in wanted], [p[1] for p in pairs], allow_unused=True
+        )
     return so_far() - before

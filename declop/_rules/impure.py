@@ -28,6 +28,7 @@ def traced(
 ) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if definition.options.effects:
+            compilers.keep_effects_in_order()
             stack.enter_context(compilers.values_hidden(mode, tensors, written))
         if definition.draws and compilers.is_proxy_mode(type(mode)):
             compilers.never_merge(overload)

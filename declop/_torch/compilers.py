@@ -1,4 +1,4 @@
-"""The compilers' caches, guards and tracing modes. Nothing here loads a compiler."""
+"""The compilers' guards, passes and tracing modes. Nothing here loads a compiler."""
 
 from __future__ import annotations
 
@@ -14,11 +14,10 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
-from . import C, T
+from . import VERSION, C, T
 
 FakeMode, FunctionalMode = FakeTensorMode, FunctionalTensorMode
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
-CACHE_MODULE = "torch._inductor.codecache"
 
 
 def _is_loaded_subclass(kind: type, module: str, name: str) -> bool:
@@ -37,34 +36,6 @@ def is_flop_mode(kind: type) -> bool:
     return _is_loaded_subclass(kind, "torch.utils.flop_counter", "_FlopCounterMode")
 
 
-def extend_cache_keys(describe: Callable[[set[str]], object]) -> bool:
-    """Put `describe(names of the ops in a graph)` into that graph's key, unless it is empty.
-
-    AOTAutograd's key is a subclass of Inductor's, so this covers both. False if they are not loaded yet.
-    """
-    details: Any = getattr(sys.modules.get(CACHE_MODULE), "FxGraphHashDetails", None)
-    if details is None:
-        return False
-    plain = details.__init__
-
-    @functools.wraps(plain)
-    def __init__(self: Any, gm: Any, *args: object, **kwargs: object) -> None:
-        plain(self, gm, *args, **kwargs)
-        description = describe(_ops_in(gm))
-        if description:
-            self.declop_ops = description
-
-    details.__init__ = __init__
-    return True
-
-
-def _ops_in(root: object) -> set[str]:
-    modules = root.modules() if isinstance(root, torch.nn.Module) else ()
-    nodes = (node for module in modules if isinstance(module, torch.fx.GraphModule) for node in module.graph.nodes)
-    # A higher-order op, such as auto_functionalized, has the op among its arguments.
-    return {name for node in nodes for value in (node.target, *node.args) if (name := op_name(value))}
-
-
 def op_name(value: object) -> str | None:
     """`namespace::name`, for an operator of `torch.ops` or one of its overloads."""
     if isinstance(value, T._ops.OpOverload):
@@ -78,19 +49,29 @@ def current_compile() -> object | None:
     return context
 
 
-def DECLOP_OP(builder: Any, guard: Any, *, holds: Callable[[], bool], text: str) -> None:
+class _Test:
+    def __init__(self, holds: Callable[[], bool] | None = None) -> None:
+        self.holds = holds
+
+    def __call__(self, frame: object) -> bool:
+        return self.holds is None or self.holds()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A function that is compiled ahead of time has its guards pickled, and this one is about one process."""
+        return _Test, ()
+
+
+def DECLOP_OP(builder: Any, guard: Any, *, test: _Test, text: str) -> None:
     """Dynamo names a kind of guard after the function that builds it."""
-    builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [text], None)
+    builder.guard_manager.root.add_lambda_guard(test, [text], None)
 
 
 def recompile_unless(holds: Callable[[], bool], text: str) -> None:
     """Add a guard to the function that Dynamo is compiling."""
     source = sys.modules.get("torch._dynamo.source")
-    # A function that is compiled ahead of time has its guards pickled, and these are about one process.
-    if source is None or T._dynamo.config.caching_precompile or getattr(T._dynamo.config, "enable_aot_compile", False):
-        return
-    guard = T._guards.Guard(source.GlobalStateSource(), functools.partial(DECLOP_OP, holds=holds, text=text))
-    T._guards.TracingContext.get().guards_context.dynamo_guards.add(guard)
+    if source is not None:
+        guard = T._guards.Guard(source.GlobalStateSource(), functools.partial(DECLOP_OP, test=_Test(holds), text=text))
+        T._guards.TracingContext.get().guards_context.dynamo_guards.add(guard)
 
 
 def may_look_inside_ops() -> bool:
@@ -146,6 +127,27 @@ def values_hidden(mode: Any, read: Iterable[Tensor], written: Sequence[Tensor]) 
     finally:
         for holder, constant in known:
             holder.constant = constant
+
+
+def keep_effects_in_order() -> None:
+    """Before torch 2.16, Inductor files the order of effects under names that its scheduler never looks up."""
+    lowering: Any = sys.modules.get("torch._inductor.lowering")
+    with_effects = T._higher_order_ops.effects.with_effects if lowering else None
+    plain = getattr(lowering, "lowerings", {}).get(with_effects)
+    if plain is None or VERSION >= (2, 16) or hasattr(plain, "keeps_order"):
+        return
+
+    @functools.wraps(plain)
+    def ordered(*args: object, **kwargs: object) -> object:
+        graph = lowering.V.graph
+        before, count = list(graph.effectful_ops.values()), len(graph.operations)
+        result = plain(*args, **kwargs)
+        for operation in graph.operations[count:]:
+            graph.additional_buffer_deps[operation.get_operation_name()].update(op.get_name() for op in before)
+        return result
+
+    vars(ordered)["keeps_order"] = True
+    lowering.lowerings[with_effects] = ordered
 
 
 def foreign_rules(qualname: str) -> list[object]:

@@ -1,0 +1,86 @@
+"""Triton kernels. Tracing them needs the triton package; running them, and CUDA graphs, need a GPU."""
+
+import pytest
+import torch
+from torch import Tensor
+
+from declop import Op
+
+
+@pytest.fixture
+def doubling():
+    triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
+    globals()["tl"] = tl  # Triton looks for the names of a kernel among the globals
+
+    @triton.jit
+    def double(source, target, count, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(target + at, tl.load(source + at, at < count) * 2, at < count)
+
+    def launch(x):
+        x = x.contiguous()
+        y = torch.empty_like(x)
+        torch.library.wrap_triton(double)[(triton.cdiv(x.numel(), 64),)](x, y, x.numel(), BLOCK=64)
+        return y
+
+    class InForward(Op, namespace="stack_triton", inline=True):
+        def forward(self, x: Tensor) -> Tensor:
+            return launch(x)
+
+        def backward(self, grad):
+            return launch(grad)
+
+    return InForward
+
+
+def test_a_wrapped_kernel_is_a_node_of_the_compilers_graph_but_not_of_an_exported_one(doubling):
+    from .support import exported, targets
+
+    graphs = []
+
+    def backend(graph, inputs):
+        from functorch.compile import make_boxed_func
+        from torch._dynamo.backends.common import aot_autograd
+
+        def keep(graph, inputs):
+            graphs.append(graph)
+            return make_boxed_func(lambda x: [x] * len(graph.graph.output_node().args[0]))
+
+        return aot_autograd(fw_compiler=keep)(graph, inputs)
+
+    torch.compile(doubling(), backend=backend, fullgraph=True)(torch.ones(100))
+    assert "triton_kernel_wrapper" in graphs[0].code and "stack_triton" not in graphs[0].code
+    assert targets(exported(doubling(), torch.ones(100)).run_decompositions()) == ["stack_triton.in_forward.default"]
+
+
+@pytest.mark.cuda
+def test_inductor_launches_the_kernel_itself(doubling):
+    from torch._inductor.utils import run_and_get_code
+
+    x = torch.randn(100, device="cuda", requires_grad=True)
+    y, (code, *_) = run_and_get_code(torch.compile(lambda x: doubling.apply(x.sin()), fullgraph=True), x)
+    torch.testing.assert_close((y, doubling.apply(x.sin())), (2 * x.sin(), 2 * x.sin()))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x.cos())
+    assert "def double(" in code and "= torch.ops.stack_triton" not in code
+
+
+@pytest.mark.cuda
+def test_a_cuda_graph_replays_kernels_and_draws_anew_and_keeps_effects():
+    log = []
+
+    class Noisy(Op, random=True):
+        def forward(self, x: Tensor) -> Tensor:
+            return x + torch.rand_like(x)
+
+    class Log(Op, effects=True):
+        def forward(self, x: Tensor) -> None:
+            log.append(x.shape)
+
+    x = torch.zeros(100, device="cuda")
+    draw = torch.compile(lambda x: Noisy.apply(x), mode="reduce-overhead", fullgraph=True)
+    note = torch.compile(lambda x: (Log.apply(x + 1), x * 2)[1], mode="reduce-overhead", fullgraph=True)
+    draws = [draw(x + step).clone() - step for step in range(5)]
+    assert all(0 <= y.min() and y.max() <= 1 for y in draws) and not torch.allclose(draws[-1], draws[-2], atol=1e-3)
+    for _ in range(5):
+        note(x)
+    assert len(log) == 5
