@@ -39,8 +39,8 @@ def literal(value: object, base: str) -> str | None:
         return repr(value) if math.isfinite(value) and (value == 0 or abs(value) > 2.3e-308) else None
     if isinstance(value, list):
         items = [literal(item, base) for item in value]
-        numeric = base.startswith(("SymInt", "float", "bool"))
-        return f"[{', '.join(map(str, items))}]" if None not in items and (numeric or not items) else None
+        numeric = base in ("SymInt", "float", "bool")
+        return f"[{', '.join(map(str, items))}]" if numeric and None not in items else None
     if isinstance(value, str | torch.device) and not isinstance(value, Token):
         text = str(value)
         spellable = all(letter in _ESCAPES or " " <= letter <= "~" for letter in text)
@@ -72,10 +72,9 @@ def _slots_of(parameter: Parameter, keyword: bool) -> list[Slot]:
     for column, default in zip(kind.columns, defaults):
         slot = Slot(parameter.name + column.suffix, column, keyword, default)
         if default is not NO_DEFAULT and literal(default, column.base) is None:
-            if column.arity is Arity.ONE and not column.is_tensor:
-                slot = attrs.evolve(
-                    slot, column=attrs.evolve(column, arity=Arity.MAYBE), default=None, stand_in=default
-                )
+            if column.arity is not Arity.MAYBE and not column.is_tensor:
+                optional = attrs.evolve(column, base=column.type, arity=Arity.MAYBE)
+                slot = attrs.evolve(slot, column=optional, default=None, stand_in=default)
             else:
                 slot = attrs.evolve(slot, default=NO_DEFAULT)
         slots.append(slot)

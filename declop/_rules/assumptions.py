@@ -7,8 +7,10 @@ compiled code would go on with the wrong value, and nothing else would notice.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, TypeAlias
 
 import torch
 
@@ -20,6 +22,8 @@ from .._types.results import OUTLINE
 from . import shapes
 from .operator import Operator
 
+Fake: TypeAlias = Callable[[Operator, Flat], Flat]
+
 _REMEMBERED = 256
 _OPEN = "any"
 _FOR_VALUES = (
@@ -27,21 +31,43 @@ _FOR_VALUES = (
 )
 
 
-def are_made(operator: Operator) -> bool:
+def _gives_values(operator: Operator) -> bool:
+    return any(column is OUTLINE or not column.is_tensor for column in operator.signature.returns)
+
+
+def _are_made(operator: Operator) -> bool:
     """A fake that is `forward` itself assumes nothing, unless `forward` gives something else on each run."""
     definition, signature = operator.definition, operator.signature
     if definition.fake is None and signature.returns and shapes.describes(signature):
         return True
-    has_values = any(c is OUTLINE or not c.is_tensor or c.arity is Arity.MAYBE for c in signature.returns)
-    return has_values and (definition.fake is not None or definition.draws or definition.options.effects)
+    has_constants = _gives_values(operator) or any(column.arity is Arity.MAYBE for column in signature.returns)
+    return has_constants and (definition.fake is not None or definition.draws or definition.options.effects)
 
 
-def watch(operator: Operator, fake: Callable[[Operator, Flat], Flat]) -> None:
-    if getattr(operator, "audit", None) is None:
+def when_defined(operator: Operator, fake: Fake) -> None:
+    """A program that is loaded from a file was traced in another process."""
+    if _gives_values(operator) and _are_made(operator):
+        operator.audit = functools.partial(_audit, fake)
+
+
+def when_traced(operator: Operator, fake: Fake) -> None:
+    if not _are_made(operator):
+        return
+    if operator.audit is None:
         operator.audit = functools.partial(_audit, fake)
         operator.changed()
-        if any(column is OUTLINE or not column.is_tensor for column in operator.signature.returns):
-            tracing.keep_in_graphs(operator.overload)
+    if _gives_values(operator):
+        tracing.keep_in_graphs(operator.overload)
+
+
+def _comes_from_class() -> bool:
+    """Whether the call is an eager one, whose caller gets what the kernel returned."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_d_dispatched":
+        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
+        is_passing = file.startswith("<declop") or module.startswith(("declop.", "torch._ops", "torch.overrides"))
+        frame = frame.f_back if is_passing else None
+    return frame is not None
 
 
 def _known(value: Any) -> object:
@@ -85,13 +111,15 @@ def _show(operator: Operator, returns: Flat) -> str:
     return repr(values[0] if len(values) == 1 else tuple(values))
 
 
-def _audit(fake: Callable[[Operator, Flat], Flat], operator: Operator, flat: Flat, returns: Flat) -> None:
+def _audit(fake: Fake, operator: Operator, flat: Flat, returns: Flat) -> None:
+    if not (operator.was_traced or tracing.may_have_loaded_programs()):
+        return
     known: dict[str, tuple[list[tuple[object, ...]], str] | None] = operator.cache.setdefault("assumed", {})
     key = repr(map_slots(lambda tensor: (tensor.shape, tensor.dtype, tensor.is_cpu), flat))
     if key not in known and len(known) > _REMEMBERED:
         known.clear()
     assumed = known[key] if key in known else known.setdefault(key, _assumed(fake, operator, flat))
-    if assumed is None or _agree(assumed[0], _facts(operator, returns)):
+    if assumed is None or _agree(assumed[0], _facts(operator, returns)) or _comes_from_class():
         return
     if operator.definition.fake is None and shapes.describes(operator.signature):
         source, remedy = (
@@ -106,26 +134,10 @@ def _audit(fake: Callable[[Operator, Flat], Flat], operator: Operator, flat: Fla
     )
 
 
-def _assumed(
-    fake: Callable[[Operator, Flat], Flat], operator: Operator, flat: Flat
-) -> tuple[list[tuple[object, ...]], str] | None:
+def _assumed(fake: Fake, operator: Operator, flat: Flat) -> tuple[list[tuple[object, ...]], str] | None:
     try:
         with tracing.new_fake_mode() as imitate:
             returns = fake(operator, map_slots(imitate, flat))
             return _facts(operator, returns), _show(operator, returns)
     except Exception:  # No graph can have been traced with such arguments.
         return None
-
-
-def confirm(operator: Operator, returns: Flat, from_forward: Callable[[], Flat]) -> None:
-    """An exported program may run in a process that has traced nothing. So ask `forward` now, if it can tell."""
-    try:
-        with tracing.private_sizes(()):
-            actual = from_forward()
-    except Exception:  # With a fake written, forward need not run without data.
-        return
-    if not _agree(_facts(operator, returns), _facts(operator, actual)):
-        raise ContractError(
-            f"{operator.title}.fake returns {_show(operator, returns)}, which an exported program would keep as "
-            f"a constant, but forward computes something else, or from data.\n{_FOR_VALUES}."
-        )

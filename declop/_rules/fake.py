@@ -14,7 +14,7 @@ from .._lower.signature import Flat, map_slots, tensors_in
 from .._read.definition import Method
 from .._torch import autograd, keys, tracing
 from .._types import results
-from . import aliasing, assumptions, shapes, watch
+from . import aliasing, assumptions, carried, shapes, watch
 from .operator import Operator
 
 _REMEDY = "Write a `fake` method that returns empty tensors of the right shapes, such as torch.empty_like(x)"
@@ -45,11 +45,16 @@ def fake(operator: Operator, flat: Flat) -> Flat:
         )
     if operator.definition.fake is None:
         operator.traced_strides.update(tracing.surely_contiguous(tensor) for tensor in tensors_in(returns))
-    if tracing.is_recording() and assumptions.are_made(operator):
-        assumptions.watch(operator, imitated)
-        if tracing.is_exporting() and operator.definition.fake is not None:
-            assumptions.confirm(operator, returns, lambda: _from_forward(operator, flat))
+    if tracing.is_recording():
+        assumptions.when_traced(operator, imitated)
     return returns
+
+
+def prepare(operator: Operator) -> None:
+    """Get ready for graphs that were traced elsewhere: exported programs, and those in a compiler's cache."""
+    assumptions.when_defined(operator, imitated)
+    if carried.is_needed(operator):
+        carried.carrier()
 
 
 def at_meta(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:

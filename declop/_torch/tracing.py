@@ -66,6 +66,15 @@ def is_exporting() -> bool:
     return bool(T.compiler._is_exporting_flag)
 
 
+def may_have_loaded_programs() -> bool:
+    return "torch._export.serde.serialize" in sys.modules
+
+
+def refuses_subclasses(mode: type) -> bool:
+    """The mode under which compiled code runs for the first time gives up on any tensor of a subclass."""
+    return mode.__name__ == "_AnalyzeCustomOpInputOutputMode"
+
+
 def _in_a_tuple(overload: Any, /, *args: object, **kwargs: object) -> tuple[Any]:
     return (overload(*args, **kwargs),)
 
@@ -209,6 +218,18 @@ def overrides_dispatch(kind: type) -> bool:
 def is_wrapper(tensor: object) -> bool:
     """Whether this is a subclass that tracers can take apart into inner tensors."""
     return bool(T.utils._python_dispatch.is_traceable_wrapper_subclass(tensor))
+
+
+def inner_tensors(wrapper: Any) -> list[Tensor]:
+    return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+
+
+def forget_unknown(result: object) -> None:
+    """Leave out of the graph those ints of a result that depend on data: another node will give them."""
+    for value in result if isinstance(result, tuple) else [result]:
+        if isinstance(value, torch.SymInt) and hint(value) is None:
+            pending = value.node.shape_env.pending_fresh_unbacked_symbols
+            pending[:] = [symbol for symbol in pending if symbol != value.node.expr]
 
 
 def map_inner(function: Callable[[Tensor], Tensor], wrapper: Tensor) -> Tensor:
