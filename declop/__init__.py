@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ._decompositions import decompositions
 from ._errors import ArgumentError, ContractError, DeclopError, DefinitionError, MissingRuleError
+from ._explain.report import explain
 from ._functions import Info, info, kernel, lookup, replace, unregister, use
 from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Tangents, WithResiduals
 from ._op import Op
@@ -28,6 +29,7 @@ __all__ = [
     "WithResiduals",
     "decompositions",
     "dynamic_size",
+    "explain",
     "info",
     "kernel",
     "lookup",

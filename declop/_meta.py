@@ -49,7 +49,7 @@ class OpMeta(abc.ABCMeta):
         cls = super().__new__(mcs, name, bases, body, **keywords)
         cls._declop = None
         cls._declop_keywords = {k: v for k, v in ours.items() if k in class_keywords.OPTIONS or k == "namespace"}
-        cls._declop_locals = Locals(frame, cls)
+        cls._declop_locals = Locals(frame, cls.__qualname__)
         is_subclass = any(isinstance(base, OpMeta) for base in bases)
         if is_subclass:
             check_spelling(cls)

@@ -1,10 +1,17 @@
 """What tests of several areas share."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
+import unittest.mock
 from pathlib import Path
+
+import pytest
+import torch
+
+from declop._rules.operator import Operator, declines
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,3 +30,27 @@ def run_python(*arguments, source=None, cwd=None, env=None, check=True, timeout=
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+@contextlib.contextmanager
+def through_dispatcher():
+    """Turn the direct path off, by a sign that changes nothing else: the flag that says a profiler is running."""
+    with unittest.mock.patch.object(torch.autograd.profiler, "_is_profiler_enabled", True):
+        yield
+
+
+@contextlib.contextmanager
+def generally():
+    """Turn off every shortcut, so that the general rules take each call."""
+    with through_dispatcher(), unittest.mock.patch.object(Operator, "entrance", _Declining(), create=True):
+        yield
+
+
+class _Declining(property):
+    def __init__(self):
+        super().__init__(lambda operator: declines, lambda operator, value: vars(operator).update(entrance=value))
+
+
+every_path = pytest.mark.parametrize(
+    "path", [contextlib.nullcontext, through_dispatcher, generally], ids=["direct", "dispatcher", "general"]
+)

@@ -10,8 +10,7 @@ from .._rules import autocast
 from .._rules.operator import Operator
 from .._torch import autograd, guards, library
 from .._types.kind import all_of
-from .._types.records import Tuple
-from . import recorder, results, routes
+from . import layout, recorder, results, routes
 from .source import Module, indented, passing
 
 
@@ -47,9 +46,7 @@ def call_body(operator: Operator, module: Module) -> list[str]:
     written = [tensor for p, shortcut in zip(parameters, shortcuts) if p.kind.mutable for tensor in shortcut.tensors]
     if any(c.is_tensor and not c.mutable for p in parameters if p.kind.mutable for c in p.kind.columns):
         return [dispatch]  # a structure of which only a part is written
-    recording = [dispatch]
-    if recorder.is_recordable(operator):
-        recording = ["if _d_recorder is None:", f"    {dispatch}", _recorded(operator, module, values)]
+    recording = recorder.recording(operator, module, values, dispatch)
     lines += running(operator, module, values, written, ["if _d_requires_grad:", *indented(recording)])
     result = "_d_result.result" if operator.definition.residuals else "_d_result"
     lines += results.accept(operator, module, written, [f"return {result}"])
@@ -68,20 +65,12 @@ def running(
     return [f"if {name(torch.is_grad_enabled)}():", *indented([*with_grad, *guarded]), "else:", *indented(call)]
 
 
-def _recorded(operator: Operator, module: Module, values: Sequence[str]) -> str:
-    call, kind = recorder.record_call(operator, values), operator.definition.result
-    if not isinstance(kind, Tuple):
-        return f"return {call}{'[0]' * bool(operator.definition.residuals)}"
-    call += f"[:{len(kind.members)}]"
-    return f"return {call}" if kind.cls is tuple else f"return {module.name(kind.cls)}(*{call})"
-
-
 def _casting(operator: Operator, module: Module) -> list[str]:
     """Apply the autocast policy, where each argument that holds a tensor is one."""
     slots = ["None"] * len(operator.signature.slots)
     for argument in operator.signature.arguments:
         if argument.parameter.kind.holds_tensors:
-            if not recorder.is_tensor(argument.parameter.kind):
+            if not layout.is_tensor(argument.parameter.kind):
                 return []
             slots[argument.slots[0]] = argument.parameter.name
     targets = ", ".join("_d_" if slot == "None" else slot for slot in slots)

@@ -21,7 +21,7 @@ from .._torch import functions, guards, library
 from .._types.collections import Items
 from .._types.kind import Arity
 from .._types.records import Tuple
-from . import direct, recorder, results, routes
+from . import direct, layout, recorder, results, routes
 from .source import Module, indented
 
 
@@ -37,7 +37,7 @@ def _value(binding: Binding, slots: list[str], module: Module) -> str:
     """Source for what the kernel gets. The dispatcher has already given each slot its type."""
     kind, first = binding.parameter.kind, slots[binding.slots[0]] if binding.slots else ""
     plain = (Tensor, int, float, bool, str)
-    if kind.exact is not None or recorder.is_tensor(kind):
+    if kind.exact is not None or layout.is_tensor(kind):
         return first
     if len(kind.columns) == 1 and len(kind.members) == 2 and kind.members[0].exact and not kind.members[1].columns:
         return first
@@ -84,11 +84,11 @@ def generate_entrance(operator: Operator, module: Module) -> Callable[..., Any]:
         for local, column in columns
     ]
     is_plain = signature.result.is_plain and not signature.residuals and not signature.echoed
-    is_flat = isinstance(definition.result, Tuple) and recorder.is_recordable(operator) and not signature.residuals
+    is_tuple = isinstance(definition.result, Tuple) and len(signature.returns) > 1 and not signature.residuals
     recording = [decline]
-    if recorder.is_recordable(operator) and (is_plain or (is_flat and len(signature.returns) > 1)):
-        recording = [f"if _d_recorder is None or {name(operator)}.traced_strides:", f"    {decline}"]
-        recording.append(f"return {recorder.record_call(operator, values)}")
+    if (is_plain or is_tuple) and not signature.mutable:
+        recording = [f"if {name(operator.traced_strides, 'traced_strides')}:", f"    {decline}"]
+        recording += recorder.recording(operator, module, values, decline)
     written = [
         slots[index] if signature.slots[index].column.arity is Arity.ONE else f"*{name(_present)}({slots[index]})"
         for index in signature.mutable

@@ -8,6 +8,7 @@ import types
 from typing import Any, NoReturn
 
 import attrs
+from torch.compiler import is_dynamo_compiling
 
 from .._errors import ArgumentError, DeclopError, DefinitionError
 from .._register import registry
@@ -21,25 +22,27 @@ from .entrance import generate_entrance
 from .routes import Routes
 from .source import Module, indented
 
-
-def _first_init(op: Any, /, **fields: object) -> None:
-    _prepare(type(op))
-    type(op)._declop_init(op, **fields)
-
-
-@tracing.callees_never_captured
-def _first_call(op: Any, /, *args: object, **kwargs: object) -> Any:
-    _prepare(type(op))
-    return type(op)._declop_call(op, *args, **kwargs)
-
-
+# Each class has copies of these three, in whose globals `_cls` is that class. They are no closures, since Dynamo would
+# guard on the cells.
 _cls: Any = None
 
 
+def _first_init(op: object, /, **fields: object) -> None:
+    _prepare(_cls, "__init__", is_dynamo_compiling())
+    _cls._declop_ready_init(op, **fields)
+
+
+def _first_call(op: object, /, *args: object, **kwargs: object) -> Any:
+    _prepare(_cls, "__call__", is_dynamo_compiling())
+    return _cls._declop_ready_call(op, *args, **kwargs)
+
+
 def _first_apply(*args: object, **kwargs: object) -> Any:
-    """Each class has a copy, with globals in which `_cls` is that class."""
-    _prepare(_cls)
+    _prepare(_cls, "apply", is_dynamo_compiling())
     return _cls._declop_ready_apply(*args, **kwargs)
+
+
+_FIRST: dict[str, Any] = {"__init__": _first_init, "__call__": _first_call, "apply": _first_apply}
 
 
 class _ClassOnly(staticmethod):  # type: ignore[type-arg]
@@ -53,20 +56,32 @@ class _ClassOnly(staticmethod):  # type: ignore[type-arg]
         return self.__func__
 
 
-def _set_apply(cls: type, function: Any) -> None:
-    if tracing.TRACES_METACLASSES:
+def _set(cls: type, name: str, function: Any) -> None:
+    if name != "apply":
+        type.__setattr__(cls, name, function)
+    elif tracing.TRACES_METACLASSES:
         type.__setattr__(cls, "_declop_apply", staticmethod(function))
     else:
-        type.__setattr__(cls, "apply", _ClassOnly(function))
+        type.__setattr__(cls, name, _ClassOnly(function))
+
+
+def set_apply(cls: type, function: Any) -> None:
+    _set(cls, "apply", function)
+
+
+def _set_first(cls: type, *names: str) -> None:
+    known = {"__builtins__": builtins, "_prepare": _prepare, "is_dynamo_compiling": is_dynamo_compiling, "_cls": cls}
+    for name in names:
+        # Dynamo keeps what it compiles with the code object, so each class needs its own.
+        _set(
+            cls, name, tracing.callees_never_captured(types.FunctionType(_FIRST[name].__code__.replace(), known, name))
+        )
 
 
 def install(cls: Any) -> None:
     """Give a class the functions that generate the real ones."""
-    # No closure, on whose cells Dynamo would guard; and code of its own, under which Dynamo keeps what it compiles.
-    names = {"__builtins__": builtins, "_prepare": _prepare, "_cls": cls}
-    apply = tracing.callees_never_captured(types.FunctionType(_first_apply.__code__.replace(), names, "apply"))
-    cls.__init__, cls.__call__ = _first_init, _first_call
-    _set_apply(cls, apply)
+    cls._declop_kept = set()
+    _set_first(cls, *_FIRST)
     if cls._declop is not None:
         cls._declop.entrance = functools.partial(_first_entrance, cls._declop)
         cls._declop.listeners.append(functools.partial(_reinstall, cls))
@@ -91,34 +106,30 @@ def _first_entrance(operator: Operator, /, *args: object, **kwargs: object) -> A
 
 
 def _reinstall(cls: Any) -> None:
-    """A class that has been replaced looks up its successor on each call."""
-    if cls._declop.is_current:
-        return
-
-    def call(op: object, /, *args: object, **kwargs: object) -> Any:
-        _follow(cls)
-        return cls._declop_call(op, *args, **kwargs)
-
-    cls.__call__ = call
-    _set_apply(cls, lambda *args, **kwargs: cls()(*args, **kwargs))
+    """A class that has been replaced checks its successor on each call."""
+    if not cls._declop.is_current:
+        cls._declop_kept.clear()
+        _set_first(cls, "__call__", "apply")
 
 
-@tracing.run_while_tracing
-def _follow(cls: Any) -> None:
-    operator: Operator = cls._declop
+def _check_successor(operator: Operator) -> None:
     successor = registry.current(operator.qualname)
     if operator.retired is not None:
         raise DeclopError(operator.retired)
     if successor is None or successor.signature.schema != operator.signature.schema:
         state = f"now has another schema: {successor.signature.schema}" if successor else "was unregistered"
         raise DeclopError(f"{operator.title} is out of date, since {operator.qualname} {state}.\nUse the new class.")
-    if operator.overload is not successor.overload or "_declop_call" not in vars(cls):
-        operator.overload = successor.overload
-        _generate(cls, operator)
 
 
 @tracing.run_while_tracing
-def _prepare(cls: Any) -> None:
+def _prepare(cls: Any, name: str, is_traced: bool) -> None:
+    """Generate the functions, and put the one called `name` in place of its stand-in.
+
+    A stand-in that Dynamo has seen stays for good. Dynamo may trace a frame twice and must find the same code, and a
+    later change would make it compile again.
+    """
+    if name in cls._declop_kept:
+        return
     operator: Operator | None = cls._declop
     if operator is None:
         raise DefinitionError(
@@ -126,8 +137,15 @@ def _prepare(cls: Any) -> None:
             "Subclass it, and give the subclass a forward method and every abstract one."
         )
     with registry.lock:
-        if "_declop_call" not in vars(cls):
+        follows = not operator.is_current and name != "__init__"
+        if follows:
+            _check_successor(operator)
+        if "_declop_ready_call" not in vars(cls):
             _generate(cls, operator)
+        if not follows and is_traced:
+            cls._declop_kept.add(name)
+        elif not follows:
+            _set(cls, name, getattr(cls, f"_declop_ready_{name.strip('_')}"))
 
 
 def _generate(cls: Any, operator: Operator) -> None:
@@ -140,7 +158,7 @@ def _generate(cls: Any, operator: Operator) -> None:
     call = module.define("__call__", [f"def __call__({module.header(parameters, '_d_op')}):", *body])
     required = [field.alias for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]
     is_fixed = not any(isinstance(field.default, attrs.Factory) for field in attrs.fields(cls))  # type: ignore[arg-type]
-    cls._declop_init = staticmethod(init)
+    cls._declop_ready_init = staticmethod(init)
     if required:
         first = f"{module.name(_needs_fields)}({operator.title!r}, {required!r})"
     elif is_fixed:
@@ -155,11 +173,7 @@ def _generate(cls: Any, operator: Operator) -> None:
     for function in (call, apply):
         function.__doc__ = operator.definition.forward.function.__doc__ or cls.__doc__
         tracing.callees_never_captured(function)
-    cls._declop_ready_apply, cls._declop_call = staticmethod(apply), staticmethod(call)
-    cls.__init__ = init
-    if operator.is_current:
-        cls.__call__ = call
-        _set_apply(cls, apply)
+    cls._declop_ready_apply, cls._declop_ready_call = staticmethod(apply), staticmethod(call)
 
 
 def _needs_fields(title: str, required: list[str]) -> NoReturn:

@@ -73,5 +73,9 @@ def keyword_argument(name: str, value: str) -> str:
     return f"**{{{name!r}: {value}}}" if keyword.iskeyword(name) else f"{name}={value}"
 
 
+def tupled(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
 def indented(lines: Iterable[str]) -> list[str]:
     return ["    " + line for line in lines]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 
-from .._call.install import _set_apply
+from .._call.install import set_apply
 from .._errors import ArgumentError, DeclopError, DefinitionError, suggest
 from .._meta import Locals, OpMeta
 from .._op import Op
@@ -165,7 +165,7 @@ def _make(target: Target) -> type[Op]:
     }
     # Past OpMeta, which would define an op.
     cls: Any = abc.ABCMeta.__new__(ImportedMeta, title.rpartition(".")[2], (ImportedOp,), body)
-    _set_apply(cls, apply)
+    set_apply(cls, apply)
     return cls  # type: ignore[no-any-return]
 
 

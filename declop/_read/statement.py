@@ -29,9 +29,9 @@ class Locals(dict[str, Any]):
     Reading a frame's locals keeps their values alive, so that waits until an annotation needs one.
     """
 
-    def __init__(self, frame: FrameType, cls: type) -> None:
-        self._frame: FrameType | None = frame
-        self._enclosing = set(cls.__qualname__.split(".")[:-1]) - {"<locals>"}
+    def __init__(self, frame: FrameType | None, qualname: str) -> None:
+        self._frame = frame
+        self._enclosing = set(qualname.split(".")[:-1]) - {"<locals>"}
         self._available: dict[str, Any] = {}
 
     def _load(self) -> dict[str, Any]:

@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from . import C, T
-
-_raw_apply = vars(C._FunctionBase)["apply"]
+from . import C, autograd
 
 NAMES: dict[str, object] = {
     "_d_transforms_active": C._are_functorch_transforms_active,
@@ -17,11 +13,11 @@ NAMES: dict[str, object] = {
 }
 
 
-def bare(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
-    """The `apply` of a Function whose node calls `backward` directly."""
-    body = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    body["_compiled_autograd_key"] = vars(torch.autograd.Function)["_compiled_autograd_key"]
-    function: Any = type(name, (T.autograd.function._SingleLevelFunction,), body)
-    function._backward_cls.apply = backward
-    apply: Callable[..., Any] = _raw_apply.__get__(None, function)
-    return apply
+def bare(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any], prepare: Callable[[Any], None]
+) -> Callable[..., Any]:
+    """Like `autograd.node`, but the engine calls `backward` directly."""
+    apply: Any = autograd.node(name, prepare, forward=forward, backward=backward)
+    apply.__self__._backward_cls.apply = backward
+    made: Callable[..., Any] = apply
+    return made

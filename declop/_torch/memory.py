@@ -54,10 +54,7 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def edge_metadata(node: Any, index: int) -> tuple[torch.dtype, torch.device] | None:
-    """The dtype and device of one of a node's tensor inputs. None if that input needs no gradient."""
-    following, position = node.next_functions[index]
-    if following is None:
-        return None
-    metadata = following._input_metadata[position]
-    return metadata.dtype, metadata.device
+def edge_metadata(node: Any) -> list[tuple[torch.dtype, torch.device]]:
+    """The dtype and device of each input of an autograd node that needs a gradient."""
+    found = (following._input_metadata[position] for following, position in node.next_functions if following)
+    return [(metadata.dtype, metadata.device) for metadata in found]

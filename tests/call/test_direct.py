@@ -1,0 +1,140 @@
+"""When a call goes straight to its kernel, and when it does not."""
+
+import contextlib
+import functools
+import inspect
+import traceback
+
+import pytest
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import declop
+from declop import Op
+from declop._torch import selftest
+
+from ..support import run_python
+
+PROBE = """
+import inspect, torch, declop
+class Probe(declop.Op):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.tensor(any("_d_dispatched" in frame.function for frame in inspect.stack(0)))
+print(Probe.apply(torch.ones(1)).item())
+"""
+
+
+class Probe(Op, namespace="direct"):
+    """Tells whether the call came through the dispatcher."""
+
+    def forward(self, x: Tensor, *others: Tensor) -> Tensor:
+        return torch.tensor(float(any(frame.function == "_d_dispatched" for frame in inspect.stack(0))))
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+class Subclass(Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode, functools.partial(torch.autocast, "cpu")]
+)
+def test_plain_tensors_go_direct(mode):
+    tensors = [torch.ones([1] * rank, dtype=dtype) for rank in range(6) for dtype in (torch.float32, torch.int8)]
+    with mode():
+        for x in [*tensors, torch.nn.Parameter(torch.ones(1), False)] * 2:
+            assert not Probe.apply(x) and not Probe()(x, x, x)
+
+
+@pytest.mark.parametrize(
+    "watcher", [Passing, torch.overrides.BaseTorchFunctionMode, torch.profiler.profile, forward_ad.dual_level]
+)
+def test_a_watcher_sends_the_call_through_the_dispatcher(watcher):
+    x = torch.ones(1)
+    assert not Probe.apply(x)
+    with watcher():
+        assert Probe.apply(x)
+    assert not Probe.apply(x)
+
+
+@pytest.mark.parametrize("wrap", [torch.conj, torch._neg_view, lambda x: x.as_subclass(Subclass)])
+def test_subclasses_and_lazy_views_go_through_the_dispatcher(wrap):
+    x = torch.ones(1, dtype=torch.complex64)
+    assert not Probe.apply(x, x.clone())
+    assert Probe.apply(wrap(x)) and Probe.apply(x, wrap(x))
+
+
+def test_a_later_registration_is_seen_while_it_lasts():
+    x = torch.ones(1)
+    assert Probe.apply(x) == 0
+    with torch.library._scoped_library("direct", "IMPL") as library:
+        library.impl("probe", lambda x, others: x + 6, "CPU")
+        assert Probe.apply(x) == torch.ops.direct.probe(x, []) == 7
+    assert Probe.apply(x) == 0
+
+
+def test_generated_code_shows_in_tracebacks():
+    class Fails(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            raise KeyError
+
+    with pytest.raises(KeyError) as caught:
+        Fails.apply(torch.ones(1))
+    assert "_d_result = _d_kernel(_d_op, x)" in "".join(traceback.format_tb(caught.tb))
+
+
+def test_parameters_may_be_named_like_builtins_and_generated_locals():
+    class Shadows(Op):
+        result: int = 1
+
+        def forward(op, type: Tensor, self: int, len: list[Tensor], torch: float, *, all: bool = True) -> Tensor:
+            return type + self + len[0] + torch + op.result
+
+    x = torch.ones(1)
+    assert Shadows.apply(x, self=1, len=[x], torch=1.0) == Shadows()(x, 1, [x], 1) == 5
+    assert declop.info(Shadows).overload(x, 1, [x], 1.0) == 5
+
+
+def test_the_environment_turns_the_direct_path_off():
+    assert run_python(source=PROBE, env={"DECLOP_DIRECT": "0"}).stdout == "True\n"
+
+
+def test_the_self_test_passes_here():
+    assert selftest.failures() == []
+
+
+NEWER = "import torch; torch.__version__ = '2.99.0'\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (NEWER, None),
+        (NEWER + "torch._C._storage_Use_Count = lambda storage: 2", "shared memory does not show"),
+        ("import torch; del torch._C._dynamo.guards.TensorGuards", "lacks torch._C._dynamo.guards.TensorGuards"),
+    ],
+    ids=["newer", "newer and different", "a name is missing"],
+)
+def test_an_unknown_torch_goes_direct_only_if_it_behaves_as_expected(change, complaint):
+    done = run_python(source=change + PROBE)
+    assert done.stdout == f"{complaint is not None}\n"
+    assert complaint in done.stderr if complaint else "dispatcher" not in done.stderr
+
+
+def test_eager_use_loads_nothing_heavy():
+    source = """
+        import sys, torch, declop
+        class Square(declop.Op):
+            def forward(self, x: torch.Tensor) -> torch.Tensor:
+                return x * x
+        Square.apply(torch.ones(1))
+        torch.ops.main.square(torch.ones((), requires_grad=True)).backward()
+        print([name for name in ("torch._dynamo", "declop.testing", "declop._cli") if name in sys.modules])
+    """
+    assert run_python(source=source).stdout == "[]\n"

@@ -1,0 +1,262 @@
+"""The direct path, the generated dispatcher kernel and the general rules give one result, gradient and error."""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+import declop
+from declop import Mut, Needs, NoGrad, Op, WithResiduals
+
+from ..support import generally, through_dispatcher
+
+SEEN = []
+
+
+class Mode(enum.Enum):
+    UP = 1
+    DOWN = -1
+
+
+@dataclasses.dataclass
+class Config:
+    scale: float
+    sizes: list[int]
+
+
+class Pair(NamedTuple):
+    value: Tensor
+    mask: NoGrad[Tensor]
+
+
+def note(*values):
+    SEEN.append(repr((torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), tree_map(describe, values))))
+
+
+class Base(Op, namespace="paths"):
+    pass
+
+
+class Derived(Base):
+    gain: float = 2.0
+
+    def forward(self, x: Tensor, y: Tensor, k: float) -> Tensor:
+        note(self, x, y, k)
+        return x * y * k * self.gain
+
+
+class Written(Base):
+    def forward(self, x: Tensor, y: Tensor, k: int) -> Tensor:
+        note(x, y, k)
+        return (x * y * k).view(-1).view(x.shape)
+
+    def backward(self, grad, x, y, k, needs):
+        note(grad, x, y, k, needs)
+        return grad * y.conj() * k if needs.x else None, grad * x.conj() * k
+
+
+class ByName(Written):
+    def backward(self, grad, y, k):
+        return {"x": grad * y.conj() * k}
+
+
+class Misshapen(Written):
+    def backward(self, grad):
+        return grad[None], None
+
+
+class Kernel(Written):
+    def backward_cpu(self, grad, x, y, k):
+        note(grad)
+        return grad * y.conj() * k, grad * x.conj() * k
+
+
+class Cast(Written, autocast="lower"):
+    pass
+
+
+class Chosen(Written):
+    @declop.kernel("cpu", when=lambda op, x, y, k: k > 1)
+    def many(self, x, y, k):
+        note("many")
+        return x * y * k
+
+
+class Hidden(Base):
+    def forward(self, x: Tensor, y: Tensor | None, k: bool) -> WithResiduals[Tensor, tuple[Tensor, Tensor]]:
+        return WithResiduals(x * x if y is None else x * x + y, (2 * x, x))
+
+    def backward(self, grad, residuals):
+        return grad * residuals[0].conj(), grad
+
+
+class Revealed(Hidden):
+    def backward(self, grad, x, y, residuals, result):
+        note(residuals, result)
+        return grad * residuals[0].conj(), None if y is None else grad
+
+
+class Several(Base):
+    def forward(self, x: Tensor, y: NoGrad[Tensor], k: torch.types.Number) -> tuple[Tensor, Tensor, NoGrad[Tensor]]:
+        note(k)
+        return x * y, x, y + k
+
+    def backward(self, grad, y):
+        note(grad, y)
+        return grad[0] * y.conj() + grad[1]
+
+
+class Named(Base):
+    def forward(self, x: Tensor, *, y: Tensor, k: int) -> Pair:
+        return Pair(x + y, x == k)
+
+    def backward(self, grad):
+        note(grad)
+        return grad.value, grad.value
+
+
+class Listed(Base):
+    def forward(self, xs: list[Tensor], k: list[float]) -> list[Tensor]:
+        note(xs, k)
+        k.append(1.0)
+        return [xs[0] * xs[1] * k[0], xs.pop()]
+
+
+class Writes(Base):
+    def forward(self, x: Mut[Tensor], y: Tensor, k: float) -> tuple[Mut[Tensor], Tensor]:
+        return x.mul_(k), y + 1
+
+
+class Accumulates(Base):
+    def forward(self, x: Mut[Tensor], y: Tensor, k: int) -> WithResiduals[tuple[Tensor, Tensor | None], Tensor]:
+        x.add_(y)
+        return WithResiduals((x * x, y + 1 if k == 1 else None), 2 * x)
+
+    def backward(self, grad, grad_x, new_x, residuals):
+        note(grad, grad_x, new_x, residuals)
+        both = grad[0] * residuals.conj() + grad_x
+        return both, both if grad[1] is None else both + grad[1]
+
+
+class Scales(Base):
+    def forward(self, x: Mut[Tensor], y: Tensor, k: int) -> None:
+        x.mul_(y)
+
+    def backward_cpu(self, grad_x, x, y):
+        note(grad_x, x, y)
+        return grad_x * y.conj(), grad_x * x.conj()
+
+
+class Forgets(Base):
+    def forward(self, x: Mut[Tensor], y: Tensor, k: int) -> Tensor:
+        return x.add_(y) + 1
+
+    def backward(self, grad):
+        return grad, grad
+
+
+class Noisy(Base, random=True):
+    def forward(self, x: Tensor, y: Tensor, k: int) -> WithResiduals[Tensor, Tensor]:
+        noise = torch.rand(x.shape)
+        return WithResiduals(x * noise + y, noise)
+
+    def backward(self, grad, residuals):
+        return grad * residuals, grad
+
+
+def writing(op):
+    def call(x, y, k):
+        x, y = (x.clone(),) * 2 if x is y and k == 1 else (x.clone(), y)
+        return op(x, y, k), x
+
+    return call
+
+
+class Rich(Base):
+    def forward(self, pair: tuple[Tensor, Tensor], mode: Mode, config: Config, *, needs: Needs = Needs()) -> Tensor:
+        note(mode, config, needs)
+        config.sizes.append(0)
+        return pair[0] * pair[1] * mode.value * config.scale
+
+
+CALLS = {
+    **{cls.__name__: cls.apply for cls in (Written, ByName, Misshapen, Kernel, Cast, Chosen, Hidden, Revealed)},
+    "Derived": lambda x, y, k: Derived(gain=3)(x, y, k),
+    "Hidden, with None": lambda x, y, k: Hidden.apply(x, None, k),
+    "Revealed, with None": lambda x, y, k: Revealed.apply(x, None, k),
+    "Several": Several(),
+    "Named": lambda x, y, k: Named.apply(x, y=y, k=k),
+    "Listed": lambda x, y, k: Listed.apply((x, y), [k]),
+    **{cls.__name__: writing(cls()) for cls in (Writes, Accumulates, Scales, Forgets)},
+    "Noisy": Noisy(),
+    "Rich": lambda x, y, k: Rich.apply((x, y), Mode.DOWN, Config(k, [1, 2])),
+}
+
+FORMS = {
+    "dense": lambda t: t,
+    "transposed": lambda t: t.t().contiguous().t(),
+    "expanded": lambda t: t[:1].expand(t.shape),
+    "conjugate": lambda t: t.conj(),
+    "negative": torch._neg_view,
+    "parameter": lambda t: torch.nn.Parameter(t, t.is_floating_point()),
+    "tracked": lambda t: t.requires_grad_(t.is_floating_point() or t.is_complex()),
+}
+MODES = [contextlib.nullcontext, torch.no_grad, torch.inference_mode, functools.partial(torch.autocast, "cpu")]
+
+
+def describe(value):
+    if not isinstance(value, Tensor):
+        return repr(value)
+    return value.dtype, value.shape, value.stride(), value.is_conj(), value.detach().tolist()
+
+
+def observe(call, dtype, forms, same, k, mode, order):
+    """Everything that a caller could notice."""
+    torch.manual_seed(0)
+    SEEN.clear()
+    x, y = (FORMS[form](torch.randint(1, 5, (2, 3)).to(dtype)) for form in forms)
+    y = x if same else y
+    found = []
+    try:
+        with mode():
+            value = call(x, y, k)
+        results = [tensor for tensor in tree_leaves(value) if tensor is not None]
+        found += [type(value), [(describe(t), t.requires_grad, t._is_view(), t.is_inference()) for t in results]]
+        inputs = [tensor for tensor in (x, y) if tensor.requires_grad]
+        results = [tensor for tensor in results if tensor.requires_grad][-1 if same else 0 :]
+        found.append([tensor.grad_fn.name() for tensor in results])
+        for step in range(order):
+            if results:
+                weights = [torch.ones_like(tensor) for tensor in results]
+                grads = torch.autograd.grad(results, inputs, weights, create_graph=step < order - 1, allow_unused=True)
+                found.append([None if grad is None else grad.tolist() for grad in grads])
+                results = [grad for grad in grads if grad is not None and grad.requires_grad]
+    except Exception as error:
+        found.append((type(error), str(error)))
+    return found, describe(x), describe(y), x._version, list(SEEN)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@settings(max_examples=120)
+@given(
+    dtype=st.sampled_from([torch.float32, torch.float32, torch.float64, torch.complex64, torch.int64]),
+    forms=st.tuples(*[st.sampled_from([*FORMS, "tracked", "tracked"])] * 2),
+    same=st.sampled_from([False, False, True]),
+    k=st.sampled_from([1, 1, 2, 2, 2.0, True, True, 2**70, None, "2"]),
+    mode=st.sampled_from(MODES + MODES[:1] * 2),
+    order=st.sampled_from([1, 2]),
+)
+def test_paths_agree(name, **case):
+    with generally():
+        expected = observe(CALLS[name], **case)
+    with through_dispatcher():
+        assert observe(CALLS[name], **case) == expected
+    assert observe(CALLS[name], **case) == expected
