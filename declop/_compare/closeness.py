@@ -186,13 +186,14 @@ class Reference:
                     moved[name] = torch.maximum(gap, moved.get(name, gap))
         return moved
 
-    def difference(self, actual: Outputs) -> Difference | None:
+    def difference(self, actual: Outputs, closely: bool = False) -> Difference | None:
+        """With `closely`, the reference is not run again, and so only the rounding of the outputs is allowed for."""
         found = difference_in_form(actual, self.outputs, self.whose)
         for name in actual if found is None else ():
-            found = found or self._in_values(name, actual[name])
+            found = found or self._in_values(name, actual[name], closely)
         return found
 
-    def _in_values(self, name: str, value: object) -> Difference | None:
+    def _in_values(self, name: str, value: object, closely: bool) -> Difference | None:
         other, tolerance = self.outputs[name], self.tolerance
         actual, expected = _numbers(value), _numbers(other)
         if actual is None or expected is None:
@@ -213,6 +214,10 @@ class Reference:
         allowed, overall = given + relative * (size + scale), rms(given) + 0.5 * relative * scale
         if (gap <= allowed).all() and rms(gap) <= overall:
             return None
+
+        if closely:
+            wrong = gap > 4 * allowed
+            return self._describe(name, actual, expected, wrong, 4 * allowed) if wrong.any() else None
 
         if name in self._exact:
             gap = torch.minimum(gap, _gap(actual, self._exact[name]))

@@ -1,0 +1,291 @@
+"""Holding a derivative against that of `forward`, and against finite differences."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from .._compare.closeness import EPS32, EPS64, Difference, eps_of, roughly_equal, widened
+from .._compare.named import Outputs, Point, Run
+from .._compare.tensors import numbers, position
+from ._derivatives import Chooser, gradient_name, pullback, pushforward, tangent_name
+from ._differences import Claim, Differences, Verdict, directions, typical
+from ._trial import Trial
+from ._variants import noise_for
+
+
+@attrs.frozen
+class Problem:
+    """A computation to differentiate. Its functions work on the very tensors that they are given."""
+
+    trial: Trial
+    op: Run
+    reference: Run | None
+    """The same as plain PyTorch code."""
+    values: Run
+    """What finite differences are taken of."""
+    point: Point
+    names: Sequence[str]
+    chosen: Chooser
+    is_continuous: bool = True
+    """False for a gradient, which jumps at a kink, so that even its value there is a matter of choice."""
+
+    def safely(self, run: Run) -> Run:
+        return lambda point: run(self.trial.fresh(point, together=False))
+
+
+class Mode(abc.ABC):
+    """Reverse or forward."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    @abc.abstractmethod
+    def derivative(self, run: Run, strict: bool = False) -> Run:
+        """With respect to every input at once."""
+
+    @abc.abstractmethod
+    def terms(self, side: Side, name: str, direction: Tensor, differences: Differences) -> Tensor:
+        """Numbers whose sum is the slope of the weighted outputs along a direction of one input."""
+
+    @abc.abstractmethod
+    def locate(self, side: Side, name: str, direction: Tensor, differences: Differences, step: float) -> str:
+        """Where the derivative is furthest from the finite differences."""
+
+
+class Side:
+    """One party's derivative at one point."""
+
+    def __init__(self, mode: Mode, run: Run, point: Point, eps: float) -> None:
+        self.run, self.point, self.eps = run, point, eps
+        self.outputs = mode.problem.safely(mode.derivative(run))(point)
+
+
+def _worst(what: str, where: str, given: float, wanted: float) -> str:
+    return (
+        f"{what} differs from finite differences.\n"
+        f"The largest error found is {abs(given - wanted):.3g}, at {where}: {given:.6g} against {wanted:.6g}"
+    )
+
+
+class Reverse(Mode):
+    def derivative(self, run: Run, strict: bool = False) -> Run:
+        return pullback(run, self.problem.names, self.problem.chosen, strict=strict)
+
+    def terms(self, side: Side, name: str, direction: Tensor, differences: Differences) -> Tensor:
+        along = numbers(direction)
+        return (numbers(side.outputs[gradient_name(name)]) * along).masked_fill(along == 0, 0).flatten()
+
+    def locate(self, side: Side, name: str, direction: Tensor, differences: Differences, step: float) -> str:
+        along = numbers(direction)
+
+        def compare(indices: Tensor) -> tuple[float, float, float]:
+            part = torch.zeros_like(along).flatten().index_copy(0, indices, along.flatten()[indices]).view(along.shape)
+            part = (torch.view_as_complex(part) if direction.is_complex() else part).to(direction.device)
+            slope, given = differences.slope(name, part, step), self.terms(side, name, part, differences).sum().item()
+            wanted = given if slope is None else slope.terms.sum().item()
+            scale = along.flatten()[indices[0]].item() if len(indices) == 1 else 1.0
+            return torch.inf if given != given else abs((given - wanted) / scale), given / scale, wanted / scale
+
+        suspects = along.flatten().nonzero().flatten()
+        while len(suspects) > 32:
+            suspects = max(suspects.chunk(2), key=lambda half: compare(half)[0])
+        (_, given, wanted), index = max(((compare(one), int(one)) for one in suspects.split(1)), key=lambda p: p[0][0])
+        return _worst(gradient_name(name), position(index, along.shape), given, wanted)
+
+
+class Forward(Mode):
+    def derivative(self, run: Run, strict: bool = False) -> Run:
+        point = self.problem.point
+        tangents = {name: noise_for(point[name], index) for index, name in enumerate(self.problem.names)}
+        return pushforward(run, tangents, self.problem.chosen, strict)
+
+    def terms(self, side: Side, name: str, direction: Tensor, differences: Differences) -> Tensor:
+        found = self.problem.safely(pushforward(side.run, {name: direction}, self.problem.chosen))(side.point)
+        return differences.weighted({output: found[tangent_name(output)] for output in differences.outputs})
+
+    def locate(self, side: Side, name: str, direction: Tensor, differences: Differences, step: float) -> str:
+        slope = differences.slope(name, direction, step)
+        assert slope is not None
+        given, wanted = (t / differences.weights for t in (self.terms(side, name, direction, differences), slope.terms))
+        gaps = (given - wanted).abs().nan_to_num(torch.inf).masked_fill(differences.weights == 0, 0)
+        index = worst = int(gaps.argmax())
+        for output, value in differences.outputs.items():
+            shape = numbers(value).shape
+            if index < shape.numel():
+                what = f"{tangent_name(output)}, for a tangent of {name},"
+                return _worst(what, position(index, shape), given[worst].item(), wanted[worst].item())
+            index -= shape.numel()
+        raise AssertionError("every term belongs to an output")
+
+
+class Fault(NamedTuple):
+    text: str
+    hint: str = ""
+    in_forward: bool = False
+    """Autograd's own derivative of `forward` is wrong in the same way."""
+    is_certain: bool = False
+    """It cannot be a matter of which one-sided slope to take at a kink."""
+
+
+class Comparison(NamedTuple):
+    verdicts: dict[str, Verdict]
+    fault: Fault | None = None
+    has_kink: bool = False
+
+
+class Inquiry:
+    """One derivative, put to both witnesses."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode, self.problem, self.trial = mode, mode.problem, mode.problem.trial
+        self.own: Run = lambda point: self.trial.guarded(mode.derivative(self.problem.op), point, together=False)
+        self.reference = self.problem.reference
+        """None where there is none, or where it has turned out to be wrong."""
+        self.unclear: list[str] = []
+        """The inputs on which neither witness could rule."""
+
+    def run(self) -> Fault | None:
+        """Raises what the op raises."""
+        point = self.problem.point
+        self.own(point)
+        first = self._at(point)
+        if first.fault is not None and first.fault.is_certain:
+            return first.fault
+        verdicts = [first.verdicts]
+        if first.fault is not None or first.has_kink:
+            # At a kink any slope between the two sides is right. Next to it, only one is.
+            with contextlib.suppress(Exception):
+                near = self._at(self._nudged(1))
+                if near.fault is not None and (first.fault is not None or self._at(self._nudged(2)).fault):
+                    return first.fault or near.fault._replace(text=f"Next to the sample, {near.fault.text}")
+                verdicts.append(near.verdicts)
+            if first.fault is not None and len(verdicts) == 1:
+                return first.fault
+        self.unclear = [n for n in self.problem.names if all(found.get(n) is not Verdict.AGREES for found in verdicts)]
+        return None
+
+    def _nudged(self, seed: int) -> Point:
+        point = dict(self.problem.point)
+        for index, name in enumerate(self.problem.names):
+            tensor = point[name]
+            size = max(2**-7, 8 * eps_of([tensor]))
+            noise = noise_for(tensor, 1000 * seed + index) * noise_for(tensor, 2000 * seed + index).abs()
+            moved = torch.where(tensor == 0, noise.abs() * typical(tensor), -tensor * noise.abs()) * size
+            point[name] = torch.where(tensor.isfinite(), tensor + moved, tensor)
+        return point
+
+    def _widest(self, run: Run, point: Point) -> Point:
+        """The point in float64, if the computation gives the same there."""
+        wide = widened(point)
+        with contextlib.suppress(Exception):
+            if not self.trial.definition.draws and roughly_equal(run(point), run(wide), point):
+                return wide
+        return point
+
+    def _differences(self, point: Point) -> Differences:
+        values = self.problem.safely(self.problem.values)
+        best = self._widest(values, point)
+        outputs = values(best)
+        eps = max(eps_of([*best.values(), *outputs.values()]), self.trial.inner_eps, EPS64)
+        if eps < EPS32 and all(torch.equal(n, n.float().double()) for n in _floats(outputs)):
+            eps = EPS32  # It may have gone through float32 outside torch.
+        return Differences(values, best, self.problem.chosen, min(eps, 2**-7))
+
+    def _side(self, run: Run, point: Point, eps: float) -> Side:
+        best = self._widest(self.problem.safely(self.mode.derivative(run)), point)
+        return Side(self.mode, run, best, max(eps, eps_of(best.values()), self.trial.inner_eps, EPS32 / 16))
+
+    def _against_reference(self, point: Point) -> Difference | None:
+        if self.reference is None:
+            return None
+        expected = self.problem.safely(self.mode.derivative(self.reference, strict=True))
+        try:
+            reference = self.trial.against("the derivative of forward", expected, point, slack=2, lenient=True)
+        except Exception:  # forward is no code that autograd can follow
+            self.reference = None
+            return None
+        return reference.difference(self.own(point))
+
+    def _at(self, point: Point) -> Comparison:
+        difference = self._against_reference(point)
+        differences = self._differences(point)
+        own = functools.cache(lambda: self._against_differences(self.problem.op, point, differences))
+        if self.reference is None:
+            return own()
+        theirs = self._against_differences(self.reference, point, differences)
+        if theirs.fault is not None and difference is None:
+            if own().fault is None:  # as where forward gives NaN, and the rule a number
+                return own()
+            return theirs._replace(fault=theirs.fault._replace(in_forward=True))
+        if difference is None:
+            return theirs._replace(verdicts=dict.fromkeys(self.problem.names, Verdict.AGREES))
+        if theirs.fault is not None and own().fault is None:
+            self.reference = None
+            return own()
+        is_certain = self.problem.is_continuous and (
+            difference.not_finite or (theirs.fault is None and self._is_wrong_where_smooth(point, differences))
+        )
+        return theirs._replace(fault=Fault(difference.text, difference.hint, is_certain=is_certain))
+
+    def _is_wrong_where_smooth(self, point: Point, differences: Differences) -> bool:
+        """Ties stay tied when all elements move together, so that even there the slope is defined."""
+        assert self.reference is not None
+        sides = [
+            self._side(run, point, 0.0 if run is self.reference else self._eps)
+            for run in (self.problem.op, self.reference)
+        ]
+        for name in self.problem.names:
+            tensor = differences.point[name]
+            for direction in (tensor.isfinite().to(tensor.dtype) * typical(tensor), next(directions(tensor, 0))):
+                own, theirs = (self._judge(side, name, direction, differences) for side in sides)
+                if own[0] is Verdict.DISAGREES and theirs[0] is Verdict.AGREES and not own[1]:
+                    return True
+        return False
+
+    @property
+    def _eps(self) -> float:
+        """A rule may compute in the sample's precision, whatever it is given."""
+        given = max(self.trial.settings.rtol, self.trial.settings.atol)
+        return max(eps_of(self.problem.point.values()), EPS32, given)
+
+    def _judge(self, side: Side, name: str, direction: Tensor, differences: Differences) -> tuple[Verdict, bool, float]:
+        claim = Claim(self.mode.terms(side, name, direction, differences), side.eps)
+        verdict, slope, step = differences.judge(name, direction, claim)
+        return verdict, slope is not None and slope.has_kink, step
+
+    def _against_differences(self, run: Run, point: Point, differences: Differences) -> Comparison:
+        side = self._side(run, point, 0.0 if run is self.reference else self._eps)
+        verdicts, has_kink = {}, False
+        for index, name in enumerate(self.problem.names):
+            tensor = differences.point[name]
+            verdicts[name] = Verdict.UNCLEAR if tensor.numel() else Verdict.AGREES
+            # A sum over one direction can hide an error by chance, and the more easily the coarser it is.
+            for seed in range(index, index + 100 * (3 if max(side.eps, differences.eps) > EPS32 else 2), 100):
+                for direction in directions(tensor, seed) if tensor.numel() else ():
+                    verdict, kink, step = self._judge(side, name, direction, differences)
+                    has_kink |= kink
+                    if verdict is Verdict.DISAGREES:
+                        text = self.mode.locate(side, name, direction, differences, step)
+                        is_nan = not self.mode.terms(side, name, direction, differences).isfinite().all()
+                        hint = "0 * inf or 0 / 0, perhaps in the branch that torch.where does not take" * is_nan
+                        return Comparison(
+                            verdicts,
+                            Fault(text, hint, is_certain=is_nan and not kink and self.problem.is_continuous),
+                            has_kink,
+                        )
+                    if verdict is Verdict.AGREES:
+                        verdicts[name] = verdict
+                        break
+        return Comparison(verdicts, None, has_kink)
+
+
+def _floats(outputs: Outputs) -> Iterator[Tensor]:
+    return (numbers(value) for value in outputs.values() if isinstance(value, Tensor) and value.is_floating_point())

@@ -1,0 +1,200 @@
+"""Running the checks over the samples of one op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .._errors import ArgumentError, place_of, suggest
+from .._functions import info
+from .._op import Op, operator_of
+from . import _checks, _samples
+from ._errors import raised
+from ._report import CheckError, Failed, Failure, Passed, Report, SamplesError, Skipped
+from ._samples import Sample
+from ._state import isolated
+from ._trial import Settings, Trial
+
+CHECKS: tuple[str, ...] = tuple(_checks.load())
+"""The names of the checks, in the order in which they run."""
+
+_UNSET: Any = object()
+
+
+def selected(only: str | Iterable[str] | None = None, skip: str | Iterable[str] | None = None) -> list[str]:
+    wanted, unwanted = ([names] if isinstance(names, str) else list(names or ()) for names in (only, skip))
+    for name in (*wanted, *unwanted):
+        if name not in CHECKS:
+            raise ArgumentError(
+                f"There is no check {name!r}. The checks are: {', '.join(CHECKS)}.{suggest(name, CHECKS)}"
+            )
+    return [name for name in CHECKS if (only is None or name in wanted) and name not in unwanted]
+
+
+class Examination:
+    """The checks of one op. They can be run one at a time, and share what they find."""
+
+    def __init__(
+        self,
+        subject: Op | type[Op],
+        given: Sample | None = None,
+        settings: Settings | None = None,
+        device: torch.device | str | None = None,
+        index: int | None = None,
+    ) -> None:
+        self.subject, self.given, self.settings, self.index = subject, given, settings or Settings(), index
+        self.operator, self.device = operator_of(subject), device
+        info(subject)  # refuses a class that has been replaced
+        self.empty = Report(self.operator.title, self.operator.qualname)
+
+    @functools.cached_property
+    def trials(self) -> dict[int, Trial]:
+        subject, operator = self.subject, self.operator
+        if self.given is not None:
+            samples = [self.given]
+        else:
+            devices = _samples.devices_here() if self.device is None else [torch.device(self.device)]
+            try:
+                with isolated(devices):
+                    samples = list(_samples.declared(subject, operator, devices))
+            except Exception as error:
+                raise self._no_samples(f"samples {raised(error)}", "Correct samples") from error
+        if not samples:
+            raise self._no_samples(
+                "there are no samples",
+                f"Pass arguments, as in check({operator.title}, x), or yield tuples of them from a method "
+                "`samples(self, device)`",
+            )
+        if self.index is not None and not 0 <= self.index < len(samples):
+            raise ArgumentError(f"sample={self.index}, but {operator.title} has {len(samples)}, counted from 0.")
+        indices = range(len(samples)) if self.index is None else [self.index]
+        return {index: self._trial(index, samples[index]) for index in indices}
+
+    def _trial(self, index: int, sample: Sample) -> Trial:
+        which = "the sample given" if self.given else f"sample {index}"
+        try:
+            with isolated(()):
+                trial = Trial(self.operator, *_samples.bind(self.subject, self.operator, sample), self.settings)
+        except (TypeError, ValueError) as error:
+            raise self._no_samples(f"{which} does not fit: {error}", "Give the arguments of forward") from error
+        if any(tensor.is_meta for tensor in trial.point.values()):
+            raise self._no_samples(f"{which} has a meta tensor, which holds no values", "Use a real device")
+        errors = []
+        with isolated(trial.devices, trial.generators):
+            for way in trial.ways:
+                try:
+                    trial.runner(way)(trial.point)
+                except Exception as error:
+                    errors.append(error)
+        # Where some kernel takes the sample, or the fault is in what it returns, the checks can say more.
+        if errors and len(errors) == len(trial.ways) and not isinstance(errors[-1], _checks.OWN_FAULTS):
+            problem = f"no kernel takes {which}, {trial}: {trial.reference.name} {raised(errors[-1])}"
+            raise self._no_samples(problem, "Correct the sample, or that method") from errors[-1]
+        return trial
+
+    def _no_samples(self, problem: str, remedy: str) -> SamplesError:
+        operator = self.operator
+        failure = Failure(
+            "samples", operator.title, str(operator.definition.place), "", f"{problem}\n{remedy}.", "", ""
+        )
+        return SamplesError(Report(operator.title, operator.qualname, failures=[failure]))
+
+    def run(self, name: str) -> Report:
+        failures: dict[str, Failure] = {}
+        passed: set[str] = set()
+        skipped: list[Skipped] = []
+        for index, trial in self.trials.items():
+            with isolated(trial.devices, trial.generators):
+                findings = trial.findings(_checks.load()[name]) if trial.ways else [_nothing_runs(trial)]
+            for finding in findings:
+                if isinstance(finding, Failed):
+                    failures.setdefault(finding.method, self._failure(name, index, finding))
+                elif isinstance(finding, Passed):
+                    passed.add(finding.part)
+                else:
+                    skipped.append(finding)
+        left = [skip for skip in skipped if not (skip.unless_covered and skip.part in passed | failures.keys())]
+        reasons = _reasons(name, left, is_whole=not (passed or failures))
+        names = [name] if passed and not failures else []
+        return Report(self.operator.title, self.operator.qualname, names, reasons, list(failures.values()))
+
+    def run_all(self, names: Sequence[str]) -> Report:
+        return sum((self.run(name) if name in names else self.left_out(name) for name in CHECKS), self.empty)
+
+    def left_out(self, name: str) -> Report:
+        return Report(self.operator.title, self.operator.qualname, skipped={name: "not asked for"})
+
+    def _failure(self, name: str, index: int, finding: Failed) -> Failure:
+        operator, trial = self.operator, self.trials[index]
+        functions = {kernel.method.name: kernel.method.function for kernel in operator.kernels}
+        function = functions.get(finding.method) or getattr(operator.cls, finding.method or "-", None)
+        place = operator.definition.place if function is None else place_of(function)
+        method = finding.method if "::" in finding.method else f"{operator.title}.{finding.method}".rstrip(".")
+        if self.given is not None:
+            words = [repr(trial.op), *["*args"] * bool(self.given.args)]
+            words += [f"{key}=..." for key in self.given.kwargs if not hasattr(trial.op, key)]
+        else:
+            words = [repr(self.subject) if isinstance(self.subject, Op) else operator.title, f"sample={index}"]
+            words += [f"device={str(self.device)!r}"] * (self.device is not None)
+        words += [f"backend={self.settings.backend!r}"] * (self.settings.backend != Settings().backend)
+        sample = str(trial) if self.given else f"{index}: {trial}"
+        reproduce = f"declop.testing.check({', '.join(words)}, only={name!r})"
+        return Failure(name, method, str(place), sample, finding.problem, finding.cause, reproduce)
+
+
+def _nothing_runs(trial: Trial) -> Skipped:
+    return Skipped(f"no kernel takes a sample on {trial.backend}, and forward has no body")
+
+
+def _reasons(name: str, skipped: Sequence[Skipped], is_whole: bool) -> dict[str, str]:
+    parts: dict[str, str] = {}
+    for skip in skipped:
+        parts.setdefault(skip.part, skip.reason)
+    if is_whole:
+        return {name: "; ".join(f"{part}: {reason}".removeprefix(": ") for part, reason in parts.items())}
+    return {f"{name}: {part or 'some samples'}": reason for part, reason in parts.items()}
+
+
+def check(
+    op: Op | type[Op],
+    /,
+    *args: object,
+    only: str | Iterable[str] | None = _UNSET,
+    skip: str | Iterable[str] | None = _UNSET,
+    rtol: float = _UNSET,
+    atol: float = _UNSET,
+    device: torch.device | str | None = _UNSET,
+    sample: int | None = _UNSET,
+    backend: str | Callable[..., object] = _UNSET,
+    **kwargs: object,
+) -> Report:
+    """Test every promise of an op, on these arguments or else on its `samples`. Raises `CheckError` if one is broken.
+
+    Args:
+        only, skip: names from `CHECKS`.
+        rtol, atol: error to allow beyond rounding, for a kernel that approximates on purpose.
+        device: where `samples` is run. By default on the CPU, and on the accelerator if there is one.
+        sample: the index of the one sample to use.
+        backend: that of `torch.compile`; "aot_eager" by default.
+        kwargs: keyword arguments of `forward`, and fields. If one of those has the name of an option, it wins.
+    """
+    __tracebackhide__ = True
+    definition = operator_of(op).definition
+    options = {"only": only, "skip": skip, "rtol": rtol, "atol": atol, "device": device, "sample": sample}
+    options = {name: value for name, value in (options | {"backend": backend}).items() if value is not _UNSET}
+    for parameter in definition.parameters + definition.fields:
+        if parameter.name in options and (args or kwargs or parameter in definition.fields):
+            kwargs[parameter.name] = options.pop(parameter.name)
+    names = selected(options.pop("only", None), options.pop("skip", None))
+    where, index = options.pop("device", None), options.pop("sample", None)
+    fields = {field.name for field in definition.fields}
+    if not args and kwargs and kwargs.keys() <= fields:
+        op, kwargs = _samples.with_fields(op, kwargs), {}
+    given = Sample(*args, **kwargs) if args or kwargs else None
+    report = Examination(op, given, Settings(**options), where, index).run_all(names)
+    if report.failures:
+        raise CheckError(report)
+    return report

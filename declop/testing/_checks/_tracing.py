@@ -1,0 +1,38 @@
+"""What `compile` and `export` have in common."""
+
+from __future__ import annotations
+
+from ..._compare.closeness import Difference, difference_in_form
+from ..._compare.named import Outputs, Run
+from ..._compare.tensors import is_dense
+from .._report import Failed, Skipped
+from .._trial import Trial
+from ._sound import can_compare, sound_ways, unsound
+from .fake import fake
+
+
+def obstacle(trial: Trial) -> Skipped | None:
+    """Why a traced run would only repeat what another check has found."""
+    if trial.ways[0] not in sound_ways(trial):
+        return unsound(trial)
+    if trial.definition.options.inline and trial.reference not in sound_ways(trial):
+        return unsound(trial, trial.reference.name)
+    for finding in trial.findings(fake):
+        if isinstance(finding, Failed):
+            return Skipped("it fails the check fake")
+        if isinstance(finding, Skipped) and not finding.part:
+            return finding
+    return None
+
+
+def from_eager(trial: Trial, eager: Run, actual: Outputs, slack: float = 1) -> Difference | None:
+    expected = trial.against("the eager call", lambda point: eager(trial.fresh(point, together=False)), slack=slack)
+    if trial.definition.draws or not can_compare(trial, trial.ways[0]):
+        found = difference_in_form(actual, expected.outputs, expected.whose)
+        return None if found is None or "has the shape" in found.text else found
+    return expected.difference(actual)
+
+
+def exotic(trial: Trial) -> str:
+    """The sorts of tensor in the sample that tracers take only in part."""
+    return ", ".join(name for name, tensor in trial.point.items() if not is_dense(tensor))

@@ -1,0 +1,101 @@
+"""An exported program equals the eager op, also once it has been saved and loaded."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compare.named import Outputs, Point, after_call
+from ..._types.handles import GroupKind, OpaqueKind
+from .._errors import first_line, raised
+from .._report import Failed, Finding, Passed, Skipped
+from .._trial import Trial
+from . import check
+from ._tracing import exotic, from_eager, obstacle
+
+
+class _Wrapper(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self.function(*tensors)
+
+
+def _export(trial: Trial, function: Callable[..., Any]) -> torch.export.ExportedProgram:
+    # Each tensor gets a storage of just its size, since a saved program holds its example inputs.
+    return torch.export.export(_Wrapper(function), tuple(tensor.clone() for tensor in trial.point.values()))
+
+
+def _reloaded(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer)
+    buffer.seek(0)
+    return torch.export.load(buffer)
+
+
+def _takes_arguments(trial: Trial, saved: bool) -> bool:
+    """Whether export takes such tensors at all."""
+    try:
+        program = _export(trial, lambda *tensors: [tensor.clone() for tensor in tensors])
+        (_reloaded(program) if saved else program).module()(*trial.fresh(trial.point).values())
+    except Exception:
+        return False
+    return True
+
+
+def _by_identity(trial: Trial) -> list[str]:
+    parameters = trial.definition.parameters + trial.definition.fields
+    return [
+        parameter.name
+        for parameter, value in zip(parameters, trial.values)
+        if value is not None and any(isinstance(kind, OpaqueKind | GroupKind) for kind in parameter.kind.walk())
+    ]
+
+
+@check(rank=100)
+def export(trial: Trial) -> Iterator[Finding]:
+    if skipped := obstacle(trial):
+        yield skipped
+        return
+    written, constants, order = [after_call(name) for name in trial.mutable], dict[str, Any](), list[str]()
+
+    def traced(*tensors: Tensor) -> list[Any]:
+        outputs = trial.call(dict(zip(trial.point, tensors)))
+        order[:] = outputs
+        computed = Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+        constants.update((name, value) for name, value in outputs.items() if not isinstance(value, computed))
+        return [value for name, value in outputs.items() if name not in written and name not in constants]
+
+    def run(program: torch.export.ExportedProgram, point: Point) -> Outputs:
+        module = program.module()
+        trial.seed()
+        results = iter(module(*point.values()) or ())
+        known = constants | {after_call(name): point[name] for name in trial.mutable}
+        return {name: known[name] if name in known else next(results) for name in order}
+
+    program = None
+    for part, label in (("", "exported"), ("save and load", "saved and loaded")):
+        if program is not None and (names := _by_identity(trial)):
+            yield Skipped(f"{' and '.join(names)} is passed by identity, and so cannot be stored", part)
+            return
+        try:
+            program = _export(trial, traced) if program is None else _reloaded(program)
+            actual = run(program, trial.fresh(trial.point, together=False))
+        except Exception as error:
+            if exotic(trial) and not _takes_arguments(trial, saved=bool(part)):
+                yield Skipped(f"torch.export does not take a tensor like {exotic(trial)}: {first_line(error)}", part)
+            else:
+                cause = "an argument, a field or a result is of a type that an exported program cannot hold"
+                yield Failed("", f"When it is {label}, it {raised(error)}", cause)
+            return
+        if difference := from_eager(trial, trial.caller(trial.ways[0]), actual):
+            cause = "the result depends on something that the program does not record"
+            yield Failed(trial.ways[0].name, f"Once it is {label}, {difference.text}", cause)
+            return
+        yield Passed(part)

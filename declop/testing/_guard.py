@@ -1,0 +1,65 @@
+"""Watching the memory that a kernel allocates."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compare.tensors import bytes_of, is_dense, room_for
+from .._lower.signature import tensors_in
+from .._torch import checking
+
+_EMPTY = {f"aten::{name}" for name in ("empty", "empty_like", "empty_strided", "empty_permuted")}
+_EMPTY |= {"aten::new_empty", "aten::new_empty_strided"}
+_FILLED = {f"aten::{form}" for name in ("zeros", "ones", "full") for form in (name, f"{name}_like", f"new_{name}")}
+_FILLED |= {"aten::clone", "aten::_to_copy"}
+_RESHAPING = ("aten::resize_", "aten::resize_as_", "aten::set_")
+
+FENCE = 0x5A
+
+
+class Guard(checking.LightMode):
+    """Gives each new tensor a fence of spare memory, fills those that are left empty, and notes the dtypes in use."""
+
+    def __init__(self, poison: bool = False) -> None:
+        super().__init__()
+        self.poison = poison
+        self.dtypes: set[torch.dtype] = set()
+        self._fenced: list[tuple[Tensor, int, int]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = checking.name_of(func), kwargs or {}
+        if name and not name.startswith(("aten::", "prim")):
+            tensors = tensors_in([*args, *kwargs.values()])
+            if tensors and all(map(is_dense, tensors)):
+                return self.inside(func, tensors, args, kwargs)
+        result = func(*args, **kwargs)
+        if name in _RESHAPING:
+            self._fenced.clear()
+        if isinstance(result, Tensor) and is_dense(result):
+            self.dtypes.add(result.dtype)
+            if (name in _EMPTY or name in _FILLED) and "out" not in kwargs and result.numel():
+                self._fence(result, name in _EMPTY)
+        return result
+
+    def _fence(self, tensor: Tensor, is_empty: bool) -> None:
+        storage = tensor.untyped_storage()
+        size = storage.nbytes()
+        if storage.resizable():
+            storage.resize_(max(size, room_for(tensor)))
+            bytes_of(tensor)[size:] = FENCE
+            self._fenced.append((tensor, tensor.numel(), size))
+        if is_empty and self.poison and not (tensor.is_floating_point() or tensor.is_complex()):
+            # A small value, since it may be read as an index.
+            tensor.fill_(1) if tensor.dtype in (torch.int32, torch.int64) else bytes_of(tensor)[:size].fill_(1)
+        elif is_empty:
+            bytes_of(tensor)[:size] = 0xFF * self.poison  # all ones is a NaN
+
+    def overrun(self) -> tuple[Tensor, int] | None:
+        """A tensor past whose end something was written, and how many bytes of its fence have changed."""
+        for tensor, count, size in self._fenced:
+            if tensor.numel() == count and (changed := int((bytes_of(tensor)[size:] != FENCE).sum())):
+                return tensor, changed
+        return None

@@ -1,0 +1,116 @@
+"""From what the caller or the class offers to calls that the checks can make."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from .._lower.signature import Flat
+from .._op import Op
+from .._read.definition import Style
+from .._rules.operator import Operator
+from ._state import seed_devices
+
+
+class Sample:
+    """The arguments of one call. A keyword names an argument of `forward`, or a field."""
+
+    __module__ = "declop.testing"
+
+    def __init__(self, /, *args: object, **kwargs: object) -> None:
+        self.args, self.kwargs = args, kwargs
+
+    def __repr__(self) -> str:
+        words = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
+        return f"Sample({', '.join(words)})"
+
+
+def devices_here() -> list[torch.device]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return [torch.device("cpu"), *([] if accelerator is None else [accelerator])]
+
+
+def _required(cls: type[Op]) -> list[str]:
+    return [field.alias for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]
+
+
+def _owner(subject: Op | type[Op]) -> Op:
+    """The instance whose `samples` is called. It lacks the fields that have no default: the samples give those."""
+    if isinstance(subject, Op):
+        return subject
+    if not _required(subject):
+        return subject()
+    partial = object.__new__(subject)
+    for field in attrs.fields(subject):
+        if field.default is not attrs.NOTHING and not isinstance(field.default, attrs.Factory):  # type: ignore[arg-type]
+            vars(partial)[field.name] = field.default
+    return partial
+
+
+def declared(subject: Op | type[Op], operator: Operator, devices: Sequence[torch.device]) -> Iterator[Sample]:
+    """What `samples` yields, the same each time."""
+    function = operator.definition.samples
+    if function is None:
+        yield from [] if operator.definition.parameters else [Sample()]
+        return
+    for device in devices:
+        seed_devices([device], 0)
+        with _naming_fields(subject):
+            found = function(_owner(subject), device)
+            yield from map(_as_sample, found or ())
+
+
+@contextlib.contextmanager
+def _naming_fields(subject: Op | type[Op]) -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        if isinstance(subject, Op) or error.name not in _required(subject):
+            raise
+        raise TypeError(
+            f"it reads the field {error.name}, which has no default. "
+            f"Check an instance, {subject.__name__}({error.name}=...), or yield Sample(..., {error.name}=...)"
+        ) from None
+
+
+def _as_sample(value: Any) -> Sample:
+    if isinstance(value, Sample):
+        return value
+    if isinstance(value, Mapping):
+        return Sample(**value)
+    return Sample(*value) if type(value) in (tuple, list) else Sample(value)
+
+
+def with_fields(subject: Op | type[Op], fields: Mapping[str, object]) -> Op:
+    if isinstance(subject, Op):
+        return attrs.evolve(subject, **fields) if fields else subject  # type: ignore[misc]
+    if missing := [name for name in _required(subject) if name not in fields]:
+        example = ", ".join(f"{name}=..." for name in missing)
+        raise TypeError(
+            f"the field {' and the field '.join(missing)} has no default. "
+            f"Check an instance, {subject.__name__}({example}), or yield Sample(..., {example})"
+        )
+    return subject(**fields)
+
+
+def bind(subject: Op | type[Op], operator: Operator, sample: Sample) -> tuple[Op, Flat]:
+    """The instance to call, and the slots of the call."""
+    aliases = {field.alias for field in attrs.fields(operator.cls) if field.init}
+    fields = {name: value for name, value in sample.kwargs.items() if name in aliases}
+    op = with_fields(subject, fields)
+    parameters = operator.definition.parameters
+    starred = (Style.VAR_POSITIONAL, Style.VAR_KEYWORD)
+    signature = inspect.Signature(
+        [
+            inspect.Parameter(p.name, p.style, default=inspect.Parameter.empty if p.style in starred else p.default)
+            for p in parameters
+        ]
+    )
+    bound = signature.bind(*sample.args, **{name: v for name, v in sample.kwargs.items() if name not in aliases})
+    bound.apply_defaults()
+    return op, operator.signature.flatten(op, list(bound.arguments.values()))

@@ -1,0 +1,155 @@
+"""Other inputs that are as valid as a sample. Integer tensors keep their values, since they may be indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from .._compare.closeness import noise_like
+from .._compare.named import Point
+from .._compare.tensors import is_dense, is_inexact, short
+
+FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def mapped(point: Point, function: Callable[[Tensor], Tensor], names: Iterable[str] | None = None) -> Point:
+    return point | {
+        name: function(point[name]) for name in (point if names is None else names) if is_dense(point[name])
+    }
+
+
+def differs(first: Point, second: Point) -> bool:
+    return any(first[name] is not second[name] for name in first)
+
+
+def floating(point: Point) -> list[str]:
+    return [name for name, tensor in point.items() if is_inexact(tensor) and is_dense(tensor) and tensor.itemsize > 1]
+
+
+def packed(point: Point) -> Point:
+    return mapped(point, lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+
+
+def noise_for(tensor: Tensor, seed: int) -> Tensor:
+    """Noise that keeps a symmetric matrix symmetric, as the op may rely on that."""
+    noise = noise_like(tensor, seed)
+    is_square = tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2] > 1
+    if is_square and torch.allclose(tensor, tensor.mH) and not (tensor == tensor[..., :1, :1]).all():
+        return (noise + noise.mH) / 2
+    return noise
+
+
+def shrunk(point: Point, seed: int, by: float = 0.25) -> Point:
+    """Other values of the same signs and no larger. Whole numbers stay: they are masks, counts or positions."""
+    names = [name for name in floating(point) if point[name].is_complex() or point[name].frac().nan_to_num(0).any()]
+    factors = {name: 1 - by * (1 + noise_for(point[name], seed + i).real) / 2 for i, name in enumerate(names)}
+    return point | {name: torch.empty_like(point[name]).copy_(point[name] * factors[name]) for name in names}
+
+
+def other_values(point: Point) -> Iterator[tuple[str, Point]]:
+    """Values that take other branches. The op may refuse them."""
+    names = floating(point)
+    if names:
+        yield "the floating arguments times -4", mapped(point, lambda tensor: tensor * -4, names)
+        yield "zeros for the floating arguments", mapped(point, torch.zeros_like, names)
+
+
+def _surrounded(tensor: Tensor, size: int, strides: Iterable[int], offset: int) -> Tensor:
+    """The values as a view of a larger buffer. What lies between is wrong, but harmless if it is read as an index."""
+    buffer = tensor.new_empty(size)
+    if tensor.numel():
+        buffer.copy_(torch.full((), 3.0) if is_inexact(tensor) else tensor.flatten()[-1])
+    return buffer.as_strided(tensor.shape, list(strides), offset).copy_(tensor)
+
+
+def _strides(shape: Iterable[int]) -> tuple[int, ...]:
+    return torch.empty(list(shape), device="meta").stride()
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    order = list(range(tensor.dim()))[::-1]
+    return tensor.permute(order).contiguous().permute(order) if sum(n > 1 for n in tensor.shape) > 1 else tensor
+
+
+def strided(tensor: Tensor) -> Tensor:
+    steps = [2 * step for step in _strides(tensor.shape)]
+    return _surrounded(tensor, 2 * tensor.numel(), steps, 0) if tensor.numel() > 1 else tensor
+
+
+def sliced(tensor: Tensor) -> Tensor:
+    """Rows with a gap after each, as in one part of a split."""
+    if tensor.dim() < 2 or tensor.numel() <= tensor.shape[-1]:
+        return tensor
+    wider = [*tensor.shape[:-1], tensor.shape[-1] + 16]
+    return _surrounded(tensor, tensor.numel() // tensor.shape[-1] * wider[-1], _strides(wider), 0)
+
+
+def offset(tensor: Tensor) -> Tensor:
+    """The start stays aligned for vector loads."""
+    start = 64 // tensor.itemsize
+    return _surrounded(tensor, tensor.numel() + start, _strides(tensor.shape), start)
+
+
+def expanded(tensor: Tensor) -> Tensor:
+    """The first row, in place of every row."""
+    dim = next((dim for dim, size in enumerate(tensor.shape) if size > 1), None)
+    if dim is None or not (is_inexact(tensor) and tensor.numel()):
+        return tensor
+    return tensor.narrow(dim, 0, 1).contiguous().expand(tensor.shape)
+
+
+LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "transposed": transposed,
+    "strided": strided,
+    "sliced": sliced,
+    "offset": offset,
+    "expanded": expanded,
+}
+
+
+def laid_out(point: Point, layout: str, written: Iterable[str] = (), only: str | None = None) -> Point:
+    """Nobody may write to an expanded tensor."""
+    names = [name for name in point if only in (None, name) and not (layout == "expanded" and name in written)]
+    return mapped(
+        point, LAYOUTS[layout], [name for name in names if point[name].itemsize > 1 or _can_fill(point[name])]
+    )
+
+
+def _can_fill(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bool, torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def in_other_dtypes(point: Point) -> Iterator[tuple[str, Point, Point]]:
+    """For each other floating dtype: its name, the point in it, and those same values in the sample's dtype."""
+    own = next((t.dtype for t in point.values() if is_dense(t) and t.dtype in FLOATS), None)
+    names = [name for name, tensor in point.items() if is_dense(tensor) and tensor.dtype is own]
+    for dtype in FLOATS if own else ():
+        if dtype is not own and not (dtype is torch.float64 and any(point[name].is_mps for name in names)):
+            converted = {name: point[name].to(dtype) for name in names}
+            yield short(dtype), point | converted, point | {name: t.to(own) for name, t in converted.items()}
+
+
+def _resized(tensor: Tensor, dims: Iterable[int], size: int) -> Tensor:
+    """Longer by repeating its last entry, which keeps indices valid and sorted data sorted."""
+    for dim in dims:
+        index = torch.arange(size, device=tensor.device).clamp(max=tensor.shape[dim] - 1)
+        tensor = tensor.index_select(dim, index)
+    return tensor
+
+
+def with_size(point: Point, old: int, new: int) -> Point:
+    """Every dimension of one size at another."""
+    return mapped(point, lambda t: _resized(t, [dim for dim, size in enumerate(t.shape) if size == old], new))
+
+
+def emptied(point: Point) -> Iterator[Point]:
+    """Guesses at a batch of no rows: the first dimension of the first tensor, and of those that seem to share it."""
+    first = next((tensor for tensor in point.values() if is_dense(tensor) and tensor.dim()), None)
+    if first is None or not first.numel():
+        return
+    alike = [name for name, t in point.items() if is_dense(t) and t.dim() and t.shape[0] == first.shape[0]]
+    groups = [alike, [name for name in alike if point[name].shape == first.shape], alike[:1]]
+    for names in dict.fromkeys(map(tuple, groups)):
+        yield mapped(point, lambda tensor: tensor[:0].clone(), names)
