@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -225,24 +226,46 @@ def at_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     level = transforms.Level()
     flat, dims = _unbatched(flat, level.unbatch)
     draws = operator.definition.draws
-    if draws and level.randomness == "error":
-        raise ContractError(
-            f"vmap: {operator.title} draws random numbers, and randomness='error'.\n"
-            "Pass randomness='same' or randomness='different' to vmap."
-        )
     with level.lowered():
-        if all(dim is None for dim in dims) and not (draws and level.randomness == "different"):
-            return operator.call(flat)
         fronts = [tensor.movedim(dim, 0) if dim else tensor for tensor, dim in zip(tensors_in(flat), dims)]
-        batch = Batch(
-            operator, fill(flat, fronts), [dim is not None for dim in dims], level.batch_size, level.randomness
-        )
-        if draws and (not any(batch.batched) or (level.randomness == "same" and operator.definition.vmap)):
-            batch.check_writes()
-            returns = batch.loop()
-        else:
-            returns = batch.run()
+        flags = [dim is not None for dim in dims]
+        batch = Batch(operator, fill(flat, fronts), flags, level.batch_size, level.randomness)
+        with _without_draws(batch) if draws and batch.randomness == "error" else contextlib.nullcontext():
+            if not any(flags) and not (draws and batch.randomness == "different"):
+                return operator.call(flat)
+            if draws and (not any(flags) or (batch.randomness == "same" and operator.definition.vmap)):
+                batch.check_writes()
+                returns = batch.loop()
+            else:
+                returns = batch.run()
     return map_slots(level.batch, returns, batch.stacked)
+
+
+@contextlib.contextmanager
+def _without_draws(batch: Batch) -> Iterator[None]:
+    """As with dropout at p=0, a call that draws nothing is fine."""
+    operator, tensors = batch.operator, tensors_in(batch.flat)
+    error = ContractError(
+        f"vmap: {operator.title} draws random numbers, and randomness='error'.\n"
+        "Pass randomness='same' or randomness='different' to vmap."
+    )
+    own = tensors_in(batch.flat, torch.Generator)
+    if not tracing.has_no_data(tensors):
+        state = watch.random_state(tensors, own)
+        yield
+        if state != watch.random_state(tensors, own):
+            raise error
+        return
+    if own or not operator.definition.has_body or operator.definition.options.effects:
+        raise error
+    try:
+        with watch.watching(), watch.Draws() as draws:
+            derived.plainly(operator, map_slots(torch.clone, batch.sample(0), operator.signature.mutable))
+    except Exception as cause:
+        raise error from cause
+    if draws.drew:
+        raise error
+    yield
 
 
 def at_old_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:

@@ -14,8 +14,8 @@ from .._types.annotations import Site, read
 from .._types.kind import Kind
 from .._types.scope import Scope
 from . import outline
-from .gradients import run_rule, with_copied_residuals
 from .operator import Operator
+from .written import run_rule, with_copied_residuals
 
 
 class _NoFields:

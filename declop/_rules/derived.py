@@ -40,8 +40,9 @@ def obstacle(operator: Operator) -> str | None:
 def outputs_of(operator: Operator, returns: Flat, new: Flat) -> list[Tensor]:
     """What has a gradient: the differentiable results, and then the new values of `Mut` arguments."""
     signature = operator.signature
-    written = [index for index in signature.mutable if index in signature.differentiable]
-    tensors = pick(returns, signature.differentiable_returns) + pick(new, written)
+    tensors = pick(returns, signature.differentiable_returns)
+    if signature.mutable:
+        tensors += pick(new, [index for index in signature.mutable if index in signature.differentiable])
     return [tensor for tensor in tensors if autograd.is_inexact(tensor)]
 
 

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from .._errors import ContractError, DeclopError, MissingRuleError
-from .._lower.signature import map_slots, pick
+from .._lower.signature import pick
 from .._read.definition import Rule, Source
 from .._torch import autograd, guards, keys, tracing, transforms
 from .._types import handles
-from .._types.leaves import Nothing
-from . import debug, deferred, derived, outline, watch
+from . import deferred, derived, outline, sharding, watch
 from .forcing import forced_name
 from .graft import graft, refusing, tripwire
-from .matching import match_gradients, result_shaped
 from .nodes import Gradients, Pure, may_differentiate
 from .operator import Operator
+from .plan import plan_for
 from .record import Record, Ref
+from .written import run_rule, with_copied_residuals
 
 
 def choose_rule(operator: Operator, backend: str) -> Rule | None:
@@ -31,37 +31,6 @@ def choose_rule(operator: Operator, backend: str) -> Rule | None:
     if not kernels or (forced_name(operator) == "forward" and (definition.backward or not derived.obstacle(operator))):
         return definition.backward
     return kernels.get(backend) or definition.backward or (next(iter(kernels.values())) if backend == "Meta" else None)
-
-
-@debug.checked_backward
-def run_rule(record: Record, rule: Rule, kept: Sequence[Tensor], grads: Gradients, wanted: Sequence[Ref]) -> Gradients:
-    """Call `backward`, or one of its kernels, and check what it returns."""
-    signature = record.operator.signature
-
-    def gradient(ref: Ref) -> Tensor:
-        grad = grads[ref.output] if ref.output >= 0 else None
-        return ref.zeros() if grad is None else grad
-
-    taken = [index for argument in taken_arguments(rule) for index in signature.arguments[argument].slots]
-    new = map_slots(gradient, record.new, {*taken, *signature.mutable[: len(signature.result.aliases)]}, Ref)
-    returns = map_slots(gradient, record.returns, signature.differentiable_returns, Ref)
-    first = () if isinstance(signature.result.kind, Nothing) else (result_shaped(signature, returns, new, rule.width),)
-    return match_gradients(record, rule, record.restore(kept).call(rule, *first, grads=new), wanted)
-
-
-def taken_arguments(rule: Rule) -> list[int]:
-    return [want.argument for want in rule.wants if want.source is Source.GRAD]
-
-
-def with_copied_residuals(record: Record, kept: Sequence[Tensor], like: Sequence[Tensor] = ()) -> list[Tensor]:
-    """The saved tensors, with residuals that a rule may overwrite. They are batched wherever one of `like` is."""
-    copied = list(kept)
-    for ref in record.named(Source.RESIDUALS, -1, Ref):
-        copy = kept[ref.kept].clone()
-        for grad in like:
-            copy = copy + grad.detach().new_zeros((), dtype=copy.dtype)
-        copied[ref.kept] = copy
-    return copied
 
 
 class Backward:
@@ -87,12 +56,8 @@ class Backward:
             return [None] * len(self.inputs)
         try:
             with keys.without_autocast():
-                if self.rule is None:
-                    found = self._derived(kept, grads, present)
-                elif len(grads) == self.outputs:
-                    found = self._written(self.rule, kept, grads, present)
-                else:
-                    found = self._with_hidden_outputs(kept, grads)
+                is_sharded = type(present[0]) is not Tensor and sharding.concerns(present)
+                found = sharding.gradients(self._pull, kept, grads) if is_sharded else self._pull(kept, grads)
         except MissingRuleError as error:
             if not deferred.can_wait(present):
                 raise
@@ -148,13 +113,15 @@ class Backward:
                 return derived.gradients(self.record, kept, grads, self.wanted)
         return deferred.derived_later(self.record, kept, grads, self.wanted)
 
-    def _with_hidden_outputs(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
-        """A gradient for a residual is a higher derivative that is being asked for."""
-        assert self.rule is not None
-        if any(grad is not None for grad in grads[self.outputs :]):
-            raise self._no_higher_derivative()
-        grads = grads[: self.outputs]
-        return self._written(self.rule, kept, grads, [grad for grad in grads if grad is not None])
+    def _pull(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        if len(grads) > self.outputs:
+            if any(grad is not None for grad in grads[self.outputs :]):  # the gradient of a residual
+                raise self._no_higher_derivative()
+            grads = grads[: self.outputs]
+        present = [grad for grad in grads if grad is not None]
+        if self.rule is None:
+            return self._derived(kept, grads, present)
+        return self._written(self.rule, kept, grads, present)
 
     def _written(self, rule: Rule, kept: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
         zero = self._check_ignored(rule, grads) if self.operator.signature.mutable else None
@@ -202,8 +169,8 @@ class Backward:
         if rule.consumes:
             self.check_unconsumed()
             may_come_back = not is_last or self.is_transformed or transforms.active() or torch.is_grad_enabled()
-            self.is_consumed = not (may_come_back or tracing.has_no_data(tensors))
-            if not (is_plain and self.is_consumed):
+            self.is_consumed = is_plain and not may_come_back
+            if not self.is_consumed:
                 kept = with_copied_residuals(record, kept, () if is_plain else tensors[len(kept) :])
         if not is_kernel:
             try:
@@ -279,14 +246,11 @@ class Backward:
 
     def _check_ignored(self, rule: Rule, grads: Gradients) -> Tensor | None:
         """A gradient for a written argument that the rule does not take would be dropped."""
-        signature, zero = self.operator.signature, None
-        returned, taken = signature.mutable[: len(signature.result.aliases)], taken_arguments(rule)
-        for index, argument in enumerate(signature.arguments):
-            slots = [slot for slot in argument.slots if slot in signature.mutable and slot not in returned]
-            refs = () if index in taken else pick(self.record.new, slots, Ref)
+        zero = None
+        for name, slots in plan_for(self.operator, rule).ignored:
+            refs = pick(self.record.new, slots, Ref)
             came = [grad for ref in refs if ref.output >= 0 and (grad := grads[ref.output]) is not None]
             if came:
-                name = argument.parameter.name
                 error = self.operator.missing(
                     derived.REVERSE[0],
                     f"the new value of {name} has a gradient, which {rule.name} does not take",

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ContractError
-from .._lower.signature import Flat, fill, map_slots, pick
-from .._read.definition import Rule, Source
+from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._torch import autograd, keys, memory, tracing, transforms
 from . import aliasing
 from .operator import Operator
@@ -36,11 +35,12 @@ def at_lazy_view(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     return returns
 
 
-def to_copy(operator: Operator, flat: Flat) -> list[bool]:
+def to_copy(operator: Operator, flat: Flat, is_dual: bool) -> list[bool]:
     """For each `Mut` tensor, whether autograd has to know of its new value."""
     signature = operator.signature
     flags = [
-        autograd.is_inexact(tensor) and (slot in signature.differentiable or tensor.requires_grad or autograd.has_tangent(tensor))
+        tensor.requires_grad
+        or (autograd.is_inexact(tensor) if slot in signature.differentiable else is_dual and autograd.has_tangent(tensor))
         for slot in signature.mutable
         for tensor in pick(flat, [slot])
     ]
@@ -52,6 +52,9 @@ def to_copy(operator: Operator, flat: Flat) -> list[bool]:
 def refuse_overlap(operator: Operator, flat: Flat, copied: Sequence[bool], purpose: str) -> None:
     """A kernel that runs on a copy would not see its own writes through another argument."""
     signature = operator.signature
+    tensors = tensors_in(flat)
+    if not transforms.active() and len(set(map(memory.storage_identity, tensors))) == len(tensors):
+        return
     flags = iter(copied)
     sharing: dict[int, list[tuple[str, Tensor, bool]]] = {}
     for argument in signature.arguments:
@@ -74,19 +77,6 @@ def with_copies(operator: Operator, flat: Flat, copied: Sequence[bool]) -> Flat:
         return flat
     mutable = operator.signature.mutable
     return fill(flat, [t.clone() if flag else t for t, flag in zip(pick(flat, mutable), copied)], mutable)
-
-
-def before_call(operator: Operator, flat: Flat, readers: Sequence[Rule] | None) -> Flat:
-    """The arguments, with a copy of each `Mut` tensor whose old value a rule reads."""
-    signature = operator.signature
-    read = [
-        slot
-        for index, argument in enumerate(signature.arguments if signature.mutable else ())
-        if readers is None or any(rule.takes(Source.ARGUMENT, index) for rule in readers)
-        for slot in argument.slots
-        if slot in signature.mutable
-    ]
-    return map_slots(torch.clone, flat, read)
 
 
 def write_back(operator: Operator, flat: Flat, new: Flat, copied: Sequence[bool]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -51,7 +50,8 @@ class Node:
     """A sort of autograd node. Graphs and errors show it under its name."""
 
     def __init__(self, name: str) -> None:
-        self._apply = autograd.node(name, replay.prepare, forward=_forward, backward=_backward, jvp=_jvp)
+        methods = {"forward": _forward, "backward": _backward, "jvp": _jvp}
+        self._apply: Callable[..., Sequence[Tensor]] = autograd.node(name, replay.prepare, **methods)
 
     def tie(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], kept: Sequence[Tensor], pull: Pull, push: Push
@@ -59,9 +59,10 @@ class Node:
         """Make `outputs` depend on `inputs`, at the innermost level. Only `kept` and `pull` outlive this call."""
         parts = [outputs, kept, pull, push]
         try:
-            with autograd.nodes_allowed() if transforms.active() else contextlib.nullcontext():
-                tied: Sequence[Tensor] = self._apply(parts, *inputs)
-            return tied
+            if not transforms.active():
+                return self._apply(parts, *inputs)
+            with autograd.nodes_allowed():
+                return self._apply(parts, *inputs)
         finally:
             parts.clear()
 

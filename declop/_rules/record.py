@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
@@ -14,9 +14,13 @@ from .._errors import ContractError
 from .._lower.signature import Flat, map_slots, pick, spread
 from .._markers import Needs
 from .._read.definition import Rule, Source
+from .._torch import autograd
 from .._types import tree
 from .._types.kind import Mismatch
 from .operator import Operator
+
+if TYPE_CHECKING:
+    from .plan import Plan
 
 _DISCRETE = (int, str, bytes, slice, range, type, enum.Enum, type(None), torch.SymInt, torch.SymBool, Needs)
 _HIDES_NOTHING = (Tensor, *_DISCRETE, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -35,9 +39,12 @@ class Ref:
         """Its position among the outputs that have gradients."""
 
     @staticmethod
-    def to(tensor: Tensor) -> Ref:
+    def to(tensor: Tensor, kept: int = -1, output: int = -1) -> Ref:
         has_shape = not tensor.is_nested or tensor.layout is not torch.strided
-        return Ref(tensor.shape if has_shape else None, tensor.dtype, tensor.device)
+        return Ref(tensor.shape if has_shape else None, tensor.dtype, tensor.device, kept, output)
+
+    def describes(self, tensor: Tensor) -> bool:
+        return tensor.dtype is self.dtype and self.shape is not None and tensor.shape == self.shape
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
@@ -60,11 +67,11 @@ class Record:
         """The record with each tensor, or each `Ref`, replaced."""
         flat = map_slots(function, self.flat, kind=kind)
         new = flat if self.new is self.flat else map_slots(function, self.new, kind=kind)
-        saved = tree.map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, self.saved)
-        return Record(self.operator, flat, new, map_slots(function, self.returns, kind=kind), self.needs, saved)
+        returns = map_slots(function, self.returns, kind=kind)
+        return Record(self.operator, flat, new, returns, self.needs, self.map_saved(function, kind))
 
-    def restore(self, kept: Sequence[Tensor]) -> Record:
-        return self.map(lambda ref: ref if ref.kept < 0 else kept[ref.kept], Ref)
+    def map_saved(self, function: Any, kind: type) -> Any:
+        return tree.map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, self.saved)
 
     def describe(self) -> tuple[list[Ref], Hashable]:
         """The `Ref`s, and a value that is equal for records that differ only in the sizes of those."""
@@ -135,21 +142,16 @@ class Record:
                     "Correct the method, or its annotation."
                 ) from None
 
-    def hidden_tensors(self, rule: Rule) -> list[Tensor]:
-        """Tensors that the rule takes, which may depend on the arguments in ways that autograd does not know."""
-        tracked = {id(tensor) for tensor in self._tracked()}
-        signature = self.operator.signature
-        constant = [i for i, column in enumerate(signature.result.columns) if not column.differentiable]
-        found = [
-            tensor
-            for want in rule.wants
-            if want.source in (Source.RESIDUALS, Source.SAVED, Source.RESULT)
-            for tensor in (
-                pick(self.returns, constant) if want.source is Source.RESULT else self.named(want.source, -1)
-            )
-            if id(tensor) not in tracked and (tensor.is_floating_point() or tensor.is_complex())
-        ]
-        return list({id(tensor): tensor for tensor in found}.values())
+    def hidden_tensors(self, plan: Plan) -> list[Tensor]:
+        """Tensors that a rule takes, which may depend on the arguments in ways that autograd does not know."""
+        found = pick(self.new, plan.secret_new) + pick(self.returns, plan.secret_returns)
+        if plan.takes_saved:
+            signature = self.operator.signature
+            known = pick(self.flat, plan.tensors) + pick(self.returns, signature.differentiable_returns)
+            tracked = set(map(id, known + pick(self.new, signature.differentiable)))
+            tracked -= {id(t) for t in pick(self.new, [slot for slot in signature.mutable if slot in plan.constants])}
+            found += [tensor for tensor in self.named(Source.SAVED, -1) if id(tensor) not in tracked]
+        return list({id(tensor): tensor for tensor in found if autograd.is_inexact(tensor)}.values())
 
     def hides_numbers(self, rule: Rule) -> bool:
         """Whether the rule takes floats, arrays or other objects that may have been computed from the arguments."""
@@ -165,8 +167,3 @@ class Record:
         unknown = [leaf for leaf in tree.leaves(values) if not isinstance(leaf, _HIDES_NOTHING)]
         given = tree.leaves(self.flat) if unknown else ()
         return any(not any(leaf is value for value in given) for leaf in unknown)
-
-    def _tracked(self) -> list[Tensor]:
-        everything = range(len(self.flat))
-        results = pick(self.returns, self.operator.signature.differentiable_returns)
-        return pick(self.flat, everything) + pick(self.new, everything) + results

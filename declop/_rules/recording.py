@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from .._lower.signature import Flat, map_slots, pick, tensors_in
-from .._read.definition import Rule, Source
-from .._torch import autograd, keys, tracing, transforms
-from . import derived, mutation, once, outline, tangents, taped
-from .gradients import Backward, choose_rule
+from .._torch import autograd, keys, library, tracing, transforms
+from . import derived, kernels, mutation, once, outline, sharding, tangents, taped
+from .gradients import choose_rule
+from .keeping import keep
 from .nodes import Node
 from .operator import Operator
-from .record import Record, Ref
+from .plan import Plan, plan_for
+from .record import Record
 
 
 class Level(Protocol):
@@ -39,40 +40,58 @@ class Plain:
             return self.below(flat), flat
 
 
-def at_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
-    def below(flat: Flat) -> Flat:
-        with keys.below_autograd():
-            return operator.redispatch(key_set & keys.after("Autograd"), flat)
+_PYTHON = keys.parse("Python")
+_ON_THE_WAY = ("ADInplaceOrView", "BackendSelect")
 
-    return differentiate(operator, flat, Plain(operator, below), autograd.in_dual_level() or operator.met_tangents)
+
+def at_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    if key_set.has(_PYTHON) and (returns := sharding.at_autograd(operator, flat)) is not None:
+        return returns
+    level = Plain(operator, functools.partial(_below_autograd, operator, key_set))
+    return differentiate(operator, flat, level, autograd.in_dual_level() or operator.met_tangents)
+
+
+def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    """The rest of the dispatcher's way. Where only declop's own rules lie on it, they are called directly."""
+    backend = keys.plain_backend(key_set)
+    if backend is not None and operator.theirs is None and pick(flat, plan_for(operator, None).tensors):
+        others = operator.cache.get((_ON_THE_WAY, backend))
+        if others is None:
+            names = [library.foreign_name(operator.qualname, key) for key in (*_ON_THE_WAY, backend, *library.ALIASES)]
+            is_direct = not any(kernels.candidates(operator, key) for key in _ON_THE_WAY)
+            others = operator.cache[_ON_THE_WAY, backend] = names * is_direct
+        if others and library.FOREIGN.isdisjoint(others):
+            if operator.signature.mutable:
+                autograd.bump_versions(pick(flat, operator.signature.mutable))
+            return kernels.run_backend(operator, backend, flat)
+    with keys.below_autograd():
+        return operator.redispatch(key_set & keys.after("Autograd"), flat)
 
 
 def differentiate(operator: Operator, given: Flat, level: Level, maybe_dual: bool) -> Flat:
     signature, definition = operator.signature, operator.definition
     flat = level.lift(given)
-    inputs, written = pick(flat, signature.differentiable), pick(flat, signature.mutable)
-    reverse = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs + written)
-    dual = set()
+    tensors = pick(flat, signature.differentiable + signature.mutable)
+    active = {id(tensor) for tensor in tensors if tensor.requires_grad} if torch.is_grad_enabled() else set()
+    reverse, dual = bool(active), False
     if maybe_dual and autograd.is_forward_enabled():
-        dual = {id(tensor) for tensor in inputs + written if autograd.unpack_dual(tensor)[1] is not None}
-    if not (reverse or dual):
+        moving = {id(tensor) for tensor in tensors if autograd.has_tangent(tensor)}
+        active, dual = active | moving, bool(moving)
+        operator.met_tangents |= dual and tracing.has_no_data(tensors)
+    if not active:
         return level.run(flat)[0]
-    operator.met_tangents |= bool(dual) and tracing.has_no_data(inputs)
 
-    needs = [
-        any(
-            (reverse and t.requires_grad) or id(t) in dual
-            for t in pick(flat, _differentiable(operator, argument.slots))
-        )
-        for argument in signature.arguments
-    ]
+    rule = choose_rule(operator, keys.backend_of(tensors_in(flat))) if definition.backward_kernels else definition.backward
+    plan, needs = plan_for(operator, rule if reverse else None), []
+    if dual or plan.takes_needs:
+        needs = [not active.isdisjoint(map(id, pick(flat, slots))) for slots in plan.by_argument]
     if signature.needs is not None:
         outer = flat[signature.needs] or needs
         flat = flat.copy()
         flat[signature.needs] = [here or bool(there) for here, there in zip(needs, outer)]
 
     rule = choose_rule(operator, keys.backend_of(tensors_in(flat)))
-    if definition.options.effects or definition.draws:
+    if plan.runs_once:
         written_serve = (rule or not reverse) and (definition.jvp or not dual)
         would_bypass = (reverse and rule) or (dual and definition.jvp) or definition.options.surrogate
         has_outputs = signature.differentiable_returns or set(signature.mutable) & set(signature.differentiable)
@@ -80,14 +99,10 @@ def differentiate(operator: Operator, given: Flat, level: Level, maybe_dual: boo
             arguments = list(given)
             if signature.needs is not None:
                 arguments[signature.needs] = flat[signature.needs]
-            returns = _run_once(operator, arguments, bool(dual))
+            returns = _run_once(operator, arguments, dual)
             if returns is not None:
                 return returns
-    return _record(operator, given, flat, level, _Wants(reverse, bool(dual), needs, rule))
-
-
-def _differentiable(operator: Operator, slots: Sequence[int]) -> list[int]:
-    return [slot for slot in slots if operator.signature.slots[slot].column.differentiable]
+    return _record(operator, given, flat, level, plan, needs, dual)
 
 
 def _run_once(operator: Operator, flat: Flat, is_dual: bool) -> Flat | None:
@@ -99,30 +114,28 @@ def _run_once(operator: Operator, flat: Flat, is_dual: bool) -> Flat | None:
     return taped.run(operator, flat, operator.cache.get("node") or _new_node(operator))
 
 
-class _Wants:
-    def __init__(self, reverse: bool, forward: bool, needs: Sequence[bool], rule: Rule | None) -> None:
-        self.reverse, self.forward, self.needs, self.rule = reverse, forward, needs, rule
-
-
-def _record(operator: Operator, given: Flat, flat: Flat, level: Level, wants: _Wants) -> Flat:
-    signature, rule = operator.signature, wants.rule
-    copied = mutation.to_copy(operator, flat)
-    before = mutation.before_call(operator, flat, _readers(operator, wants))
-    returns, new = level.run(flat, copied)
-    constant = [index for index in range(len(flat)) if index not in signature.differentiable]
-    before = map_slots(
-        lambda tensor: tensor.detach() if tensor.requires_grad or wants.forward else tensor, before, constant
-    )
-    if signature.mutable:
-        new = [new[index] if index in signature.mutable else value for index, value in enumerate(before)]
-    live = Record(operator, before, new if signature.mutable else before, returns, wants.needs)
-
+def _record(
+    operator: Operator, given: Flat, flat: Flat, level: Level, plan: Plan, needs: Sequence[bool], is_dual: bool
+) -> Flat:
+    signature, before = operator.signature, flat
+    mutable = signature.mutable
+    copied = mutation.to_copy(operator, flat, is_dual) if mutable else ()
+    if mutable and (is_dual or plan.old):
+        before = map_slots(torch.clone, flat, mutable if is_dual else plan.old)
+    returns, written = level.run(flat, copied)
+    if plan.constants:
+        before = map_slots(lambda t: t.detach() if t.requires_grad or is_dual else t, before, plan.constants)
+    new = before.copy() if mutable else before
+    for slot in mutable:
+        new[slot] = written[slot]
     inputs, outputs = pick(before, signature.differentiable), derived.outputs_of(operator, returns, new)
     if outputs:
-        backward, kept, hidden = _keep(live, rule if wants.reverse else None, inputs, outputs, wants)
+        live = Record(operator, before, new, returns, needs)
+        backward, kept, hidden = keep(live, plan, inputs, outputs, not (is_dual or transforms.active()))
         node = operator.cache.get("node") or _new_node(operator)
-        node.tie(inputs, outputs + hidden, kept, backward, lambda given: tangents.push(live, outputs, given))
-    mutation.write_back(operator, given, new, copied)
+        node.tie(inputs, outputs + hidden, kept, backward, functools.partial(tangents.push, live, outputs))
+    if mutable:
+        mutation.write_back(operator, given, new, copied)
     return returns
 
 
@@ -130,58 +143,3 @@ def _new_node(operator: Operator) -> Node:
     outline.KNOWN[operator.qualname] = operator
     node = operator.cache["node"] = Node(operator.definition.title)
     return node
-
-
-def _readers(operator: Operator, wants: _Wants) -> list[Rule] | None:
-    """The rules that will read this call. None if a derived one will, which reads every argument."""
-    definition = operator.definition
-    rules = [wants.rule] * wants.reverse + [definition.jvp] * wants.forward
-    written = [rule for rule in rules if rule is not None]
-    if len(written) < len(rules) or wants.forward:
-        return None
-    return (
-        written + [definition.save] * any(rule.takes(Source.SAVED) for rule in written) if definition.save else written
-    )
-
-
-def _keep(
-    live: Record, rule: Rule | None, inputs: Sequence[Tensor], outputs: Sequence[Tensor], wants: _Wants
-) -> tuple[Backward, list[Tensor], list[Tensor]]:
-    """The backward pass, the tensors that it needs, and those among them that must be outputs of the node."""
-    operator, arguments = live.operator, tensors_in(live.flat)
-    if rule is not None and rule.takes(Source.SAVED):
-        with autograd.modes(False, False), keys.without_autocast():
-            live.run_save()
-    if rule is not None:
-        named = [tensor for want in rule.wants for tensor in live.named(want.source, want.argument)]
-    else:
-        named = arguments if wants.reverse and not derived.obstacle(operator) else []
-    kept = {id(tensor): tensor for tensor in named}
-    named_all = all(id(tensor) in kept for tensor in arguments)
-
-    secret = live.hidden_tensors(rule) if rule else []
-    hides_numbers = rule is not None and live.hides_numbers(rule)
-    hidden: list[Tensor] = []
-    anchors: list[Tensor] = []
-    if (secret or hides_numbers) and not (named_all and not derived.obstacle(operator)):
-        # Nothing can give a higher derivative, so something must notice when one is asked for.
-        if transforms.active() or wants.forward:
-            anchors = [tensor for tensor in inputs if autograd.is_inexact(tensor)]
-        else:
-            kept.update((id(tensor), tensor.detach()) for tensor in secret)
-            anchors = [outputs[0].new_empty(0).detach()] if hides_numbers else []
-            hidden = [kept[id(tensor)] for tensor in secret] + anchors
-        kept.update((id(tensor), tensor) for tensor in anchors)
-
-    places = {identity: index for index, identity in enumerate(kept)}
-    ends = {id(tensor): index for index, tensor in enumerate(outputs)}
-
-    def refer(tensor: Tensor) -> Ref:
-        ref = Ref.to(tensor)
-        ref.kept, ref.output = places.get(id(tensor), -1), ends.get(id(tensor), -1)
-        return ref
-
-    backward = Backward(live.map(refer, Tensor), rule, [tensor.requires_grad for tensor in inputs], len(outputs))
-    backward.named_all, backward.hides = named_all, bool(secret or hides_numbers)
-    backward.anchors = [places[id(tensor)] for tensor in anchors]
-    return backward, list(kept.values()), hidden

@@ -17,6 +17,7 @@ from . import derived, watch
 from .graft import graft, tripwire
 from .matching import Matcher, result_shaped
 from .nodes import Gradients
+from .plan import plan_for
 from .record import Record, Ref
 
 
@@ -50,7 +51,7 @@ def _find(record: Record, outputs: Sequence[Tensor], tangents: Gradients) -> Gra
     inputs = pick(primal.flat, operator.signature.differentiable) + tensors_in(tangents)
     outer = any(kind in ("Grad", "Jvp") for kind in transforms.kinds()[:-1])
     outer |= torch.is_grad_enabled() and any(transforms.innermost(tensor).requires_grad for tensor in inputs)
-    if not (outer and (watcher.raw or primal.hidden_tensors(rule) or primal.hides_numbers(rule))):
+    if not (outer and (watcher.raw or primal.hidden_tensors(plan_for(operator, rule)) or primal.hides_numbers(rule))):
         return found
     # A level further out would not see how the tangents depend on the arguments.
     try:

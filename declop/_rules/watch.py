@@ -106,6 +106,6 @@ def generators(tensors: Sequence[Tensor]) -> list[torch.Generator]:
     return found
 
 
-def random_state(tensors: Sequence[Tensor]) -> list[bytes]:
+def random_state(tensors: Sequence[Tensor], others: Sequence[torch.Generator] = ()) -> list[bytes]:
     with tracing.real_tensors():
-        return [tracing.as_bytes(generator.get_state()) for generator in generators(tensors)]
+        return [tracing.as_bytes(generator.get_state()) for generator in (*generators(tensors), *others)]
