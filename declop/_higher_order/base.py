@@ -1,0 +1,112 @@
+"""The base class of ops that take a function."""
+
+from __future__ import annotations
+
+import collections.abc
+import inspect
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from .._errors import ArgumentError, DefinitionError
+from .._lower.lowering import lower
+from .._lower.signature import Signature, tensors_in
+from .._meta import OpMeta
+from .._op import Op
+from .._read.body import Statement, read_class
+from .._read.definition import NO_DEFAULT, Definition, Parameter, Style
+from .._register import registry
+from .._rules import autocast
+from .._rules.operator import Operator
+from .._torch import higher_order, tracing
+from .._types.annotations import Site, Unsupported, peel
+from .._types.kind import describe
+from . import capture, carrier, rules, running
+from .closure import WIDTH, FunctionKind
+from .node import CALLS, Node, node_for
+
+
+def _read_function(parameter: inspect.Parameter, site: Site) -> Parameter:
+    annotation = peel(parameter.annotation, site)[0]
+    origin = typing.get_origin(annotation) or annotation
+    is_callable = not isinstance(origin, type) or origin in (Any, object, inspect.Parameter.empty)
+    is_callable = is_callable or issubclass(origin, collections.abc.Callable)  # type: ignore[arg-type]
+    if not is_callable or parameter.kind > Style.POSITIONAL_OR_KEYWORD or parameter.default is not NO_DEFAULT:
+        raise Unsupported(
+            f"{parameter.name} comes first, so it is the function. It must be positional, and have no default: "
+            "write `def forward(self, fn: Callable[..., Tensor], x: Tensor)`."
+        )
+    return Parameter(parameter.name, FunctionKind(parameter.name), parameter.kind)
+
+
+def _check(definition: Definition) -> None:
+    identity = definition.identity
+    faults = [
+        (not definition.parameters, "forward takes no function", "Write `def forward(self, fn, x: Tensor)`"),
+        (definition.mutates, "it writes to an argument, which a subgraph cannot", "Return the new value"),
+        (definition.options.effects, "it has effects, which a subgraph cannot", "Move them to an Op"),
+        (identity.schema or identity.existing, "a schema has no type for a function", "Remove schema= or existing="),
+        (definition.sharding, "its placements depend on the function", "Remove sharding"),
+        (any(p.name == CALLS for p in definition.parameters + definition.fields), f"{CALLS} is reserved", "Rename it"),
+    ]
+    for holds, reason, remedy in faults:
+        if holds:
+            raise DefinitionError(
+                f"{definition.title} ({definition.place}) cannot be a HigherOrderOp: {reason}.\n{remedy}."
+            )
+
+
+class _Front:
+    """A call. Dynamo traces this."""
+
+    def __init__(self, signature: Signature, node: Node) -> None:
+        self.signature, self.node, self.qualname = signature, node, node.qualname
+
+    @tracing.callees_never_captured
+    def call(self, op: object, function: Any, *values: object) -> Any:
+        signature = self.signature
+        if not callable(function):
+            name = signature.arguments[0].parameter.name
+            raise ArgumentError(f"{signature.title}: {name} must be a function, but is {describe(function)}.")
+        operands: list[Any] = []
+        for binding, value in zip(signature.arguments[1:], values):
+            operands += binding.flatten(value)
+        for binding in signature.fields:
+            operands += binding.flatten(getattr(op, binding.parameter.name))
+        if signature.needs is not None:
+            operands.append([])
+        if torch.compiler.is_dynamo_compiling():
+            return signature.unpack(carrier.carry(self.node, self.qualname, function, operands), ())
+        return signature.unpack(self._run(function, operands), ())
+
+    def _run(self, function: Any, operands: list[Any]) -> Sequence[Any]:
+        operator = self.node.operator
+        if not higher_order.wants_nodes(tensors_in(operands)) or higher_order.is_functionalizing():
+            return running.run_python(operator, function, operands)
+        operands = autocast.cast(operator, [None] * WIDTH + operands)[WIDTH:]
+        graphs, closed, text = capture.capture(operator, function, operands)
+        return self.node.emit(graphs, operands, closed, text)
+
+
+class HigherOrderMeta(OpMeta):
+    def _declop_register(cls, statement: Statement) -> None:
+        definition = read_class(attrs.evolve(statement, read_first=_read_function))
+        _check(definition)
+        # Unless it is opaque, as a written fake suggests, a compiler had better see the function.
+        options = attrs.evolve(definition.options, inline=definition.options.inline or definition.fake is None)
+        definition = rules.with_closed_tensors(attrs.evolve(definition, options=options), lambda: operator)
+        operator = cls._declop = Operator(cls, definition, lower(definition))
+        operator.front = _Front(operator.signature, node_for(operator.qualname)).call
+        registry.register(operator)
+
+
+class HigherOrderOp(Op, metaclass=HigherOrderMeta):
+    """An op whose `forward(self, fn, *operands)` takes a function, which tracing keeps as a subgraph.
+
+    Kernels and rules get the function as `forward` does. Gradients reach the tensors that it closes over.
+    """
+
+    __module__ = "declop"

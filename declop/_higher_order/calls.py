@@ -1,0 +1,174 @@
+"""The ways in which an op calls its function. A graph is traced for each, and is right for no other."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._errors import ArgumentError
+from .._rules.operator import Operator
+from .._torch import autograd, higher_order
+from .closure import Closure
+
+Template: TypeAlias = tuple[Any, ...]
+"""A value without its tensors. Dynamo traces `split` and `join`, so they keep to simple Python."""
+
+
+def split(value: Any, tensors: list[Tensor]) -> Template:
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return ("tensor",)
+    if isinstance(value, (tuple, list)):
+        return ("list" if isinstance(value, list) else "tuple", *[split(item, tensors) for item in value])
+    if isinstance(value, dict):
+        return ("dict", split(list(value.keys()), tensors), split(list(value.values()), tensors))
+    if isinstance(value, (torch.SymInt, torch.SymFloat)):
+        return ("value", int(value) if isinstance(value, torch.SymInt) else float(value))
+    if value is None or type(value) in (bool, int, float, str):
+        return ("value", value)
+    raise ArgumentError(
+        f"A function that is traced for a higher-order op takes or returns a {type(value).__name__}.\n"
+        "Use tensors, numbers, strings and None, in tuples, lists and dicts."
+    )
+
+
+def join(template: Template, tensors: list[Tensor]) -> Any:
+    """Takes its tensors off the front of the list."""
+    if template[0] == "tensor":
+        return tensors.pop(0)
+    if template[0] == "value":
+        return template[1]
+    items = [join(item, tensors) for item in template[1:]]
+    if template[0] == "dict":
+        return dict(zip(items[0], items[1]))
+    return items if template[0] == "list" else tuple(items)
+
+
+class Sample(NamedTuple):
+    """One call, as it was traced."""
+
+    arguments: Template
+    inputs: Sequence[Tensor]
+    result: Template
+    outputs: Sequence[Tensor]
+
+    def fits(self, arguments: Template, inputs: Sequence[Tensor]) -> bool:
+        return json.dumps(arguments) == json.dumps(self.arguments) and all(
+            (new.dtype, new.device, new.dim()) == (old.dtype, old.device, old.dim())
+            and all(map(higher_order.surely_equal, new.shape, old.shape))
+            for new, old in zip(inputs, self.inputs)
+        )
+
+
+class Call(NamedTuple):
+    arguments: Template
+    inputs: Sequence[tuple[str, str, Sequence[Any]]]
+    """The dtype, the device and a formula for each size."""
+    result: Template
+
+
+def sizes_in(values: Iterable[Any]) -> list[Any]:
+    """What the formulas can refer to."""
+    found: list[Any] = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += sizes_in(value)
+        else:
+            found += value.shape if isinstance(value, Tensor) else [value]
+    return found
+
+
+def describe(operator: Operator, samples: Iterable[Sample], values: Sequence[Any]) -> str:
+    """The calls as text for a graph to hold. `values` are the operands, and then what the function closes over."""
+    known = sizes_in(values)
+
+    def of_tensor(tensor: Tensor) -> tuple[str, str, Sequence[Any]]:
+        sizes = [higher_order.formula(size, known) for size in tensor.shape]
+        return str(tensor.dtype).removeprefix("torch."), str(tensor.device), sizes
+
+    try:
+        calls = [Call(sample.arguments, list(map(of_tensor, sample.inputs)), sample.result) for sample in samples]
+    except LookupError as error:
+        raise operator.missing(
+            "cannot be traced",
+            f"its function gets a tensor of the size {error}, which does not follow from the sizes of the operands",
+            "Pad that tensor to a size that does",
+        ) from None
+    return json.dumps(calls, separators=(",", ":"))
+
+
+def read(text: str) -> list[Call]:
+    return [Call(*call) for call in json.loads(text)]
+
+
+def expected_sizes(calls: Sequence[Call], values: Sequence[Any]) -> list[Any]:
+    known = sizes_in(values)
+    return [higher_order.evaluate(size, known) for call in calls for *_, sizes in call.inputs for size in sizes]
+
+
+class Graphs:
+    """The code of a closure that was traced. Its numbers end with the `expected_sizes`.
+
+    Each graph takes the tensors of a call, and then what the function closes over. It returns a flat sequence.
+    """
+
+    def __init__(self, operator: Operator, graphs: Sequence[Callable[..., Any]], calls: Sequence[Call]) -> None:
+        self.operator, self.graphs, self.calls = operator, graphs, calls
+        self.count = sum(len(sizes) for call in calls for *_, sizes in call.inputs)
+
+    def closed(self, closure: Closure) -> list[Any]:
+        return [*closure.tensors, *closure.numbers[: len(closure.numbers) - self.count]]
+
+    def shapes(self, closure: Closure) -> list[list[list[Any]]]:
+        """For each call, the shape of each of its tensors."""
+        remaining = iter(closure.numbers[len(closure.numbers) - self.count :])
+        return [[[next(remaining) for _ in sizes] for *_, sizes in call.inputs] for call in self.calls]
+
+    def examples(self, closure: Closure) -> list[list[Any]]:
+        """Arguments for each graph."""
+        closed = [higher_order.beneath_functionalization(value) for value in self.closed(closure)]
+        return [
+            [
+                torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+                for (dtype, device, _), shape in zip(call.inputs, shapes)
+            ]
+            + closed
+            for call, shapes in zip(self.calls, self.shapes(closure))
+        ]
+
+    def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        inputs: list[Tensor] = []
+        text = json.dumps(split((tuple(args), kwargs), inputs))
+        kinds = [(str(tensor.dtype).removeprefix("torch."), tensor.dim()) for tensor in inputs]
+        sizes = sizes_in(inputs)
+        alike = [
+            (graph, call, sizes_in(shapes))
+            for graph, call, shapes in zip(self.graphs, self.calls, self.shapes(closure))
+            if json.dumps(call.arguments) == text and [(dtype, len(each)) for dtype, _, each in call.inputs] == kinds
+        ]
+        # Comparing symbolic sizes adds guards, so it comes second.
+        for equal in (higher_order.surely_equal, lambda first, second: bool(first == second)):
+            for graph, call, expected in alike:
+                if all(map(equal, sizes, expected)):
+                    # The graph was traced on contiguous tensors. It may leave grad mode as it was then.
+                    with autograd.modes(torch.is_grad_enabled(), autograd.is_forward_enabled()):
+                        outputs = graph(*(tensor.contiguous() for tensor in inputs), *self.closed(closure))
+                    return join(call.result, list(outputs))
+        raise self._unknown(inputs, closure)
+
+    def _unknown(self, inputs: Sequence[Tensor], closure: Closure) -> Exception:
+        name = self.operator.definition.parameters[0].name
+        actual = ", ".join(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in inputs)
+        traced = (
+            ", ".join(f"{dtype}{shape}" for (dtype, *_), shape in zip(call.inputs, shapes))
+            for call, shapes in zip(self.calls, self.shapes(closure))
+        )
+        return self.operator.missing(
+            f"calls {name} in a way that was not traced",
+            f"it is called on ({actual}), but was traced on {' and '.join(f'({each})' for each in traced) or 'nothing'}",
+            f"Make forward, or fake, call {name} with the same arguments as the kernels and backward do",
+        )

@@ -1,0 +1,115 @@
+"""Learning how an op calls its function, by running `forward` with a stand-in for it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import DeclopError
+from .._lower.signature import Flat, map_slots, tensors_in
+from .._rules import watch
+from .._rules.operator import Operator
+from .._torch import autograd, higher_order, keys, memory, tracing
+from . import calls
+from .calls import Sample, Template
+from .closure import Closure
+from .watched import Function, Outsiders
+
+
+class Unknown(BaseException):
+    """The function is called in a new way. It passes any `except Exception` in `forward`."""
+
+    def __init__(self, arguments: Template, inputs: Sequence[Tensor]) -> None:
+        self.arguments, self.inputs = arguments, inputs
+
+
+class StandIn:
+    """The code of a closure that answers from samples."""
+
+    def __init__(self, samples: Sequence[Sample], learn: Callable[[Unknown], Sample] | None = None) -> None:
+        self.samples, self.learn = list(samples), learn
+        self.was_called = False
+
+    def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        inputs: list[Tensor] = []
+        arguments = calls.split((tuple(args), kwargs), inputs)
+        self.was_called = True
+        sample = next((sample for sample in self.samples if sample.fits(arguments, inputs)), None)
+        if sample is None:
+            unknown = Unknown(arguments, [tensor.new_zeros(tensor.shape) for tensor in inputs])
+            if self.learn is None:
+                raise unknown
+            self.samples.append(sample := self.learn(unknown))
+        return calls.join(sample.result, [tensor.clone() for tensor in sample.outputs])
+
+
+def explore(operator: Operator, stand_in: StandIn, operands: Flat) -> None:
+    """Make every call that `forward` and `fake` make. Where they show none, the function takes the operands."""
+    definition, is_opaque = operator.definition, not operator.definition.has_body
+    operator.was_traced = True
+    flat = Closure(stand_in).slots() + map_slots(Tensor.detach, operands)
+    with autograd.modes(False, False), keys.without_autocast(), tracing.private_sizes([*flat, *tensors_in(flat)]):
+        if definition.has_body:
+            try:
+                with watch.watching():
+                    operator.invoke(definition.forward, flat)
+            except Exception as error:
+                if isinstance(error, DeclopError) or not (
+                    watch.leaves_torch(error) or tracing.is_data_dependent(error)
+                ):
+                    raise
+                is_opaque = True
+        if definition.fake is not None:
+            with contextlib.suppress(DeclopError):  # it is run again, as the op's fake
+                operator.invoke(definition.fake, flat)
+        if is_opaque and not stand_in.was_called:
+            function, *args = operator.signature.rebuild(flat)[0]
+            function(*args)
+
+
+def check_unwritten(operator: Operator, tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
+    if [memory.version(tensor) for tensor in tensors] != list(versions):
+        raise operator.missing(
+            "cannot be traced",
+            f"{operator.definition.parameters[0].name} writes to an argument, or to a tensor that it closes over",
+            "Return the new value, and write it outside the op",
+        )
+
+
+def capture(operator: Operator, function: Function, operands: Flat) -> tuple[list[Function], list[Tensor], str]:
+    """For a tracer that runs Python as it is: a pure function for each call, what they close over, and the calls."""
+    closed: dict[int, Tensor] = {}
+    versions: dict[int, int] = {}
+
+    def meet(tensor: Tensor) -> Tensor:
+        versions.setdefault(id(tensor), memory.version(tensor))
+        return closed.setdefault(id(tensor), tensor)
+
+    def learn(unknown: Unknown) -> Sample:
+        outputs: list[Tensor] = []
+        before = [memory.version(tensor) for tensor in unknown.inputs]
+        result = Outsiders(meet).call(function, *calls.join(unknown.arguments, list(unknown.inputs)))
+        check_unwritten(operator, [*unknown.inputs, *closed.values()], [*before, *versions.values()])
+        return Sample(unknown.arguments, unknown.inputs, calls.split(result, outputs), outputs)
+
+    def pure(sample: Sample) -> Function:
+        def graph(*values: Tensor) -> tuple[Tensor, ...]:
+            count, outputs = len(sample.inputs), list[Tensor]()
+            swaps = dict(zip(closed, values[count:]))
+            watcher = Outsiders(lambda tensor: swaps.get(id(tensor), tensor))
+            calls.split(
+                watcher.call(function, *calls.join(sample.arguments, list(values[:count])), aliased=False), outputs
+            )
+            return tuple(outputs)
+
+        return graph
+
+    stand_in = StandIn([], learn)
+    with higher_order.unobserved(tensors_in(operands)), torch.random.fork_rng(devices=[]):
+        explore(operator, stand_in, operands)
+    tensors = list(closed.values())
+    return list(map(pure, stand_in.samples)), tensors, calls.describe(operator, stand_in.samples, [*operands, *tensors])

@@ -1,0 +1,113 @@
+"""The op as a graph holds it: `torch.ops.higher_order.namespace__name(*graphs, *operands, *closed, **fields, calls=...)`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import DeclopError
+from .._lower.signature import Flat, pick, tensors_in
+from .._register import registry
+from .._rules import autocast, expansion, recording, watch
+from .._rules.operator import Operator
+from .._torch import autograd, higher_order, keys
+from . import calls, carrier, running
+from .closure import WIDTH, Closure
+
+CALLS = "function_calls"
+
+
+class Node(higher_order.Node):
+    """It outlives each definition of its op, since programs refer to it."""
+
+    def __init__(self, qualname: str) -> None:
+        super().__init__(qualname.replace("::", "__").replace(".", "__"))
+        self.qualname = qualname
+
+    @property
+    def operator(self) -> Operator:
+        operator = registry.current(self.qualname)
+        if operator is None or operator.front is None:
+            raise DeclopError(f"{self.qualname} was unregistered. Run its class statement again.")
+        return operator
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        operator = self.operator
+        if CALLS not in kwargs:
+            cargo = carrier.unload(operator, args[0])
+            operands, closed = cargo.unpack(*args[1:])
+            results: list[Tensor] = []
+            calls.split(self.emit(cargo.graphs, list(operands), closed, cargo.text), results)
+            return tuple(results)
+        values = [*args, *kwargs.values()]
+        if any(isinstance(value, torch.fx.Proxy) for value in values):
+            return self.record(*args, **kwargs)
+        if expansion.is_wanted(operator):
+            return tuple(expansion.expand(operator, autocast.cast(operator, self._flat(args, kwargs))))
+        if higher_order.wants_nodes(tensors_in(values)):
+            return self.record(*args, **kwargs)
+        return tuple(running.run(operator, self._flat(args, kwargs)))
+
+    def emit(self, graphs: Sequence[Callable[..., Any]], operands: Flat, closed: Sequence[Any], text: str) -> Flat:
+        signature = self.operator.signature
+        args, kwargs = signature.unbind([None] * WIDTH + operands)
+        return list(self(*graphs, *args[WIDTH:], *closed, **kwargs, **{CALLS: text}))
+
+    def count(self, kwargs: Mapping[str, Any]) -> int:
+        return len(_read(kwargs[CALLS]))
+
+    def _parts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[calls.Graphs, Closure, Flat]:
+        operator, known = self.operator, _read(kwargs[CALLS])
+        end = len(known) + operator.signature.positional - WIDTH
+        operands = [*args[len(known) : end], *(kwargs[name] for name in operator.signature.keywords)]
+        operands, closed = [list(slot) if isinstance(slot, list | tuple) else slot for slot in operands], args[end:]
+        numbers = [value for value in closed if not isinstance(value, Tensor)]
+        numbers += calls.expected_sizes(known, [*operands, *closed])
+        code = calls.Graphs(operator, args[: len(known)], known)
+        return code, Closure(code, tensors_in(closed), numbers), operands
+
+    def _flat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Flat:
+        _, closure, operands = self._parts(args, kwargs)
+        return closure.slots() + operands
+
+    def traced(self, trace: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        with higher_order.unobserved(tensors_in([*args, *kwargs.values()])):
+            code, closure, _ = self._parts(args, kwargs)
+            examples = code.examples(closure)
+        with keys.without_autocast():
+            return list(map(trace, code.graphs, examples))
+
+    def at_autograd(self, /, *args: Any, **kwargs: Any) -> Any:
+        operator = self.operator
+        code, closure, operands = self._parts(args, kwargs)
+        flat = autocast.cast(operator, closure.slots() + operands)
+
+        def below(flat: Flat) -> Flat:
+            with keys.below_autograd():
+                return self.emit(code.graphs, flat[WIDTH:], code.closed(closure), kwargs[CALLS])
+
+        trains = torch.is_grad_enabled() and any(t.requires_grad for t in pick(flat, operator.signature.differentiable))
+        if trains and running.is_plain(operator, flat) and _draws(code, closure):
+            return tuple(running.run(operator, flat))  # a second run would not repeat the draw
+        return tuple(
+            recording.differentiate(operator, flat, recording.Plain(operator, below), autograd.in_dual_level())
+        )
+
+
+_read = functools.lru_cache(maxsize=256)(calls.read)
+
+
+def _draws(code: calls.Graphs, closure: Closure) -> bool:
+    with higher_order.unobserved(closure.tensors), autograd.modes(False, False), torch.random.fork_rng(devices=[]):
+        examples = code.examples(closure)
+        with watch.Draws() as draws:
+            for graph, values in zip(code.graphs, examples):
+                graph(*values)
+    return bool(draws.drew)
+
+
+node_for = functools.cache(Node)

@@ -1,0 +1,162 @@
+"""torch's higher-order operators: nodes of a graph that hold other graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.base_hop import BaseHOP
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils import _pytree as pytree
+
+from . import C, T, export, keys, tracing
+
+Function = Callable[..., Any]
+_Base: Any = BaseHOP
+
+
+class Node(_Base):  # type: ignore[misc]
+    """Dynamo makes a subgraph of the first argument of any `BaseHOP`. Nothing else of that class is used.
+
+    A subclass has `__call__`, `at_autograd`, `traced` and `count`. The first `count` arguments are functions.
+    """
+
+    gen_schema = T._ops.HigherOrderOperator.gen_schema
+
+    def __init__(self, name: str) -> None:
+        T._ops.HigherOrderOperator.__init__(self, name)
+        self.py_impl(C.DispatchKey.Autograd)(self.at_autograd)
+        self.py_functionalize_impl(self._functionalize)
+
+    def record(self, *args: object, **kwargs: object) -> Any:
+        """Let the tracers see this call."""
+        from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+
+        if ProxyTorchDispatchMode not in self.python_key_table:
+            self.py_impl(ProxyTorchDispatchMode)(self._write)
+        return T._ops.HigherOrderOperator.__call__(self, *args, **kwargs)
+
+    def _functionalize(self, context: Any, /, *args: Any, **kwargs: Any) -> Any:
+        count = self.count(kwargs)
+        values, keywords = context.unwrap_tensors((args[count:], kwargs))
+        with context.redispatch_to_next():
+            return context.wrap_tensors(self(*map(context.functionalize, args[:count]), *values, **keywords))
+
+    def _write(self, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from torch.fx.experimental.proxy_tensor import track_tensor_tree
+
+        tracer = mode.tracer
+        graphs = self.traced(_trace, args, kwargs)
+        for graph in graphs:
+            tracer.root.register_module(tracer.get_fresh_qualname("subgraph"), graph)
+        args = (*graphs, *args[len(graphs) :])
+        proxy = tracer.create_proxy("call_function", self, *pytree.tree_map(tracer.unwrap_proxy, (args, kwargs)))
+        with unobserved(pytree.tree_leaves((args, kwargs))):
+            returns = self(*args, **kwargs)
+        return track_tensor_tree(returns, proxy, constant=None, tracer=tracer)
+
+
+def _trace(function: Function, examples: Sequence[object]) -> Any:
+    with keys.with_autograd():
+        return T._higher_order_ops.utils.reenter_make_fx(function)(*examples)
+
+
+def wants_nodes(values: Iterable[object]) -> bool:
+    """Whether a graph is being written that can hold one. Inductor has no lowering for it, and gets what is inside."""
+    if export.tracer_mode() is None or C._are_functorch_transforms_active():
+        return False
+    known = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    return not (inductor and isinstance(inductor.V.fake_mode, FakeTensorMode)) and all(
+        type(value) in known for value in values if isinstance(value, Tensor)
+    )
+
+
+def is_functionalizing() -> bool:
+    key = C._TorchDispatchModeKey.FUNCTIONAL
+    return bool(T._ops._get_dispatch_mode_pre_dispatch(key) or C._get_dispatch_mode(key))
+
+
+def is_faking(tensors: Iterable[Tensor]) -> bool:
+    return C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None or tracing.has_no_data(tensors)
+
+
+dispatch_modes: Callable[[], list[Any]] = T.utils._python_dispatch._get_current_dispatch_mode_stack
+function_modes: Callable[[], list[Any]] = T.overrides._get_current_function_mode_stack
+
+
+@contextlib.contextmanager
+def unobserved(values: Iterable[object]) -> Iterator[None]:
+    """Compute with such tensors as these, fake or real, and leave no trace in any graph."""
+    fake_mode = T._guards.detect_fake_mode([value for value in values if isinstance(value, Tensor)])
+    with contextlib.ExitStack() as stack:
+        for _ in function_modes():
+            stack.enter_context(T.overrides._pop_mode_temporarily())
+        stack.enter_context(T.utils._python_dispatch._disable_current_modes())
+        stack.enter_context(T._dispatch.python.suspend_functionalization())
+        stack.enter_context(fake_mode or contextlib.nullcontext())
+        yield
+
+
+def beneath_functionalization(value: Any) -> Any:
+    return value.from_functional() if isinstance(value, FunctionalTensor) else value
+
+
+_OPERATIONS: Mapping[str, Function] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "PowByNatural": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+
+
+def formula(size: Any, known: Sequence[Any]) -> Any:
+    """A symbolic size in terms of the known ones, as nested lists. Raises LookupError if it does not follow from them."""
+    positions = {
+        each.node.expr: index for index, each in reversed(list(enumerate(known))) if isinstance(each, torch.SymInt)
+    }
+
+    def spell(term: Any) -> Any:
+        if term.is_Integer:
+            return int(term)
+        if term in positions:
+            return ["known", positions[term]]
+        if type(term).__name__ not in _OPERATIONS:
+            raise LookupError(str(term))
+        return [type(term).__name__, *map(spell, term.args)]
+
+    return spell(size.node.expr) if isinstance(size, torch.SymInt) else size
+
+
+def evaluate(term: Any, known: Sequence[Any]) -> Any:
+    if isinstance(term, int):
+        return term
+    if term[0] == "known":
+        return known[term[1]]
+    value = evaluate(term[1], known)
+    for other in term[2:]:
+        value = _OPERATIONS[term[0]](value, evaluate(other, known))
+    return value
+
+
+def surely_equal(first: Any, second: Any) -> bool:
+    """Asking adds no guard."""
+    equal = first == second
+    return equal if isinstance(equal, bool) else bool(T.fx.experimental.symbolic_shapes.statically_known_true(equal))
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    """What Dynamo took a node's value to be."""
+    return node.meta["example_value"]
