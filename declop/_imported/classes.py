@@ -11,8 +11,9 @@ import torch
 
 from .._call.install import set_apply
 from .._errors import ArgumentError, DeclopError, DefinitionError, suggest
-from .._meta import Locals, OpMeta
+from .._meta import OpMeta
 from .._op import Op
+from .._read.statement import Locals
 from .._register import registry
 from .._torch import catalogue, library
 from . import names

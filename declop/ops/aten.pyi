@@ -1,0 +1,1 @@
+../../stubs/declop/ops/aten.pyi
