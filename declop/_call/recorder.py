@@ -74,7 +74,8 @@ class Recorders:
 
     def get(self, backend: str) -> Callable[..., Any] | None:
         operator, definition = self.operator, self.operator.definition
-        if not is_recordable(definition) or (definition.backward_kernels and may_be_forced(operator)):
+        is_forced = definition.backward_kernels and may_be_forced(operator)
+        if not is_recordable(definition) or is_forced or backend.startswith("NestedTensor"):
             return None
         rule = gradients.choose_rule(operator, backend)
         if serves(definition, rule) and rule not in self.by_rule:
