@@ -103,7 +103,7 @@ def through_twin(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
     if subclasses.among(flat):
         return None
     written = pick(flat, signature.mutable)
-    with mode:
+    with mode, impure.unless_replayable(operator, flat):
         mutation.refuse_overlap(operator, flat, [True] * len(written), "be compiled")
         args, kwargs = signature.unbind(flat)
         results = library.find(_twin_name(operator))(*args, **kwargs)

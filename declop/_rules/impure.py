@@ -32,16 +32,21 @@ def traced(
             stack.enter_context(compilers.values_hidden(mode, tensors, written))
         if definition.draws and compilers.is_proxy_mode(type(mode)):
             compilers.never_merge(overload)
-            stack.enter_context(compilers.never_recomputed(mode))
+            stack.enter_context(compilers.never_recomputed(mode, in_checkpoint=False))
         yield
 
 
-def in_checkpoint(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
+def unless_replayable(operator: Operator, flat: Flat) -> contextlib.AbstractContextManager[None]:
     """A compiled checkpoint replays a draw on the device of the first tensor argument. It cannot replay an effect."""
+    definition = operator.definition
     has_device = any(isinstance(slot, Tensor) for slot in flat[: operator.signature.positional])
-    if has_device and not operator.definition.options.effects:
-        return None
-    with compilers.never_recomputed(mode):
+    must_save = definition.options.effects or (definition.draws and not has_device)
+    return compilers.never_recomputed(in_checkpoint=True) if must_save else contextlib.nullcontext()
+
+
+def in_checkpoint(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
+    """A checkpoint marks its nodes either before they are functionalized, or afterwards, from a mode of its own."""
+    with unless_replayable(operator, flat):
         return subclasses.hand_to(mode, operator, flat)
 
 

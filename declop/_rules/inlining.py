@@ -32,7 +32,8 @@ def inline(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
         with mode, subclasses.as_kernel(), watch.watching():
             returns = operator.run(operator.definition.forward, flat)
             # The op promises results of their own. The compiler drops each copy that it can.
-            return map_slots(lambda tensor: tensor.clone(), returns)
+            values = [index for index, column in enumerate(operator.signature.returns) if not column.structural]
+            return map_slots(torch.clone, returns, values)
     except Exception as error:
         if isinstance(error, DeclopError) or not (watch.leaves_torch(error) or tracing.is_data_dependent(error)):
             raise

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._lower.signature import Flat, tensors_in
 from .._torch import compilers, keys
 from .._types.leaves import TensorKind
-from . import aliasing, caches, expansion, flops, functional, impure, inlining, kernels, sharding, subclasses
+from . import aliasing, caches, carried, expansion, flops, functional, impure, inlining, kernels, sharding, subclasses
 from .operator import Operator
 
 PythonRule: TypeAlias = Callable[[Operator, Any, Flat], Flat | None]
@@ -63,7 +63,7 @@ def _derived_rules(operator: Operator, kind: type) -> list[PythonRule]:
         (inlining.inline, functionalizes and inlining.is_allowed(operator)),
         (functional.through_twin, functionalizes and functional.needs_twin(operator)),
         (impure.trace, impure.concerns(operator.definition, kind)),
-        (impure.in_checkpoint, is_impure and compilers.is_checkpoint_mode(kind)),
+        (impure.in_checkpoint, is_impure and (functionalizes or compilers.is_checkpoint_mode(kind))),
         (flops.count, compilers.is_flop_mode(kind)),
     ]
-    return [rule for rule, applies in wanted if applies]
+    return [rule for rule, applies in wanted if applies] + carried.rules_for(operator, kind)

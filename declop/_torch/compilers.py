@@ -90,20 +90,16 @@ def never_merge(overload: Any) -> None:
 
 
 @contextlib.contextmanager
-def never_recomputed(mode: Any) -> Iterator[None]:
-    """Make the partitioner save what a block records, whatever its memory budget.
-
-    A checkpoint may still ask for the opposite, unless `mode` is that checkpoint's.
-    """
+def never_recomputed(proxy_mode: Any = None, *, in_checkpoint: bool) -> Iterator[None]:
+    """Make the partitioner save what a block records: either inside a checkpoint, or outside, whatever the budget."""
     from torch.utils.checkpoint import CheckpointPolicy
 
-    overrules = is_checkpoint_mode(type(mode))
-    proxy_mode = C._get_dispatch_mode(C._TorchDispatchModeKey.PROXY) if overrules else mode
+    proxy_mode = proxy_mode or C._get_dispatch_mode(C._TorchDispatchModeKey.PROXY)
     nodes = proxy_mode.tracer.graph.nodes if proxy_mode else ()
     count = len(nodes)
     yield
     for node in itertools.islice(reversed(nodes), len(nodes) - count):
-        if overrules or "recompute" not in node.meta:
+        if ("recompute" in node.meta) == in_checkpoint:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 

@@ -80,7 +80,7 @@ def test_a_cuda_graph_replays_kernels_and_draws_anew_and_keeps_effects():
     draw = torch.compile(lambda x: Noisy.apply(x), mode="reduce-overhead", fullgraph=True)
     note = torch.compile(lambda x: (Log.apply(x + 1), x * 2)[1], mode="reduce-overhead", fullgraph=True)
     draws = [draw(x + step).clone() - step for step in range(5)]
-    assert all(0 <= y.min() and y.max() <= 1 for y in draws) and not torch.allclose(draws[-1], draws[-2], atol=1e-3)
+    assert all(y.min() >= 0 and y.max() <= 1 for y in draws) and not torch.allclose(draws[-1], draws[-2], atol=1e-3)
     for _ in range(5):
         note(x)
     assert len(log) == 5
