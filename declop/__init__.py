@@ -7,6 +7,7 @@ from ._decompositions import decompositions
 from ._errors import ArgumentError, ContractError, DeclopError, DefinitionError, MissingRuleError
 from ._explain.report import explain
 from ._functions import Info, info, kernel, lookup, replace, unregister, use
+from ._higher_order.base import HigherOrderOp
 from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Tangents, WithResiduals
 from ._op import Op
 from ._rules.fake import dynamic_size
@@ -18,6 +19,7 @@ __all__ = [
     "DeclopError",
     "DefinitionError",
     "Dims",
+    "HigherOrderOp",
     "Info",
     "MissingRuleError",
     "Mut",
