@@ -129,9 +129,10 @@ class Attention(Op, random=True, autocast="lower"):
     def finish(self, output: Tensor, lse: Tensor, seed: Tensor | None) -> WithResiduals[Attended, Memo]:
         return WithResiduals(Attended(output, lse if self.return_lse else None), Memo(lse, seed))
 
-    def samples(self, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
-        for queries in (3, 1):
-            yield tuple(torch.randn(2, *shape, 5, device=device) for shape in [(4, queries), (2, 6), (2, 6)])
+    def samples(self, device: torch.device) -> Iterator[object]:
+        q, k, v = (torch.randn(2, *shape, 3, device=device) for shape in [(4, 3), (2, 4), (2, 4)])
+        yield q[:, :, :1].clone(), k, v
+        yield declop.testing.Sample(q, k, v, window=(2, 0), dropout=0.3, return_lse=True, block=2)
 
 
 class _Call:
@@ -143,7 +144,7 @@ class _Call:
         self.offset = k.shape[2] - q.shape[2]
 
     def grouped(self, tensor: Tensor) -> Tensor:
-        return wide(tensor).unflatten(1, (self.k.shape[1], tensor.shape[1] // self.k.shape[1]))
+        return torch.unflatten(wide(tensor), 1, (self.k.shape[1], tensor.shape[1] // self.k.shape[1]))
 
     def blocks(self) -> Iterator[tuple[slice, list[slice]]]:
         """Each block of queries, with the blocks of keys that its window touches."""
@@ -181,7 +182,7 @@ class _Call:
 
 def _times(grouped: Tensor, shared: Tensor) -> Tensor:
     """A product in which the heads of a group share the right-hand matrix, without copying it."""
-    return (grouped.flatten(2, 3) @ shared).unflatten(2, grouped.shape[2:4])
+    return torch.unflatten(grouped.flatten(2, 3) @ shared, 2, grouped.shape[2:4])
 
 
 def _scrambled(bits: Tensor) -> Tensor:

@@ -71,6 +71,6 @@ class LinearCrossEntropy(Op, autocast="lower"):
             expected = "hidden as [rows, width], weight as [classes, width] and target as [rows]"
             raise bad_shapes(self, expected, hidden, weight, target)
 
-    def samples(self, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
+    def samples(self, device: torch.device) -> Iterator[object]:
         target = torch.tensor([3, 0, self.ignore_index, 6, 3], device=device)
-        yield torch.randn(5, 4, device=device), torch.randn(7, 4, device=device), target
+        yield declop.testing.Sample(torch.randn(5, 4, device=device), torch.randn(7, 4, device=device), target, chunk=2)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+import declop
 from declop import NoGrad, Op
 
 from ._common import wide
@@ -42,5 +43,6 @@ class Quantize(Op, surrogate=True):
     def backward(self, grad: Quantized) -> Tensor:
         return grad.rounded
 
-    def samples(self, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
-        yield (torch.randn(3, 8, device=device),)
+    def samples(self, device: torch.device) -> Iterator[object]:
+        for granularity in Granularity:
+            yield declop.testing.Sample(torch.randn(3, 8, device=device), granularity=granularity)

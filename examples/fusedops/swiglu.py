@@ -28,7 +28,8 @@ class SwiGLU(Op, name="swiglu"):
     @declop.kernel("cpu", when=backends.triton_serves, priority=1)
     def triton(self, gate: Tensor, up: Tensor) -> Tensor:
         self.validate(gate, up)
-        return backends.load_triton().swiglu(gate, up)
+        out: Tensor = backends.load_triton().swiglu(gate, up)
+        return out
 
     def backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         opening = gate.sigmoid()

@@ -233,6 +233,7 @@ def test_nms_against_counting_pixels(kernel, count):
 @pytest.mark.parametrize("op", [AddRMSNorm, Rotary, SwiGLU, LinearCrossEntropy, Attention, CacheWrite, NMS])
 def test_a_wrong_shape_is_refused_before_a_kernel_reads_it(op):
     sample = next(op().samples(torch.device("cpu")))
+    sample = getattr(sample, "args", sample)
     for index, tensor in enumerate(sample):
         with pytest.raises(ValueError, match=f"{op.__name__} takes .* but got the shapes"):
             op.apply(*sample[:index], tensor[..., :-1], *sample[index + 1 :])

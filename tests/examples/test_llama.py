@@ -102,3 +102,11 @@ def test_finetuning_notices_a_wrong_kernel(folder, monkeypatch):
     ops = lambda model: ops_for(model.config)._replace(swiglu=Wrong())  # noqa: E731
     monkeypatch.setattr(finetune, "FusedLlama", lambda model: FusedLlama(model, ops(model)))
     assert not finetune.main(finetune.parse(["--model", folder, "--length", "16", "--steps", "1", "--no-memory"]))
+
+
+def test_autocast(model, tokens):
+    parameters = list(model.parameters())
+    with torch.autocast("cpu"):
+        losses = FusedLlama(model).loss(tokens, tokens), model(tokens, labels=tokens).loss
+    actual, expected = ([loss, *torch.autograd.grad(loss, parameters)] for loss in losses)
+    assert 0 < finetune.difference(actual, expected) < 0.1

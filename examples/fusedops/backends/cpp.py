@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ _PARAMETERS = {
     "scatter_rows": "pppsss",
     "suppress": "ppsd",
 }
-_C_TYPES = {"p": ctypes.c_void_p, "s": ctypes.c_int64, "d": ctypes.c_double}
+_C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "s": ctypes.c_int64, "d": ctypes.c_double}
 
 
 @functools.cache
