@@ -68,7 +68,7 @@ def choose(
 
 
 def is_forced_at(operator: Operator, key: str | type, name: str) -> bool:
-    """A forced kernel sets aside the others at its key, and those on the way there. Below it, they are chosen as ever."""
+    """A forced kernel sets aside the others at its key, and those on the way there, but none below."""
     check_name(operator, name)
     if any(kernel.method.name == name for kernel in candidates(operator, key)):
         return True
@@ -108,9 +108,8 @@ def run_backend(operator: Operator, key: str, flat: Flat, method: Method | None 
     with keys.with_autograd(*_LAZY), autograd.modes(False, False), keys.without_autocast():
         returns = debug.run_kernel(operator, method or choose_for(operator, key, flat) or fallback(operator, key), flat)
         returns = aliasing.unshared(returns, tensors_in(flat))
-        audit = getattr(operator, "audit", None)
-        if audit is not None:
-            audit(operator, flat, returns)
+        if operator.audit is not None:
+            operator.audit(operator, flat, returns)
         return strides.as_traced(operator, flat, returns) if operator.traced_strides else returns
 
 

@@ -73,7 +73,7 @@ def is_runtime_key(name: str) -> bool:
 
 
 def has_kernel(qualname: str, key: str) -> bool:
-    return bool(C._dispatch_has_kernel_for_dispatch_key(qualname, key))
+    return bool(C._dispatch_has_kernel_for_dispatch_key(qualname, keys.parse(key)))
 
 
 def schema_of(overload: Overload) -> str:
@@ -174,6 +174,7 @@ class Library:
         return C._dispatch_library("FRAGMENT", self.namespace, "", *self.place)
 
     def define(self, schema: str, tags: Iterable[torch.Tag]) -> Overload:
+        overloads.make_room(self.qualname)
         self._library.define(schema.partition("::")[2], "", tuple(tags))
         self._defined = True
         T.library._defs.add(self.qualname)
@@ -197,9 +198,9 @@ class Library:
         if has_kernel(self.qualname, key):
             with warnings.catch_warnings():  # torch warns of an accident, and this is none
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(self.name, key, handler, True)
+                library.impl(self.name, keys.parse(key), handler, True)
         else:
-            library.impl(self.name, key, handler, True)
+            library.impl(self.name, keys.parse(key), handler, True)
         if removable:
             self._removable[key] = library
         self.keys.add(key)

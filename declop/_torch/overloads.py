@@ -16,6 +16,7 @@ import torch
 from . import C, T
 
 _retired: dict[str, Any] = {}
+_fillers: dict[str, Any] = {}
 
 
 def is_defined(qualname: str) -> bool:
@@ -24,7 +25,7 @@ def is_defined(qualname: str) -> bool:
         C._dispatch_find_schema_or_throw(name, overload)
     except RuntimeError:
         return False
-    return True
+    return qualname not in _fillers
 
 
 def find(qualname: str) -> Any:
@@ -75,9 +76,11 @@ class _Retired(T._ops.OpOverload):  # type: ignore[misc]
 
 def refresh(qualname: str) -> None:
     """A packet knows only the overloads that there were when it was made."""
-    namespace, _, name = qualname.partition(".")[0].partition("::")
+    stem, _, variant = qualname.partition(".")
+    namespace, _, name = stem.partition("::")
     packet = vars(getattr(torch.ops, namespace)).get(name)
     if packet is not None:
+        _drop(packet, variant or "default")
         T._ops._refresh_packet(packet)
 
 
@@ -98,15 +101,36 @@ def retire(overload: Any) -> None:
     overload._op = overload._op_dk = _Gone(qualname, overload._op)
     overload.__class__ = _Retired
     _retired[qualname] = overload
-    _drop(packet, variant or "default")
-    if C._jit_get_schemas_for_operator(stem):
+    if _has_overloads(qualname):
         refresh(qualname)
     else:
+        _drop(packet, variant or "default")
         packet._op = _Gone(stem, packet._op)
         _drop(getattr(torch.ops, namespace), name)
     schemas = sys.modules.get("torch.fx.operator_schemas")
     if schemas is not None:
         schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((stem, variant), None)
+
+
+def _has_overloads(qualname: str) -> bool:
+    """TorchScript's registry cannot forget the second of two overloads with equal arguments.
+
+    Its entry breaks every later look-up unless the name has a schema, so that name gets one which no call fits.
+    """
+    stem, _, variant = qualname.partition(".")
+    try:
+        return bool(C._jit_get_schemas_for_operator(stem))
+    except RuntimeError:
+        namespace, _, name = qualname.partition("::")
+        filler = _fillers[qualname] = C._dispatch_library("FRAGMENT", namespace, "", "declop", 0)
+        filler.define(f"{name}(*, Stream unregistered_{variant}) -> ()", "", ())
+        return True
+
+
+def make_room(qualname: str) -> None:
+    """Call this before the name is defined."""
+    if qualname in _fillers:
+        _fillers.pop(qualname).reset()
 
 
 def _drop(owner: Any, name: str) -> None:
