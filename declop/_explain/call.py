@@ -26,10 +26,6 @@ class Call(NamedTuple):
     """What differentiates the call, if it records a gradient."""
 
 
-def _backend(key_set: keys.KeySet) -> str:
-    return keys.top(key_set & keys.after("BackendSelect"))
-
-
 def _gradient(table: Table, tensors: Sequence[Tensor], backend: str) -> Row | None:
     records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return table.at(library.autograd_key(backend))[-1] if records else None
@@ -39,7 +35,7 @@ def of_imported(table: Table, args: Sequence[object], kwargs: Mapping[str, objec
     values = [*args, *kwargs.values()]
     tensors, device = tensors_in(values), kwargs.get("device")
     device = torch.device(device) if isinstance(device, str | torch.device) else torch.get_default_device()
-    backend = _backend(keys.of_call(tensors)) if tensors else keys.of_device(device)
+    backend = library.backend_in(keys.of_call(tensors)) if tensors else keys.of_device(device)
     return Call(table.at(backend)[0], (), _gradient(table, tensors, backend))
 
 
@@ -111,7 +107,7 @@ def of_class(table: ClassTable, op: object, args: Sequence[object], kwargs: Mapp
     flat = _flatten(operator, op, args, kwargs)
     tensors, walk = tensors_in(flat), _Walk(table, flat)
     key_set = keys.of_call(tensors)
-    backend = _backend(key_set) if tensors else inlining.backend_for(operator, flat)
+    backend = library.backend_in(key_set) if tensors else inlining.backend_for(operator, flat)
     stops = list(_stops(key_set, flat, backend))
     try:
         runs = next(filter(None, map(walk.at, stops)))

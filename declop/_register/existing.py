@@ -41,14 +41,18 @@ class Attachment:
         self.own: dict[str, tables.Served] = {}
         """The op's own kernels, with those that the class overrides."""
         self._own_python = tables.python_rules(operator.qualname)
+        self._composite = handlers.as_it_is(operator.qualname, _composite_key(operator.qualname))
         self._has_fake = self._has_twin = False
         try:
             self.cover()
             self.library.implement_python(self._in_python, first=operator.definition.identity.override)
             if operator.definition.options.effects:
                 self.library.declare_effects()
-            random = [torch.Tag.nondeterministic_seeded] * operator.definition.options.random
-            self.library.add_tags([*operator.definition.options.tags, *random])
+            options = operator.definition.options
+            implied = [torch.Tag.nondeterministic_seeded] * options.random + [
+                torch.Tag.cudagraph_unsafe
+            ] * options.effects
+            self.library.add_tags([*options.tags, *implied])
         except BaseException:
             self.library.destroy()
             raise
@@ -208,7 +212,7 @@ class Attachment:
         if key in self.own or library.IMPLICIT not in self.own or backend in self.own:
             return None if key in self.own or "Autograd" in self.own else operator
         has_kernel = kernels.candidates(operator, backend) or forcing.forced_name(operator) == "forward"
-        return _as_composite(operator) if has_kernel else None
+        return _as_composite(operator, self._composite) if has_kernel else None
 
     def _at_autograd(
         self, ours: table.KeyRule, theirs: table.KeyRule | None, operator: Operator, key_set: keys.KeySet, flat: Flat
@@ -272,7 +276,13 @@ def _at_backend(key: str, theirs: table.KeyRule, operator: Operator, key_set: ke
     return strides.as_traced(operator, flat, returns) if operator.traced_strides else returns
 
 
-def _as_composite(operator: Operator) -> Operator:
+def _composite_key(qualname: str) -> str:
+    """A key that the op's implicit composite serves, if it has one. The alias itself cannot be asked for."""
+    served = tables.resolved(qualname).items()
+    return next((key for key, by in served if by.source == library.IMPLICIT and key != "Undefined"), library.IMPLICIT)
+
+
+def _as_composite(operator: Operator, composite: table.KeyRule) -> Operator:
     """The op with its own composite kernel for a `forward`, so that derivatives come from there as they did."""
     found: Operator | None = operator.cache.get("composite")
     if found is not None:
@@ -286,8 +296,7 @@ def _as_composite(operator: Operator) -> Operator:
             for p in parameters
         ]
         flat = signature.flatten(op, values)
-        returns = signature.from_dispatcher(library.decompose(operator.overload, *signature.unbind(flat)))
-        return signature.unpack(returns, flat)
+        return signature.unpack(composite(operator, keys.of_call(tensors_in(flat)), flat), flat)
 
     found = operator.cache["composite"] = copy.copy(operator)
     method = Method("forward", forward, operator.definition.forward.place)

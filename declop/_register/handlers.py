@@ -51,8 +51,8 @@ def written_at(operator: Operator, key: str, flat: Flat) -> Flat | None:
     return returns if "Batched" in key or "FuncTorch" in key else aliasing.unshared(returns, tensors_in(flat))
 
 
-def _pass_on(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
-    return operator.redispatch(key_set & keys.after(keys.top(key_set)), flat)
+def _pass_on(key: str, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    return operator.redispatch(key_set & keys.after(key), flat)
 
 
 def _through(handler: library.Handler, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
@@ -64,7 +64,7 @@ def as_it_is(qualname: str, key: str) -> table.KeyRule:
     """What serves a key now, for when declop has taken its place."""
     served = tables.resolved(qualname).get(key)
     if served is None or served.falls_through:
-        return _pass_on
+        return functools.partial(_pass_on, key)
     return functools.partial(_through, library.current_handler(qualname, key))
 
 
@@ -82,7 +82,10 @@ def at_key(holder: Holder, key: str, rule: table.KeyRule) -> library.Handler:
     def handler(key_set: keys.KeySet, /, *args: object, **kwargs: object) -> Any:
         operator = holder.operator
         flat = operator.signature.bind(args, kwargs)
-        returns = written_at(operator, keys.top(key_set), flat) if is_above and operator.kernels else None
+        returns = None
+        if is_above and operator.kernels:
+            here = library.autograd_key(library.backend_in(key_set)) if key == "Autograd" else key
+            returns = written_at(operator, here, flat)
         return operator.signature.to_dispatcher(rule(operator, key_set, flat) if returns is None else returns, flat)
 
     return handler

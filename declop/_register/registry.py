@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from .._errors import DefinitionError
 from .._read.definition import Function, Kernel
 from .._read.marks import KernelMark
-from .._rules import caches, deferred
+from .._rules import caches, deferred, fake
 from .._rules.companion import companion_of
 from .._rules.operator import Operator
 from .._torch import library, tracing
@@ -19,6 +20,8 @@ from .existing import Attachment, guard_forward
 
 _entries: dict[str, Entry | Attachment] = {}
 lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child has no other thread that could release it
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def current(qualname: str) -> Operator | None:
@@ -44,6 +47,7 @@ def register(operator: Operator) -> None:
     origin = operator.cls.__module__, operator.cls.__qualname__
     with lock:
         deferred.missing_rule()  # a graph from a compiler's cache may call it
+        fake.prepare(operator)
         for member in group:
             _check_free(member, origin)
         old = current(operator.qualname)

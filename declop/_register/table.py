@@ -39,6 +39,8 @@ def tags_of(operator: Operator) -> frozenset[torch.Tag]:
         tags.add(torch.Tag.needs_exact_strides)
     if operator.definition.draws:
         tags.add(torch.Tag.nondeterministic_seeded)
+    if operator.definition.options.effects:  # a CUDA graph replays no Python
+        tags.add(torch.Tag.cudagraph_unsafe)
     return frozenset(tags)
 
 

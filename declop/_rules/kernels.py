@@ -86,6 +86,12 @@ def is_forced_at(operator: Operator, key: str | type, name: str) -> bool:
     return is_backend
 
 
+def replaces_autograd(operator: Operator, backend: str) -> bool:
+    """Whether a kernel, the class's own or somebody else's, takes the place of declop's rule for autograd."""
+    key = library.autograd_key(backend)
+    return operator.is_foreign("Autograd", key) or bool(operator.kernels and candidates(operator, key))
+
+
 def choose_for(operator: Operator, key: str | type, flat: Flat) -> Method | None:
     if any(kernel.when for kernel in candidates(operator, key)):
         return choose(operator, key, operator.instance(flat), *operator.signature.rebuild(flat))
@@ -114,7 +120,7 @@ def run_backend(operator: Operator, key: str, flat: Flat, method: Method | None 
 
 
 def at_backend(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
-    key = keys.top(key_set)
+    key = library.backend_in(key_set)
     return run_backend(operator, key if key in keys.BACKENDS else keys.of_device(torch.get_default_device()), flat)
 
 

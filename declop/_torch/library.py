@@ -286,9 +286,9 @@ def below(key_set: keys.KeySet) -> keys.KeySet:
     return key_set - keys.key_set("AutogradFunctionality" if is_dense_autograd else key)
 
 
-def decompose(overload: Overload, args: Sequence[object], kwargs: dict[str, object]) -> Any:
-    """Run the op's CompositeImplicitAutograd kernel."""
-    return overload.decompose(*args, **kwargs)
+def backend_in(key_set: keys.KeySet) -> str:
+    """Tracers dispatch in Python, and then a kernel's key set still holds the keys above its own."""
+    return keys.top(key_set & keys.after("BackendSelect"))
 
 
 def current_handler(qualname: str, key: str) -> Handler:

@@ -13,7 +13,7 @@ from .support import compiled, gradient, ran
 
 def opaque(function):
     """As a kernel in C++ is: neither autograd nor a tracer can follow it."""
-    return lambda x: torch.from_numpy(function(x.detach().numpy())).contiguous()
+    return lambda x: torch.tensor(function(x.detach().numpy())).contiguous()
 
 
 @pytest.fixture
@@ -219,7 +219,13 @@ class TestDifferentiableOp:
     @pytest.fixture
     def name(self, lib):
         """Its backward is on purpose not its derivative, so that a test can tell whose rule ran."""
-        op = torch.library.custom_op(f"{lib.ns}::own", opaque(lambda x: x * 3), mutates_args=(), schema="(Tensor x) -> Tensor", device_types="cpu")
+        op = torch.library.custom_op(
+            f"{lib.ns}::own",
+            opaque(lambda x: x * 3),
+            mutates_args=(),
+            schema="(Tensor x) -> Tensor",
+            device_types="cpu",
+        )
         op.register_autograd(lambda ctx, grad: grad * 7)
         op.register_fake(lambda x: x.new_empty(x.shape))
         return f"{lib.ns}::own"
