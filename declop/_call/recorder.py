@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._read.definition import Parameter, Rule, Source
-from .._rules import gradients, replay
+from .._rules import aliasing, gradients, replay
 from .._rules.forcing import may_be_forced
 from .._rules.operator import Operator
 from .._torch import autograd, functions, guards, keys, memory, tracing
@@ -47,15 +47,14 @@ def recording(operator: Operator, module: Module, values: Sequence[str], otherwi
 
 
 def _can_copy(written: Sequence[Tensor | None], read: Sequence[Tensor | None]) -> bool:
-    """Whether the kernel can plainly write to copies: of floating tensors, which no other argument could overlap."""
-    taken = {memory.storage_identity(tensor) for tensor in read if tensor is not None}
-    for tensor in written:
-        if tensor is not None:
-            storage = memory.storage_identity(tensor)
-            if storage in taken or not autograd.is_inexact(tensor):
-                return False
-            taken.add(storage)
-    return True
+    """Whether the kernel can plainly write to copies: of floating tensors, which no other argument overlaps."""
+    copied = [tensor for tensor in written if tensor is not None]
+    tensors = copied + [tensor for tensor in read if tensor is not None]
+    if not all(map(autograd.is_inexact, copied)):
+        return False
+    if len(set(map(memory.storage_identity, tensors))) == len(tensors):
+        return True
+    return aliasing.find_overlap(tensors, [index < len(copied) for index in range(len(tensors))]) is None
 
 
 def _are_plain(*grads: Tensor | None) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -16,13 +18,17 @@ class _Memory:
     """The memory of some tensors."""
 
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
-        self.storages: set[int | None] = set()
+        self.storages: set[int] = set()
+        self.unmeasured: list[Tensor] = []
+        self.edges: list[int] = []
+        """Where the stretches of this memory begin and end, in order. They are found only when they are needed."""
 
     def add(self, tensor: Tensor) -> None:
         for part in memory.parts(tensor):
-            self.tensors.append(part)
-            self.storages.add(memory.storage_identity(part) or id(part))
+            identity = memory.storage_identity(part)
+            self.storages.add(identity or id(part))
+            if identity:
+                self.unmeasured.append(part)
 
     def holds(self, tensor: Tensor) -> bool:
         for part in memory.parts(tensor):
@@ -35,9 +41,15 @@ class _Memory:
         return False
 
     def _spans(self, part: Tensor) -> bool:
+        edges = self.edges
+        while self.unmeasured:
+            start, end = _span(self.unmeasured.pop())
+            if start < end:
+                low, high = bisect.bisect_left(edges, start), bisect.bisect_right(edges, end)
+                edges[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
         start, end = _span(part)
-        spans = (_span(other) for other in self.tensors if memory.storage_identity(other))
-        return any(start < other_end and other_start < end for other_start, other_end in spans)
+        low, high = bisect.bisect_right(edges, start), bisect.bisect_left(edges, end)
+        return start < end and (low % 2 == 1 or low < high)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
@@ -66,28 +78,52 @@ def unshared(returns: Flat, inputs: Sequence[Tensor]) -> Flat:
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors have an element in common. Interleaved slices of one tensor do not."""
-    first, second = transforms.innermost(first), transforms.innermost(second)
-    identity = memory.storage_identity(first)
-    if first is second or identity is None or identity != memory.storage_identity(second):
-        return first is second
-    layouts = [[tracing.hint(n) for n in (t.storage_offset(), *t.shape, *t.stride())] for t in (first, second)]
-    if None in layouts[0] + layouts[1]:
-        return True
-    unit = math.gcd(first.element_size(), second.element_size())
-    views = [_in_units(t, [n or 0 for n in layout], unit) for t, layout in zip((first, second), layouts)]
-    if any(0 in sizes for _, sizes, _ in views):
-        return False
-    ends = [offset + 1 + sum((n - 1) * step for n, step in zip(sizes, steps)) for offset, sizes, steps in views]
-    if max(view[0] for view in views) >= min(ends):
-        return False
+    return find_overlap([first, second], [True, True]) is not None
+
+
+def find_overlap(tensors: Sequence[Tensor], written: Sequence[bool]) -> tuple[int, int] | None:
+    """Two tensors with an element in common, at least one of them written. Interleaved slices have none."""
+    tensors = [transforms.innermost(tensor) for tensor in tensors]
+    groups: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        groups.setdefault(memory.storage_identity(tensor) or id(tensor), []).append(index)
+    for group in groups.values():
+        group.sort(key=lambda index: not written[index])
+        if len(group) > 1 and written[group[0]]:
+            found = _overlap_in([tensors[index] for index in group], sum(written[index] for index in group))
+            if found is not None:
+                first, second = sorted(group[position] for position in found)
+                return first, second
+    return None
+
+
+def _overlap_in(tensors: Sequence[Tensor], written: int) -> tuple[int, int] | None:
+    """The tensors share one storage, and the first `written` of them are written."""
+    if memory.storage_identity(tensors[0]) is None:
+        return 0, 1
+    unit = math.gcd(*(tensor.element_size() for tensor in tensors))
+    views = {}
+    for index, tensor in enumerate(tensors):
+        layout = [tracing.hint(n) for n in (tensor.storage_offset(), *tensor.shape, *tensor.stride())]
+        if None in layout:
+            return 0, index or 1
+        numbers, width, rank = [n or 0 for n in layout], tensor.element_size() // unit, tensor.dim()
+        sizes, steps = [*numbers[1 : 1 + rank], width], [*(step * width for step in numbers[1 + rank :]), 1]
+        if 0 not in sizes:
+            views[index] = sizes, steps, numbers[0] * width
+    spans = sorted(
+        (at, at + 1 + sum((n - 1) * step for n, step in zip(sizes, steps))) for sizes, steps, at in views.values()
+    )
+    if all(end <= start for (_, end), (start, _) in itertools.pairwise(spans)):
+        return None
     with tracing.real_tensors():
-        marks = torch.zeros(max(ends), dtype=torch.bool, device="cpu")
-        one, other = (marks.as_strided(sizes, steps, offset) for offset, sizes, steps in views)
-        one.fill_(True)
-        return bool(other.any())
-
-
-def _in_units(tensor: Tensor, layout: list[int], unit: int) -> tuple[int, list[int], list[int]]:
-    width, rank = tensor.element_size() // unit, tensor.dim()
-    return layout[0] * width, [*layout[1 : 1 + rank], width], [*(step * width for step in layout[1 + rank :]), 1]
+        dtype = torch.uint8 if written < 255 else torch.int32
+        writers = torch.zeros(max(end for _, end in spans) - spans[0][0], dtype=dtype, device="cpu")
+        for index, (sizes, steps, at) in views.items():
+            view = writers.as_strided(sizes, steps, at - spans[0][0])
+            other = int(view.max())
+            if other:
+                return other - 1, index
+            if index < written:
+                view.fill_(index + 1)
+    return None

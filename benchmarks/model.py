@@ -1,0 +1,116 @@
+"""The example model with the example library's kernels: as plain functions, as declop ops and as custom_ops.
+
+The model has the shape of SmolLM2-135M and random weights, so nothing is downloaded.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from .timing import interleaved
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+
+from fusedops.llama import FusedLlama, ops_for
+
+PROMPT = 16
+
+
+def _config(layers):
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    return LlamaConfig(vocab_size=49152, num_hidden_layers=layers, tie_word_embeddings=True, **sizes)
+
+
+OPS = ops_for(_config(1))
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    return OPS.add_rms_norm.cpp(x, residual, weight).result
+
+
+def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
+    OPS.rotary.cpp(q, k, cos, sin)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return OPS.attention.blockwise(q, k, v).result[0]
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return OPS.swiglu.cpp(gate, up)
+
+
+def cache_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+    OPS.cache_write.cpp(key, value, key_cache, value_cache, slots)
+
+
+def _as_custom_op(function, written=()):
+    op = custom_op(f"peer_model::{function.__name__}", function, mutates_args=written)
+    returns = function.__annotations__["return"]
+    op.register_fake(lambda first, *rest: None if returns is None else first.new_empty(first.shape))
+    return op
+
+
+def _ops(add_rms_norm, rotary, attend, swiglu, cache_write):
+    return OPS._replace(
+        add_rms_norm=add_rms_norm,
+        rotary=rotary,
+        attention=lambda q, k, v: (attend(q, k, v), None),
+        swiglu=swiglu,
+        cache_write=cache_write,
+    )
+
+
+_WRITTEN = {
+    add_rms_norm: ["residual"],
+    rotary: ["q", "k"],
+    attend: [],
+    swiglu: [],
+    cache_write: ["key_cache", "value_cache"],
+}
+CONTESTANTS = {
+    "plain": _ops(*_WRITTEN),
+    "declop": OPS,
+    "custom_op": _ops(*(_as_custom_op(function, written) for function, written in _WRITTEN.items())),
+}
+
+
+def _steps(layers, wrap=lambda model: model):
+    """For each contestant, a function that decodes the token after the prompt."""
+    torch.manual_seed(0)
+    stock = LlamaForCausalLM(_config(layers)).eval()
+    prompt, token = torch.arange(PROMPT)[None], torch.tensor([[7]])
+    steps = {}
+    for name, ops in CONTESTANTS.items():
+        model = FusedLlama(stock, ops)
+        cache = model.new_cache(1, 2 * PROMPT)
+        model(prompt, cache)
+        steps[name] = lambda run=wrap(model), cache=cache: run(token, cache, PROMPT)  # noqa: B008
+    return steps
+
+
+@torch.no_grad()
+def decoding(rounds, layers):
+    steps = _steps(layers)
+    for step in steps.values():
+        torch.testing.assert_close(step(), steps["plain"]())
+    return interleaved(steps, rounds, calls=1)
+
+
+@torch.no_grad()
+def compile_times(layers):
+    """Seconds to compile the step with Inductor. Graph caches are off; the first round fills that of C++ kernels."""
+    steps = _steps(layers, lambda model: torch.compile(model, fullgraph=True))
+    best = dict.fromkeys(("declop", "custom_op"), float("inf"))
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        for name in [*best] * 3:
+            torch.compiler.reset()
+            start = time.perf_counter()
+            steps[name]()
+            best[name] = min(best[name], time.perf_counter() - start)
+    return best
