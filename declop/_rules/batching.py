@@ -212,9 +212,8 @@ class Batch:
 
 def _is_tracked(tensor: Tensor) -> bool:
     """Whether any level of autograd follows this tensor. Where none does, only the op's own rule knows why."""
-    return (
-        any(layer.requires_grad for layer in transforms.layers(tensor)) or autograd.unpack_dual(tensor)[1] is not None
-    )
+    layers = [layer for layer in transforms.layers(tensor) if not transforms.is_batched(layer)]
+    return any(layer.requires_grad for layer in layers) or autograd.has_tangent(layers[0])
 
 
 def _unbatched(flat: Flat, unbatch: Callable[[Tensor], tuple[Tensor, int | None]]) -> tuple[Any, ...]:

@@ -91,7 +91,9 @@ def differentiate(operator: Operator, given: Flat, level: Level, maybe_dual: boo
         flat[signature.needs] = [here or bool(there) for here, there in zip(needs, outer)]
 
     rule = choose_rule(operator, keys.backend_of(tensors_in(flat)))
-    if plan.runs_once:
+    # torch cannot attach a Python node to a strided nested tensor.
+    is_nested = any(tensor.is_nested and tensor.layout is torch.strided for tensor in tensors)
+    if plan.runs_once or is_nested:
         written_serve = (rule or not reverse) and (definition.jvp or not dual)
         would_bypass = (reverse and rule) or (dual and definition.jvp) or definition.options.surrogate
         has_outputs = signature.differentiable_returns or set(signature.mutable) & set(signature.differentiable)
@@ -102,12 +104,20 @@ def differentiate(operator: Operator, given: Flat, level: Level, maybe_dual: boo
             returns = _run_once(operator, arguments, dual)
             if returns is not None:
                 return returns
+        if is_nested and has_outputs:
+            what = "cannot be differentiated on a strided nested tensor"
+            raise operator.missing(what, "torch cannot attach a rule to one", "Use layout=torch.jagged")
     return _record(operator, given, flat, level, plan, needs, dual)
 
 
 def _run_once(operator: Operator, flat: Flat, is_dual: bool) -> Flat | None:
-    tensors = tensors_in(flat)
-    if not (operator.definition.options.effects and tracing.has_no_data(tensors)) or tensors[0].is_meta:
+    definition, tensors = operator.definition, tensors_in(flat)
+    if not tracing.has_no_data(tensors):
+        has_kernel = kernels.candidates(operator, keys.backend_of(tensors))
+        if has_kernel and definition.draws and autograd.may_be_replaying() and not transforms.active():
+            return once.replaying(operator, flat)
+        return once.under_autograd(operator, flat)
+    if not definition.options.effects or tensors[0].is_meta:
         return once.under_autograd(operator, flat)
     if is_dual or transforms.active() or not taped.can_tape(operator):
         return None

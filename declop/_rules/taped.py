@@ -97,7 +97,7 @@ def _ops() -> list[tuple[library.Overload, library.Library]]:
 
 
 def can_tape(operator: Operator) -> bool:
-    return all(column.is_tensor and column.arity is Arity.ONE for column in operator.signature.returns)
+    return all(c.is_tensor and c.arity is Arity.ONE and not c.structural for c in operator.signature.returns)
 
 
 def run(operator: Operator, flat: Flat, node: Node) -> Flat:

@@ -19,7 +19,7 @@ _EXITS = {getattr(Tensor, name): name for name in (*_RAW, "tolist", "item", "__f
 _OPAQUE = re.compile(
     r"numpy\(\)|to numpy|data pointer|have storage|export tensors that require|out=\.\.\. arguments|"
     r"derivative for .* is not implemented|forward AD with|meta tensor|Meta' backend|with Meta tensors|"
-    r"register_meta function"
+    r"register_meta function|Attempting to use FunctionalTensor on its own|already associated to a python object"
 )
 
 

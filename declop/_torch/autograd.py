@@ -76,6 +76,11 @@ def gradients(
     return found
 
 
+def may_be_replaying() -> bool:
+    """Whether a backward pass is running code with no saved-tensor hooks, as it does for a reentrant checkpoint."""
+    return C._current_graph_task_id() != -1 and C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

@@ -16,6 +16,7 @@ _F = C._functorch
 
 active: Callable[[], bool] = C._are_functorch_transforms_active
 unwrap_if_dead: Callable[[Tensor], Tensor] = _F.unwrap_if_dead
+is_batched: Callable[[Tensor], bool] = _F.is_batchedtensor
 
 
 class Level:

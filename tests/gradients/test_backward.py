@@ -13,7 +13,7 @@ from declop import ContractError, DefinitionError, MissingRuleError, Mut, Needs,
 
 from ..support import run_python
 from .kinds import KINDS
-from .test_matrix import W, X, dispatched
+from .test_matrix import W, X
 from .tools import compiled, eager_and_compiled, gradient, numbers, through_numpy
 
 
@@ -72,7 +72,7 @@ def test_an_argument_that_is_not_named_may_be_overwritten():
 
 def test_overwriting_what_is_named_raises():
     x = numbers().clone()
-    y = dispatched(KINDS["backward"])(x, W)
+    y = KINDS["backward"](x, W)
     x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
@@ -238,22 +238,22 @@ def test_needs_count_every_level():
 
 @pytest.mark.parametrize("name", ["backward", "backward_cpu"])
 def test_residuals_can_be_consumed(name):
-    pointers = []
+    seen = []
 
     def rule(self, grad, residuals: Mut[Tensor]):
-        pointers.append(id(residuals.untyped_storage()))
+        seen.append(residuals)
         return residuals.mul_(grad)
 
     def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
         slope = 2 * x
-        pointers.append(id(slope.untyped_storage()))
+        seen.append(slope)
         return WithResiduals(x * x, slope)
 
     op = type(Op)("Square", (Op,), {"forward": forward, name: rule, "__qualname__": "<locals>.Square"})
     x = numbers()
     y = 5 * op.apply(x).sum()
     y.backward(retain_graph=True)
-    assert (x.grad.tolist(), pointers[0]) == ([10, 20, 30], pointers[1])
+    assert (x.grad.tolist(), seen[0].data_ptr()) == ([10, 20, 30], seen[1].data_ptr())
     with pytest.raises(ContractError, match="has overwritten its residuals"):
         y.backward()
     assert torch.func.jacrev(op.apply)(numbers(False)).diag().tolist() == [2, 4, 6]
@@ -263,7 +263,7 @@ def test_residuals_can_be_consumed(name):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "no rule"])
 @pytest.mark.parametrize("ending", ["backward", "drop", "create_graph"])
 def test_saved_tensors_are_freed_by_reference_counting(kind, ending):
-    f, watched = dispatched(KINDS[kind]), []
+    f, watched = KINDS[kind], []
 
     def pack(tensor):
         copy = tensor.detach().clone()

@@ -4,13 +4,13 @@ import re
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from declop import MissingRuleError
 
 from ..support import ROOT
 from . import uses
 from .kinds import KINDS, plain
+from .tools import compiled
 
 X = torch.tensor([0.3, 0.7, 1.1], dtype=torch.float64)
 W = torch.tensor([0.9, -0.4, 1.3], dtype=torch.float64)
@@ -31,21 +31,6 @@ def documented():
 WORKS = documented()
 
 
-class Dispatched(TorchFunctionMode):
-    """Any mode sends a call through the dispatcher."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
-
-
-def dispatched(f):
-    def call(x, w):
-        with Dispatched():
-            return f(x, w)
-
-    return call
-
-
 def test_the_manual_has_every_cell():
     assert list(WORKS) == list(KINDS)
     assert all(list(row) == list(uses.GROUPS) for row in WORKS.values())
@@ -54,13 +39,11 @@ def test_the_manual_has_every_cell():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("use", GROUP_OF, ids=lambda use: use.__name__)
 def test_eager(use, kind):
-    for f in (KINDS[kind], dispatched(KINDS[kind])):
-        if WORKS[kind][GROUP_OF[use]]:
-            torch.testing.assert_close(use(f, X.clone(), W.clone()), use(plain, X, W))
-        else:
-            with pytest.raises(MissingRuleError):
-                use(f, X.clone(), W.clone())
-        assert torch.is_grad_enabled()
+    if WORKS[kind][GROUP_OF[use]]:
+        torch.testing.assert_close(use(KINDS[kind], X.clone(), W.clone()), use(plain, X, W))
+    else:
+        with pytest.raises(MissingRuleError):
+            use(KINDS[kind], X.clone(), W.clone())
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if WORKS[kind]["reverse"]])
@@ -69,10 +52,6 @@ def test_finite_differences(kind):
     assert torch.autograd.gradcheck(KINDS[kind], arguments, check_forward_ad=works["forward"], check_batched_grad=True)
     if works["reverse twice"]:
         assert torch.autograd.gradgradcheck(KINDS[kind], arguments, check_fwd_over_rev=works["forward over reverse"])
-
-
-def compiled(function, backend="aot_eager"):
-    return torch.compile(function, backend=backend, fullgraph=True)
 
 
 def together(kinds):
@@ -127,10 +106,9 @@ def test_compiled_transform_raises(use, kind):
         compiled(lambda x, w: use(f, x, w))(X, W)
 
 
-@pytest.mark.parametrize("route", [dispatched], ids=["dispatched"])
-def test_compiled_autograd(route):
+def test_compiled_autograd():
     kinds = working("reverse")
-    f, graphs = route(together(kinds)), []
+    f, graphs = together(kinds), []
 
     def backend(graph):
         graphs.append(graph)

@@ -59,13 +59,35 @@ WRAPPERS = {
 
 @pytest.mark.parametrize(
     ("kind", "wrapper"),
-    [(kind, wrapper) for kind in NOISY for wrapper in WRAPPERS],
+    [(kind, wrapper) for kind in NOISY for wrapper in WRAPPERS if (kind, wrapper) != ("derived", "reentrant")],
 )
 def test_gradients_belong_to_the_draw(kind, wrapper):
     x = numbers()
     y = WRAPPERS[wrapper](NOISY[kind])(x)
     y.sum().backward()
     torch.testing.assert_close(x.grad, y / x)
+
+
+def test_a_reentrant_checkpoint_needs_a_kernel_that_draws_as_forward_does():
+    class Alike(Derived):
+        def cpu(self, x):
+            return torch.rand_like(x).mul_(x)
+
+    x = numbers()
+    y = WRAPPERS["reentrant"](Alike.apply)(x)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, y / x)
+    y = WRAPPERS["reentrant"](Derived.apply)(x)
+    with pytest.raises(MissingRuleError, match="use_reentrant=False"):
+        y.sum().backward()
+
+
+def test_a_shift_in_place_is_seen_in_forward_mode():
+    class Jitter(Op, random=True):
+        def forward(self, x: Mut[Tensor]) -> Mut[Tensor]:
+            return x.add_(torch.rand_like(x))
+
+    assert func.jvp(lambda x: Jitter.apply(x * 2), (numbers(False),), (numbers(False),))[1].tolist() == [2, 4, 6]
 
 
 @pytest.mark.parametrize("kind", NOISY)

@@ -1,0 +1,77 @@
+"""A written `jvp`: what it gets, and what it may return."""
+
+import pytest
+import torch
+from torch import Tensor, func
+
+from declop import ContractError, MissingRuleError, Mut, NoGrad, Op
+
+from . import uses
+from .tools import numbers, through_numpy
+
+FORWARD = [uses.jvp, uses.jacfwd, uses.dual_tensors, uses.linearize, uses.jacfwd_of_jacfwd, uses.backward_of_dual]
+
+
+class Base(Op, namespace="gradient_jvp"):
+    pass
+
+
+class Many(Base):
+    def forward(self, xs: list[Tensor], scale: NoGrad[Tensor]) -> tuple[list[Tensor], Tensor, NoGrad[Tensor]]:
+        return [through_numpy(lambda x, scale: x * x * scale, x, scale) for x in xs], xs[0].argmax(), xs[0] + 1
+
+    def backward(self, grad, xs, scale):
+        return [part * 2 * x * scale for part, x in zip(grad[0], xs)]
+
+    def jvp(self, tangents, xs, scale):
+        return [tangent * 2 * x * scale for tangent, x in zip(tangents.xs, xs)], None
+
+
+class Scale(Base):
+    def forward(self, x: Mut[Tensor], w: Tensor) -> None:
+        x.numpy()[...] *= w.numpy()
+
+    def backward(self, grad_x, x, w):
+        return grad_x * w, grad_x * x
+
+    def jvp(self, tangents, x, w):
+        return tangents.x * w + x * tangents.w
+
+
+def scaled(x, w):
+    y = x * w
+    Scale.apply(y, w)
+    return y
+
+
+@pytest.mark.parametrize("use", FORWARD)
+def test_lists_and_constant_results(use):
+    x, w = torch.rand(2, 3, dtype=torch.float64)
+    found = use(lambda x, w: sum(Many.apply([x, w], w)[0]), x, w)
+    torch.testing.assert_close(found, use(lambda x, w: (x * x + w * w) * w.detach(), x, w))
+
+
+@pytest.mark.parametrize("use", [use for use in FORWARD if use is not uses.linearize])
+def test_the_tangent_of_a_written_argument(use):
+    x, w = torch.rand(2, 3, dtype=torch.float64)
+    torch.testing.assert_close(use(scaled, x, w), use(lambda x, w: x * w * w, x, w))
+
+
+@pytest.mark.parametrize(
+    ("rule", "error", "message"),
+    [
+        (lambda tangent: tangent[:2], ContractError, r"tangent of shape \(2,\) for the result"),
+        (lambda tangent: (tangent, tangent), ContractError, "tuple of length 2 as the tangent"),
+        (lambda tangent: through_numpy(lambda t: t, tangent), MissingRuleError, "jvp is not plain torch code"),
+    ],
+)
+def test_a_wrong_jvp_is_refused(rule, error, message):
+    class Wrong(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * 2
+
+        def jvp(self, tangents):
+            return rule(tangents.x)
+
+    with pytest.raises(error, match=message):
+        func.jacfwd(Wrong.apply)(numbers(False))
