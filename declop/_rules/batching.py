@@ -16,7 +16,7 @@ from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._markers import Dims, WithResiduals
 from .._torch import autograd, keys, tracing, transforms
 from .._types.kind import Arity, Column
-from . import derived, watch
+from . import derived, kernels, watch
 from .graft import graft, to_front
 from .nodes import may_differentiate
 from .operator import Operator
@@ -157,7 +157,10 @@ class Batch:
         differentiated = may_differentiate(tensors_in(self.flat))
         if definition.vmap is not None:
             return self._by_rule(is_pure and not definition.draws, differentiated)
-        bypasses = differentiated and (definition.has_written_derivative or self.operator.is_foreign("Autograd"))
+        backend = keys.backend_of(tensors_in(self.flat))
+        bypasses = differentiated and (
+            definition.has_written_derivative or kernels.replaces_autograd(self.operator, backend)
+        )
         if definition.has_body and is_pure and not bypasses and self.size != 0:
             try:
                 returns = self.forward()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -165,7 +164,10 @@ class Backward:
         operator, record = self.operator, self.record
         tensors = [*kept, *(grad for grad in grads if grad is not None)]
         is_kernel = rule is not operator.definition.backward
-        is_plain = (is_kernel or rule.consumes) and _is_unwatched(tensors)
+        # The companion op would work on copies, and a profiler should not change what a backward pass allocates.
+        is_plain = (
+            _are_plain(tensors) if rule.consumes else is_kernel and not guards.is_watched() and _are_plain(tensors)
+        )
         if rule.consumes:
             self.check_unconsumed()
             may_come_back = not is_last or self.is_transformed or transforms.active() or torch.is_grad_enabled()
@@ -256,15 +258,11 @@ class Backward:
                     f"the new value of {name} has a gradient, which {rule.name} does not take",
                     f"Add the parameter grad_{name} to {rule.name}, or mark {name} Mut[NoGrad[...]]",
                 )
-                if not (deferred.can_wait(came) or (_is_unwatched(came) and not torch.is_grad_enabled())):
+                if not (deferred.can_wait(came) or (_are_plain(came) and not torch.is_grad_enabled())):
                     raise error
                 zero = deferred.zero_or_raise(came, error) + (0 if zero is None else zero)
         return zero
 
 
-def _is_unwatched(tensors: Sequence[Any]) -> bool:
-    return (
-        all(map(guards.is_plain, tensors))
-        and not guards.is_watched()
-        and bool(keys.plain_backend(keys.of_call(tensors)))
-    )
+def _are_plain(tensors: Sequence[Tensor]) -> bool:
+    return all(map(guards.is_plain, tensors)) and bool(keys.plain_backend(keys.of_call(tensors)))

@@ -40,7 +40,11 @@ def to_copy(operator: Operator, flat: Flat, is_dual: bool) -> list[bool]:
     signature = operator.signature
     flags = [
         tensor.requires_grad
-        or (autograd.is_inexact(tensor) if slot in signature.differentiable else is_dual and autograd.has_tangent(tensor))
+        or (
+            autograd.is_inexact(tensor)
+            if slot in signature.differentiable
+            else is_dual and autograd.has_tangent(tensor)
+        )
         for slot in signature.mutable
         for tensor in pick(flat, [slot])
     ]

@@ -69,7 +69,9 @@ def replaying(operator: Operator, flat: Flat) -> Flat | None:
         for generator, state in zip(generators, states):
             generator.set_state(state)
     returns = under_autograd(operator, flat)
-    if returns is not None and (first is None or not all(map(_is_close, first, derived.outputs_of(operator, returns, flat)))):
+    if returns is not None and (
+        first is None or not all(map(_is_close, first, derived.outputs_of(operator, returns, flat)))
+    ):
         raise operator.missing(
             "cannot be replayed by a reentrant checkpoint",
             "its kernel made the first draw, and forward, which gives the gradients, draws otherwise",

@@ -81,7 +81,9 @@ def differentiate(operator: Operator, given: Flat, level: Level, maybe_dual: boo
     if not active:
         return level.run(flat)[0]
 
-    rule = choose_rule(operator, keys.backend_of(tensors_in(flat))) if definition.backward_kernels else definition.backward
+    rule = (
+        choose_rule(operator, keys.backend_of(tensors_in(flat))) if definition.backward_kernels else definition.backward
+    )
     plan, needs = plan_for(operator, rule if reverse else None), []
     if dual or plan.takes_needs:
         needs = [not active.isdisjoint(map(id, pick(flat, slots))) for slots in plan.by_argument]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, keys, library, transforms
-from . import autocast, batching, mutation
+from . import autocast, batching, kernels, mutation
 from .operator import Operator
 from .recording import differentiate
 
@@ -51,8 +51,7 @@ def at_transforms(torchs_own: library.Handler, operator: Operator, key_set: keys
 
 
 def _autograd_is_replaced(operator: Operator, flat: Flat) -> bool:
-    names = ("Autograd", "Autograd" + keys.backend_of(tensors_in(flat)))
-    return operator.is_foreign(*names) or any(kernel.target in names for kernel in operator.kernels)
+    return kernels.replaces_autograd(operator, keys.backend_of(tensors_in(flat)))
 
 
 def _functionalized(operator: Operator, level: _Wrapped, flat: Flat) -> Flat:

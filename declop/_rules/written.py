@@ -33,7 +33,9 @@ def run_rule(record: Record, rule: Rule, kept: Sequence[Tensor], grads: Gradient
     if signature.result.is_plain and signature.differentiable_returns:
         first: Sequence[object] = returns[:1]
     else:
-        first = () if isinstance(signature.result.kind, Nothing) else [result_shaped(signature, returns, new, rule.width)]
+        first = (
+            () if isinstance(signature.result.kind, Nothing) else [result_shaped(signature, returns, new, rule.width)]
+        )
     restored = Record(
         record.operator,
         map_slots(tensor, record.flat, plan.arguments, Ref) if plan.arguments else record.flat,

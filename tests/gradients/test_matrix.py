@@ -36,14 +36,18 @@ def test_the_manual_has_every_cell():
     assert all(list(row) == list(uses.GROUPS) for row in WORKS.values())
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("use", GROUP_OF, ids=lambda use: use.__name__)
-def test_eager(use, kind):
-    if WORKS[kind][GROUP_OF[use]]:
-        torch.testing.assert_close(use(KINDS[kind], X.clone(), W.clone()), use(plain, X, W))
-    else:
-        with pytest.raises(MissingRuleError):
-            use(KINDS[kind], X.clone(), W.clone())
+def test_eager(use):
+    expected, works = use(plain, X, W), {}
+    for kind, f in KINDS.items():
+        try:
+            found = use(f, X.clone(), W.clone())
+        except MissingRuleError:
+            works[kind] = False
+        else:
+            torch.testing.assert_close(found, expected, msg=lambda message, kind=kind: f"{kind}: {message}")
+            works[kind] = True
+    assert works == {kind: row[GROUP_OF[use]] for kind, row in WORKS.items()}
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if WORKS[kind]["reverse"]])
