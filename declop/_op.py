@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, overload
 
 import attrs
 import torch
@@ -26,6 +26,7 @@ class Op(metaclass=OpMeta):
     __module__ = "declop"
 
     if TYPE_CHECKING:
+        __attrs_attrs__: ClassVar[tuple[attrs.Attribute[object], ...]]  # lets `attrs.fields` take an op
 
         def __init_subclass__(
             cls,
@@ -54,7 +55,9 @@ class Op(metaclass=OpMeta):
 
     def __hash__(self) -> int:
         # Dynamo hashes an instance that is built in compiled code before it has its fields.
-        values = (getattr(self, field.name, None) for field in attrs.fields(type(self)) if field.eq is True)
+        # A field that compares through a key function may be equal where its values differ.
+        fields: Any = attrs.fields(type(self))
+        values = (getattr(self, field.name, None) for field in fields if field.eq and field.eq_key is None)
         return hash((type(self), *map(_hashable, values)))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,7 +7,9 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import attrs
 import torch
+from typing_extensions import dataclass_transform
 
 from .._call.install import set_apply
 from .._errors import ArgumentError, DeclopError, DefinitionError, suggest
@@ -62,6 +64,8 @@ def target_of(op: object) -> Target | None:
     return target
 
 
+# Not every checker lets a metaclass inherit this.
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(attrs.field,))
 class ImportedMeta(OpMeta):
     def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], /, **keywords: Any) -> OpMeta:
         """A class statement that subclasses an imported class. It defines an op like any other."""

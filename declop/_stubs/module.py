@@ -72,7 +72,9 @@ class _Module:
             lines += _overload(attribute, schema, writer) if own is None else [self._alias(attribute, own)]
         in_order = sorted(schemas.values(), key=lambda schema: not catalogue.is_dispatched(schema))
         declarations = [catalogue.declaration(schema) for schema in in_order]
-        calls = dict.fromkeys(writer.method("__call__", d) for d in [*filter(is_callable, declarations)] or declarations)
+        calls = dict.fromkeys(
+            writer.method("__call__", d) for d in [*filter(is_callable, declarations)] or declarations
+        )
         for call in calls:
             lines += ["@typing.overload"] * (len(calls) > 1) + [call]
         return [f"class {name}(_overloaded):", *("    " + line for line in lines)]

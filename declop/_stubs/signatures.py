@@ -69,7 +69,10 @@ class Writer:
         for at, argument in enumerate(positional):
             name = argument.name
             if name in used or not _is_name(name):
-                name, slash = _unused(name if name.isidentifier() else "arg", used | {a.name for a in arguments}), at + 2
+                name, slash = (
+                    _unused(name if name.isidentifier() else "arg", used | {a.name for a in arguments}),
+                    at + 2,
+                )
             used.add(name)
             words.append(self._parameter(name, argument, at > required))
         words.insert(slash, "/")
@@ -120,6 +123,8 @@ def _default(argument: Argument) -> str:
     value, kind = argument.default, argument.type
     while kind.kind == "Optional":
         kind = kind.parts[0]
-    is_plain = kind.kind in ("Int", "SymInt", "Float", "Bool", "Number", "String") and isinstance(value, int | float | str)
+    is_plain = kind.kind in ("Int", "SymInt", "Float", "Bool", "Number", "String") and isinstance(
+        value, int | float | str
+    )
     is_finite = not isinstance(value, float) or math.isfinite(value)
     return ascii(value) if (is_plain and is_finite) or (value is None and kind is not argument.type) else "..."

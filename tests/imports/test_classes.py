@@ -65,7 +65,8 @@ def test_importing_registers_nothing_and_loads_no_compiler():
         source="""
         import sys, torch, declop
         def state():
-            return sorted(torch._C._dispatch_get_all_op_names()), torch._C._dispatch_dump("aten::addmm"), set(torch.library._impls)
+            names, table = torch._C._dispatch_get_all_op_names(), torch._C._dispatch_dump("aten::addmm")
+            return sorted(names), table, set(torch.library._impls)
         before = state()
         assert declop.ops.aten.Addmm.apply(*[torch.eye(2)] * 3).sum() == 4
         from declop.ops.aten import Add, Addmm
