@@ -36,7 +36,6 @@ class WithResiduals(Generic[_Result_co, _Residuals_co]):
     """A kernel's result, and beside it what `backward` needs. Callers get only the result."""
 
     __module__ = "declop"
-    __slots__ = ("residuals", "result")
     __match_args__ = ("result", "residuals")
 
     if TYPE_CHECKING:  # read-only to type checkers, as covariance requires
@@ -48,6 +47,7 @@ class WithResiduals(Generic[_Result_co, _Residuals_co]):
         def residuals(self) -> _Residuals_co: ...
 
     else:
+        __slots__ = ("residuals", "result")
 
         def __init__(self, result, residuals):
             self.result = result
