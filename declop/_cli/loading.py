@@ -97,10 +97,8 @@ def _reporting(name: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise CommandError(f"there is no module {error.name}. Install it, or pass the path of its file.") from error
-        ours = str(Path(__file__).parent.parent)
-        frames = traceback.extract_tb(error.__traceback__)
-        frames_of_theirs = [frame for frame in frames if not frame.filename.startswith((ours, "<"))]
-        place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames_of_theirs[-1:])
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames[-1:])
         place = "" if isinstance(error, SyntaxError) else place
         raise CommandError(f"importing {name} failed{place}.\n{type(error).__name__}: {error}") from error
 

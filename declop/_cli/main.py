@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = int(arguments.run(arguments) or 0)
         sys.stdout.flush()
-    except BrokenPipeError:  # as in `declop list aten | head`; Python would complain again when it exits
+    except BrokenPipeError:  # as in `declop explain aten::add | head`; Python would complain again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:

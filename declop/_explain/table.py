@@ -9,7 +9,7 @@ import torch
 
 from .._errors import Place, place_of
 from .._read.definition import Kernel, Method, Rule
-from .._register import registry, table
+from .._register import borrowed, registry, table
 from .._register.existing import Attachment
 from .._rules import derived, kernels, shapes
 from .._rules.gradients import choose_rule
@@ -120,7 +120,9 @@ class ClassTable(Table):
             kernel.method is method and kernel not in self.operator.definition.kernels
             for kernel in self.operator.kernels
         )
-        if is_plugin:
+        if is_plugin and getattr(function, "__module__", None) == borrowed.__name__:
+            origin, notes = "inherited", ("calls the op of the parent",)
+        elif is_plugin:
             origin, notes = "plug-in", (*notes, f"from {getattr(function, '__module__', 'outside')}")
         elif method.name in vars(cls):
             origin = "written"

@@ -5,7 +5,6 @@ What the class writes is registered, and so is what the op lacks. All else stays
 
 from __future__ import annotations
 
-import copy
 import functools
 import threading
 from typing import Any
@@ -15,12 +14,11 @@ import torch
 
 from .._errors import DefinitionError, MissingRuleError, Place
 from .._lower.signature import Flat, tensors_in
-from .._read.definition import Method
 from .._read.keywords import TORCH_NAMESPACES
 from .._rules import fake, forcing, functional, kernels, shapes, sharding, strides
 from .._rules.operator import Operator
 from .._torch import autograd, compilers, keys, library, tables, tracing, transforms
-from . import handlers, table
+from . import borrowed, handlers, table
 
 _AUTOGRAD_KEYS = sorted({library.autograd_key(backend) for backend in keys.BACKENDS})
 _RIVALS = {
@@ -42,17 +40,13 @@ class Attachment:
         """The op's own kernels, with those that the class overrides."""
         self._own_python = tables.python_rules(operator.qualname)
         self._composite = handlers.as_it_is(operator.qualname, _composite_key(operator.qualname))
-        self._has_fake = self._has_twin = False
+        self._has_fake = self._has_twin = self._keeps_strides = False
         try:
             self.cover()
             self.library.implement_python(self._in_python, first=operator.definition.identity.override)
             if operator.definition.options.effects:
                 self.library.declare_effects()
-            options = operator.definition.options
-            implied = [torch.Tag.nondeterministic_seeded] * options.random + [
-                torch.Tag.cudagraph_unsafe
-            ] * options.effects
-            self.library.add_tags([*options.tags, *implied])
+            self.library.add_tags(table.declared_tags(operator))
         except BaseException:
             self.library.destroy()
             raise
@@ -212,7 +206,7 @@ class Attachment:
         if key in self.own or library.IMPLICIT not in self.own or backend in self.own:
             return None if key in self.own or "Autograd" in self.own else operator
         has_kernel = kernels.candidates(operator, backend) or forcing.forced_name(operator) == "forward"
-        return _as_composite(operator, self._composite) if has_kernel else None
+        return borrowed.with_composite(operator, self._composite) if has_kernel else None
 
     def _at_autograd(
         self, ours: table.KeyRule, theirs: table.KeyRule | None, operator: Operator, key_set: keys.KeySet, flat: Flat
@@ -244,9 +238,9 @@ class Attachment:
         return theirs(operator, key_set, flat)
 
     def _traced(self, rule: table.KeyRule, operator: Operator, flat: Flat) -> Flat:
-        is_first = not operator.traced_strides
         returns = rule(operator, keys.key_set("Meta"), flat)
-        if is_first and operator.traced_strides:  # from now on, the op's own kernels must keep to the derived strides
+        if operator.traced_strides and not self._keeps_strides:
+            self._keeps_strides = True  # from now on, the op's own kernels must keep to the derived ones
             self.cover()
         return returns
 
@@ -280,28 +274,6 @@ def _composite_key(qualname: str) -> str:
     """A key that the op's implicit composite serves, if it has one. The alias itself cannot be asked for."""
     served = tables.resolved(qualname).items()
     return next((key for key, by in served if by.source == library.IMPLICIT and key != "Undefined"), library.IMPLICIT)
-
-
-def _as_composite(operator: Operator, composite: table.KeyRule) -> Operator:
-    """The op with its own composite kernel for a `forward`, so that derivatives come from there as they did."""
-    found: Operator | None = operator.cache.get("composite")
-    if found is not None:
-        return found
-    signature, parameters = operator.signature, operator.definition.parameters
-
-    def forward(op: object, /, *args: object, **kwargs: object) -> Any:
-        given = iter(args)
-        values = [
-            kwargs[p.name] if p.by_keyword else tuple(given) if p.style is p.style.VAR_POSITIONAL else next(given)
-            for p in parameters
-        ]
-        flat = signature.flatten(op, values)
-        return signature.unpack(composite(operator, keys.of_call(tensors_in(flat)), flat), flat)
-
-    found = operator.cache["composite"] = copy.copy(operator)
-    method = Method("forward", forward, operator.definition.forward.place)
-    found.definition, found.cache = attrs.evolve(operator.definition, forward=method, has_body=True), {}
-    return found
 
 
 class _Inside(threading.local):

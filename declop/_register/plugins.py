@@ -14,6 +14,7 @@ from .._read.methods import Template, as_function, check_ties
 from .._rules.operator import Operator
 from .._types.annotations import Site
 from .._types.scope import Scope
+from . import borrowed
 
 _ATTRIBUTE = "_declop_plugins"
 
@@ -65,9 +66,12 @@ def kernels_of(operator: Operator) -> tuple[Kernel, ...]:
     kernels = [*operator.definition.kernels, *(plugin.kernel for plugin in of(cls))]
     check_ties(operator.title, kernels)
     for parent in cls.__mro__[1:]:
-        if of(parent) and inheritance.means_the_same(cls, parent):
+        offered, their = [plugin.kernel for plugin in of(parent)], vars(parent).get("_declop")
+        if their is not None and their.definition.identity.existing and not operator.definition.identity.existing:
+            offered.append(borrowed.for_subclasses(their))
+        if offered and inheritance.means_the_same(cls, parent):
             taken = {(kernel.target, kernel.priority) for kernel in kernels}
-            kernels += [p.kernel for p in of(parent) if (p.kernel.target, p.kernel.priority) not in taken]
+            kernels += [kernel for kernel in offered if (kernel.target, kernel.priority) not in taken]
     return tuple(kernels)
 
 

@@ -33,14 +33,20 @@ _NESTED = ("NestedTensorCPU", "NestedTensorCUDA")
 _STRIDE_TAGS = ("needs_exact_strides", "needs_fixed_stride_order", "needs_contiguous_strides", "flexible_layout")
 
 
-def tags_of(operator: Operator) -> frozenset[torch.Tag]:
-    tags = {torch.Tag.pt2_compliant_tag, *operator.definition.options.tags}
-    if not any(tag.name in _STRIDE_TAGS for tag in tags):
-        tags.add(torch.Tag.needs_exact_strides)
+def declared_tags(operator: Operator) -> set[torch.Tag]:
+    """Those that follow from what the class says."""
+    tags = set(operator.definition.options.tags)
     if operator.definition.draws:
         tags.add(torch.Tag.nondeterministic_seeded)
     if operator.definition.options.effects:  # a CUDA graph replays no Python
         tags.add(torch.Tag.cudagraph_unsafe)
+    return tags
+
+
+def tags_of(operator: Operator) -> frozenset[torch.Tag]:
+    tags = {torch.Tag.pt2_compliant_tag, *declared_tags(operator)}
+    if not any(tag.name in _STRIDE_TAGS for tag in tags):
+        tags.add(torch.Tag.needs_exact_strides)
     return frozenset(tags)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -34,6 +36,9 @@ ALIASES = (
 """In the order in which the dispatcher prefers them."""
 
 _pins: dict[str, Any] = {}
+_withdrawn: collections.deque[Handler] = collections.deque(maxlen=64)
+"""Another thread may be inside a kernel as it is removed, and the dispatcher would free it at once."""
+_SERVED_BY = {"Autograd": "AutogradCPU", keys.DEFAULT: "CPU"}
 _SCALAR_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -209,6 +214,8 @@ class Library:
     def withdraw(self, keep: Collection[str] = ()) -> None:
         """Remove the removable kernels, but for these keys."""
         for key in [key for key in self._removable if key not in keep]:
+            with contextlib.suppress(RuntimeError):  # an alias may serve no key at all
+                _withdrawn.append(current_handler(self.qualname, _SERVED_BY.get(key, key)))
             self._removable.pop(key).reset()
             self.keys.remove(key)
         self._changed()
@@ -262,8 +269,8 @@ class Library:
     def destroy(self) -> None:
         while self._undo:
             self._undo.pop()()
-        self._library.reset()
         self.withdraw()
+        self._library.reset()
         if self._defined and self._overload is not None:
             overloads.retire(self._overload)
 

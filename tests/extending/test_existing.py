@@ -111,7 +111,7 @@ def test_the_ops_own_kernel_keeps_to_the_strides_of_a_derived_fake(triple):
             return x * 3
 
     x = torch.randn(2, 3).t()
-    assert Triple.apply(x).is_contiguous()
+    assert Triple.apply(x).is_contiguous() and Triple.apply(x.to("meta")).is_meta
     with torch._subclasses.FakeTensorMode() as mode:
         traced = Triple.apply(mode.from_tensor(x))
     assert Triple.apply(x).stride() == traced.stride() == (1, 3)
@@ -213,6 +213,30 @@ def test_a_wrong_name_is_refused(name, message):
 
         class Wrong(Op, existing=name):
             def forward(self, x: Tensor) -> Tensor: ...
+
+
+def test_a_subclass_inherits_the_ops_own_kernels_and_rules(lib):
+    lib.define("times(Tensor x, int by) -> Tensor")
+    lib.impl("times", lambda x, by: opaque(lambda x: x * by)(x), "CPU")
+    torch.library.register_fake(f"{lib.ns}::times", lambda x, by: x.new_empty(x.shape), lib=lib)
+    torch.library.register_autograd(f"{lib.ns}::times", lambda ctx, grad: (grad * 7, None), lib=lib)
+
+    class Times(Op, existing=f"{lib.ns}::times"):
+        by: int
+
+        def forward(self, x: Tensor) -> Tensor: ...
+
+    class Double(Times):
+        by: int = 2
+
+    class Other(Double):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * 5
+
+    x = torch.ones(1)
+    assert (ran(Double, x), gradient(Double.apply), gradient(compiled(Double.apply)), ran(Other, x)) == (2, 7, 7, 5)
+    assert gradient(torch.vmap(Double.apply)) == 7
+    assert "runs existing at" in declop.explain(Double, x)
 
 
 class TestDifferentiableOp:

@@ -161,6 +161,7 @@ def test_an_op_with_no_tensor_goes_by_its_device():
     assert has(lines(Make, 2, "cuda"), "This call runs cuda at CUDA", "BackendSelect picks")
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 def test_it_shows_what_others_have_registered(lib):
     class Theirs(Silent, namespace=lib.ns):
         pass

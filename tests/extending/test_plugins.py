@@ -1,4 +1,6 @@
 import importlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -125,6 +127,28 @@ def test_a_failed_plugin_leaves_nothing_behind(base):
         with pytest.raises(DefinitionError, match=message):
             kernel(target, of=base, **keywords)(function)
     assert (dump(base), declop.info(base).kernels, ran(base)) == (before, ("first", "forward"), 2)
+
+
+def test_plugins_come_and_go_while_other_threads_call(base):
+    overload, x, done = declop.info(base).overload, torch.zeros(1), threading.Event()
+
+    def call():
+        seen = set()
+        while not done.is_set():
+            with Watching():  # so that the call reaches the key that comes and goes
+                seen.add(overload(x).item())
+        return seen
+
+    with ThreadPoolExecutor(2) as pool:
+        futures = [pool.submit(call) for _ in range(2)]
+        try:
+            for _ in range(100):
+                added = kernel("cpu", of=base)(lambda op, x: x + 2)
+                assert overload(x) == 2
+                declop.unregister(added)
+        finally:
+            done.set()
+    assert all(future.result() <= {1, 2} for future in futures)
 
 
 def test_of_must_be_an_op():

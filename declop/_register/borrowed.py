@@ -1,0 +1,55 @@
+"""Kernels of an existing op, dressed as methods of a class."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from .._lower.signature import Flat, tensors_in
+from .._markers import WithResiduals
+from .._read.definition import Kernel, Method, Style
+from .._rules.operator import Operator
+from .._torch import keys, library
+from .table import KeyRule
+
+NAME = "existing"
+_ATTRIBUTE = "_declop_for_subclasses"
+
+
+def _method(operator: Operator, name: str, run: Callable[[Flat], Flat]) -> Method:
+    signature, parameters = operator.signature, operator.definition.parameters
+
+    def function(op: object, /, *args: object, **kwargs: object) -> Any:
+        given = iter(args)
+        values = [
+            kwargs[p.name] if p.by_keyword else tuple(given) if p.style is Style.VAR_POSITIONAL else next(given)
+            for p in parameters
+        ]
+        flat = signature.flatten(op, values)
+        returns = run(flat)
+        result = signature.unpack(returns, flat)
+        return WithResiduals(result, signature.unpack_residuals(returns)) if signature.residuals else result
+
+    return Method(name, function, operator.definition.place)
+
+
+def with_composite(operator: Operator, composite: KeyRule) -> Operator:
+    """The op with its own composite kernel for a `forward`, so that derivatives come from there as they did."""
+    found: Operator | None = operator.cache.get("composite")
+    if found is None:
+        method = _method(operator, "forward", lambda flat: composite(operator, keys.of_call(tensors_in(flat)), flat))
+        found = copy.copy(operator)
+        found.definition, found.cache = attrs.evolve(operator.definition, forward=method, has_body=True), {}
+        operator.cache["composite"] = found
+    return found
+
+
+def for_subclasses(operator: Operator) -> Kernel:
+    """A subclass is a new op. It inherits the kernels and rules of the existing one by calling that."""
+    if _ATTRIBUTE not in vars(operator.cls):
+        setattr(operator.cls, _ATTRIBUTE, Kernel(_method(operator, NAME, operator.call), library.IMPLICIT))
+    kernel: Kernel = vars(operator.cls)[_ATTRIBUTE]
+    return kernel
