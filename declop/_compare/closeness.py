@@ -284,7 +284,7 @@ def pattern(actual: Tensor, expected: Tensor, wrong: Tensor, eps: float) -> str:
         return "the right values are in the wrong places, so strides or dimensions are mixed up"
     for dim, size in enumerate(wrong.shape):
         start = int(wrong.movedim(dim, 0).reshape(size, -1).any(1).int().argmax())
-        if start >= max(size / 2, 1) and wrong.narrow(dim, start, size - start).double().mean() > 0.75:
+        if size >= 8 and start >= size / 2 and wrong.narrow(dim, start, size - start).double().mean() > 0.75:
             return f"only indices from {start} on in dimension {dim} are wrong, so the last block is mishandled"
     if eps < 1e-3 and rms(one - other) < 1e-2 * rms(other):
         return "the error is small: a lower precision on the way, an approximation, or another epsilon"

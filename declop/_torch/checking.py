@@ -84,7 +84,7 @@ class LightMode(tracing.DispatchMode):
     def inside(self, func: Any, tensors: Sequence[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an op's kernel with this mode still on, so that the mode sees what the kernel calls."""
         with self:
-            return func.redispatch(keys.of_call(tensors) & keys.after("Python"), *args, **kwargs)
+            return func.redispatch(keys.key_set(keys.backend_of(tensors)), *args, **kwargs)
 
 
 def name_of(func: Any) -> str:

@@ -226,29 +226,31 @@ class Inquiry:
                 return own()
             return theirs._replace(fault=theirs.fault._replace(in_forward=True))
         if difference is None:
-            return theirs._replace(verdicts=dict.fromkeys(self.problem.names, Verdict.AGREES))
+            fault = self._where_smooth(point, differences) if theirs.has_kink else None
+            return Comparison(dict.fromkeys(self.problem.names, Verdict.AGREES), fault, theirs.has_kink)
         if theirs.fault is not None and own().fault is None:
             self.reference = None
             return own()
         is_certain = self.problem.is_continuous and (
-            difference.not_finite or (theirs.fault is None and self._is_wrong_where_smooth(point, differences))
+            difference.not_finite or (theirs.fault is None and self._where_smooth(point, differences) is not None)
         )
         return theirs._replace(fault=Fault(difference.text, difference.hint, is_certain=is_certain))
 
-    def _is_wrong_where_smooth(self, point: Point, differences: Differences) -> bool:
+    def _where_smooth(self, point: Point, differences: Differences) -> Fault | None:
         """Ties stay tied when all elements move together, so that even there the slope is defined."""
-        assert self.reference is not None
-        sides = [
-            self._side(run, point, 0.0 if run is self.reference else self._eps)
-            for run in (self.problem.op, self.reference)
-        ]
+        if self.reference is None or not self.problem.is_continuous:
+            return None
+        own, theirs = self._side(self.problem.op, point, self._eps), self._side(self.reference, point, 0.0)
         for name in self.problem.names:
             tensor = differences.point[name]
             for direction in (tensor.isfinite().to(tensor.dtype) * typical(tensor), next(directions(tensor, 0))):
-                own, theirs = (self._judge(side, name, direction, differences) for side in sides)
-                if own[0] is Verdict.DISAGREES and theirs[0] is Verdict.AGREES and not own[1]:
-                    return True
-        return False
+                verdict, has_kink, step = self._judge(own, name, direction, differences)
+                if verdict is not Verdict.DISAGREES or has_kink:
+                    continue
+                if self._judge(theirs, name, direction, differences)[0] is Verdict.AGREES:
+                    hint = "tied elements each get the whole derivative, which they must share"
+                    return Fault(self.mode.locate(own, name, direction, differences, step), hint, is_certain=True)
+        return None
 
     @property
     def _eps(self) -> float:

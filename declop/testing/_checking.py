@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from .._errors import ArgumentError, place_of, suggest
@@ -34,6 +35,13 @@ def selected(only: str | Iterable[str] | None = None, skip: str | Iterable[str] 
     return [name for name in CHECKS if (only is None or name in wanted) and name not in unwanted]
 
 
+def _device(device: torch.device | str) -> torch.device:
+    try:
+        return torch.device(device)
+    except RuntimeError as error:
+        raise ArgumentError(f"{device!r} is not a device. {error}") from None
+
+
 class Examination:
     """The checks of one op. They can be run one at a time, and share what they find."""
 
@@ -46,9 +54,8 @@ class Examination:
         index: int | None = None,
     ) -> None:
         self.subject, self.given, self.settings, self.index = subject, given, settings or Settings(), index
-        self.operator, self.device = operator_of(subject), device
+        self.operator, self.device = operator_of(subject), None if device is None else _device(device)
         info(subject)  # refuses a class that has been replaced
-        self.empty = Report(self.operator.title, self.operator.qualname)
 
     @functools.cached_property
     def trials(self) -> dict[int, Trial]:
@@ -56,7 +63,7 @@ class Examination:
         if self.given is not None:
             samples = [self.given]
         else:
-            devices = _samples.devices_here() if self.device is None else [torch.device(self.device)]
+            devices = _samples.devices_here() if self.device is None else [self.device]
             try:
                 with isolated(devices):
                     samples = list(_samples.declared(subject, operator, devices))
@@ -74,10 +81,12 @@ class Examination:
         return {index: self._trial(index, samples[index]) for index in indices}
 
     def _trial(self, index: int, sample: Sample) -> Trial:
+        rtol, atol = max(sample.rtol, self.settings.rtol), max(sample.atol, self.settings.atol)
+        settings = attrs.evolve(self.settings, rtol=rtol, atol=atol)
         which = "the sample given" if self.given else f"sample {index}"
         try:
             with isolated(()):
-                trial = Trial(self.operator, *_samples.bind(self.subject, self.operator, sample), self.settings)
+                trial = Trial(self.operator, *_samples.bind(self.subject, self.operator, sample), settings)
         except (TypeError, ValueError) as error:
             raise self._no_samples(f"{which} does not fit: {error}", "Give the arguments of forward") from error
         if any(tensor.is_meta for tensor in trial.point.values()):
@@ -121,11 +130,17 @@ class Examination:
         names = [name] if passed and not failures else []
         return Report(self.operator.title, self.operator.qualname, names, reasons, list(failures.values()))
 
-    def run_all(self, names: Sequence[str]) -> Report:
-        return sum((self.run(name) if name in names else self.left_out(name) for name in CHECKS), self.empty)
+    def run_all(self, names: Sequence[str], announce: Callable[[str], None] = lambda name: None) -> Report:
+        report = Report(self.operator.title, self.operator.qualname)
+        for name in names:
+            announce(name)
+            report += self.run(name)
+        left_out = {name: "not asked for" for name in CHECKS if name not in names}
+        return attrs.evolve(report, skipped=report.skipped | left_out)
 
-    def left_out(self, name: str) -> Report:
-        return Report(self.operator.title, self.operator.qualname, skipped={name: "not asked for"})
+    def forget(self) -> None:
+        """Let go of the samples' memory."""
+        vars(self).pop("trials", None)
 
     def _failure(self, name: str, index: int, finding: Failed) -> Failure:
         operator, trial = self.operator, self.trials[index]
@@ -194,6 +209,8 @@ def check(
     if not args and kwargs and kwargs.keys() <= fields:
         op, kwargs = _samples.with_fields(op, kwargs), {}
     given = Sample(*args, **kwargs) if args or kwargs else None
+    if len(args) == 1 and isinstance(args[0], Sample) and not kwargs:
+        given = args[0]
     report = Examination(op, given, Settings(**options), where, index).run_all(names)
     if report.failures:
         raise CheckError(report)

@@ -26,7 +26,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _is_library(file: str) -> bool:
-    return file.startswith((*_LIBRARIES, "<declop")) or f"{os.sep}numpy{os.sep}" in file
+    return file.startswith((*_LIBRARIES, "<declop", "<eval_with_key")) or f"{os.sep}numpy{os.sep}" in file
 
 
 def first_line(error: BaseException) -> str:

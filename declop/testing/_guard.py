@@ -17,7 +17,7 @@ _FILLED = {f"aten::{form}" for name in ("zeros", "ones", "full") for form in (na
 _FILLED |= {"aten::clone", "aten::_to_copy"}
 _RESHAPING = ("aten::resize_", "aten::resize_as_", "aten::set_")
 
-FENCE = 0x5A
+_FENCE = 0x5A
 
 
 class Guard(checking.LightMode):
@@ -49,7 +49,7 @@ class Guard(checking.LightMode):
         size = storage.nbytes()
         if storage.resizable():
             storage.resize_(max(size, room_for(tensor)))
-            bytes_of(tensor)[size:] = FENCE
+            bytes_of(tensor)[size:] = _FENCE
             self._fenced.append((tensor, tensor.numel(), size))
         if is_empty and self.poison and not (tensor.is_floating_point() or tensor.is_complex()):
             # A small value, since it may be read as an index.
@@ -60,6 +60,6 @@ class Guard(checking.LightMode):
     def overrun(self) -> tuple[Tensor, int] | None:
         """A tensor past whose end something was written, and how many bytes of its fence have changed."""
         for tensor, count, size in self._fenced:
-            if tensor.numel() == count and (changed := int((bytes_of(tensor)[size:] != FENCE).sum())):
+            if tensor.numel() == count and (changed := int((bytes_of(tensor)[size:] != _FENCE).sum())):
                 return tensor, changed
         return None

@@ -24,6 +24,13 @@ class Sample:
 
     def __init__(self, /, *args: object, **kwargs: object) -> None:
         self.args, self.kwargs = args, kwargs
+        self.rtol = self.atol = 0.0
+
+    def within(self, *, rtol: float = 0.0, atol: float = 0.0) -> Sample:
+        """This sample, with error allowed beyond rounding: for a kernel that approximates on purpose."""
+        sample = Sample(*self.args, **self.kwargs)
+        sample.rtol, sample.atol = rtol, atol
+        return sample
 
     def __repr__(self) -> str:
         words = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
@@ -35,7 +42,7 @@ def devices_here() -> list[torch.device]:
     return [torch.device("cpu"), *([] if accelerator is None else [accelerator])]
 
 
-def _required(cls: type[Op]) -> list[str]:
+def required_fields(cls: type[Op]) -> list[str]:
     return [field.alias for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]
 
 
@@ -43,7 +50,7 @@ def _owner(subject: Op | type[Op]) -> Op:
     """The instance whose `samples` is called. It lacks the fields that have no default: the samples give those."""
     if isinstance(subject, Op):
         return subject
-    if not _required(subject):
+    if not required_fields(subject):
         return subject()
     partial = object.__new__(subject)
     for field in attrs.fields(subject):
@@ -70,7 +77,7 @@ def _naming_fields(subject: Op | type[Op]) -> Iterator[None]:
     try:
         yield
     except AttributeError as error:
-        if isinstance(subject, Op) or error.name not in _required(subject):
+        if isinstance(subject, Op) or error.name not in required_fields(subject):
             raise
         raise TypeError(
             f"it reads the field {error.name}, which has no default. "
@@ -89,7 +96,7 @@ def _as_sample(value: Any) -> Sample:
 def with_fields(subject: Op | type[Op], fields: Mapping[str, object]) -> Op:
     if isinstance(subject, Op):
         return attrs.evolve(subject, **fields) if fields else subject  # type: ignore[misc]
-    if missing := [name for name in _required(subject) if name not in fields]:
+    if missing := [name for name in required_fields(subject) if name not in fields]:
         example = ", ".join(f"{name}=..." for name in missing)
         raise TypeError(
             f"the field {' and the field '.join(missing)} has no default. "

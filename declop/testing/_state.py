@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -38,5 +39,6 @@ def isolated(devices: Iterable[torch.device], generators: Iterable[torch.Generat
         for device in _accelerators(devices):
             module = torch.get_device_module(device)
             undo.callback(module.set_rng_state, module.get_rng_state(device), device)
-        with torch.inference_mode(False), torch.enable_grad(), keys.without_autocast():
+        with torch.inference_mode(False), torch.enable_grad(), keys.without_autocast(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about inputs that the caller never chose
             yield

@@ -22,7 +22,7 @@ from .._rules import aliasing, derived, kernels
 from .._rules.operator import Operator
 from .._torch import autograd, keys
 from .._types import tree
-from ._errors import raised
+from ._errors import first_line, raised
 from ._guard import Guard
 from ._report import Failed, Finding
 from ._state import seed_devices
@@ -61,6 +61,8 @@ class Trial:
         self.differentiable = [name for name, tensor in inputs.items() if is_inexact(tensor) and is_dense(tensor)]
         self.with_gradients: set[str] = set()
         """The names of the outputs that may have gradients, of those seen so far."""
+        self.unguarded: str | None = None
+        """Why some code had to run with no guard, if any had to."""
         self._found: dict[object, list[Finding]] = {}
 
     def __str__(self) -> str:
@@ -164,9 +166,11 @@ class Trial:
         try:
             with guard or Guard():
                 return run(own)
-        except Exception:  # Without the guard either it works, or its traceback is the author's own.
-            pass
-        return run(self.fresh(point, together))
+        except Exception as error:  # Without the guard either it works, or its traceback is the author's own.
+            reason = first_line(error)
+        outputs = run(self.fresh(point, together))
+        self.unguarded = reason
+        return outputs
 
     def outputs_of(self, result: object, flat: Flat) -> Outputs:
         """What a caller sees of a call."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -41,9 +41,10 @@ def noise_for(tensor: Tensor, seed: int) -> Tensor:
     return noise
 
 
-def shrunk(point: Point, seed: int, by: float = 0.25) -> Point:
+def shrunk(point: Point, seed: int, by: float = 0.25, only: str | None = None) -> Point:
     """Other values of the same signs and no larger. Whole numbers stay: they are masks, counts or positions."""
     names = [name for name in floating(point) if point[name].is_complex() or point[name].frac().nan_to_num(0).any()]
+    names = [name for name in names if only in (None, name)]
     factors = {name: 1 - by * (1 + noise_for(point[name], seed + i).real) / 2 for i, name in enumerate(names)}
     return point | {name: torch.empty_like(point[name]).copy_(point[name] * factors[name]) for name in names}
 
@@ -131,25 +132,25 @@ def in_other_dtypes(point: Point) -> Iterator[tuple[str, Point, Point]]:
             yield short(dtype), point | converted, point | {name: t.to(own) for name, t in converted.items()}
 
 
-def _resized(tensor: Tensor, dims: Iterable[int], size: int) -> Tensor:
+def _resized(tensor: Tensor, sizes: Mapping[int, int]) -> Tensor:
     """Longer by repeating its last entry, which keeps indices valid and sorted data sorted."""
-    for dim in dims:
-        index = torch.arange(size, device=tensor.device).clamp(max=tensor.shape[dim] - 1)
-        tensor = tensor.index_select(dim, index)
+    for dim, size in enumerate(tensor.shape):
+        if size in sizes:
+            tensor = tensor.index_select(dim, torch.arange(sizes[size], device=tensor.device).clamp(max=size - 1))
     return tensor
 
 
-def with_size(point: Point, old: int, new: int) -> Point:
-    """Every dimension of one size at another."""
-    return mapped(point, lambda t: _resized(t, [dim for dim, size in enumerate(t.shape) if size == old], new))
+def with_sizes(point: Point, sizes: Mapping[int, int]) -> Point:
+    """Every dimension whose size is a key, at the size that it maps to."""
+    return mapped(point, lambda tensor: _resized(tensor, sizes))
 
 
 def emptied(point: Point) -> Iterator[Point]:
-    """Guesses at a batch of no rows: the first dimension of the first tensor, and of those that seem to share it."""
-    first = next((tensor for tensor in point.values() if is_dense(tensor) and tensor.dim()), None)
-    if first is None or not first.numel():
-        return
-    alike = [name for name, t in point.items() if is_dense(t) and t.dim() and t.shape[0] == first.shape[0]]
-    groups = [alike, [name for name in alike if point[name].shape == first.shape], alike[:1]]
-    for names in dict.fromkeys(map(tuple, groups)):
+    """Guesses at a batch of no rows: the first dimension of one tensor, and of those that seem to share it."""
+    shapes = {name: tensor.shape for name, tensor in point.items() if is_dense(tensor) and tensor.dim()}
+    groups: list[tuple[str, ...]] = []
+    for first, shape in list(shapes.items())[:4]:
+        alike = tuple(name for name in shapes if shapes[name][0] == shape[0])
+        groups += [alike, tuple(name for name in alike if shapes[name] == shape), (first,)]
+    for names in dict.fromkeys(groups):
         yield mapped(point, lambda tensor: tensor[:0].clone(), names)

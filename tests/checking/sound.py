@@ -304,7 +304,7 @@ class ScaleInPlace(Sound):
 
 
 class FusedLoss(Sound):
-    def forward(self, x: Tensor, y: Tensor, *, needs: Needs = Needs()) -> WithResiduals[Tensor, Tensor]:  # noqa: B008
+    def forward(self, x: Tensor, y: Tensor, *, needs: Needs = Needs()) -> WithResiduals[Tensor, Tensor]:
         wanted = needs.x or needs.y
         return WithResiduals((x - y).square().sum(), 2 * (x - y) if wanted else x.new_empty(0))
 

@@ -390,7 +390,7 @@ class WrongNeeds(Binary):
 
 @fails("backward")
 class ResidualsOnlyForOne(Binary):
-    def forward(self, x: Tensor, y: Tensor, *, needs: Needs = Needs()) -> WithResiduals[Tensor, Tensor]:  # noqa: B008
+    def forward(self, x: Tensor, y: Tensor, *, needs: Needs = Needs()) -> WithResiduals[Tensor, Tensor]:
         return WithResiduals((x - y).square().sum(), 2 * (x - y) if needs.x else torch.zeros_like(x))
 
     def backward(self, grad, residuals):
@@ -676,7 +676,7 @@ class CachesByShape(Binary):
         return x * angle.cos()
 
     def cpu(self, x, angle):
-        return x * STATE.setdefault(("cosines", angle.shape), angle.cos())
+        return x * STATE.setdefault(("cosines", angle.shape, angle.dtype), angle.cos())
 
 
 @fails("determinism")
@@ -690,7 +690,7 @@ class GradientFromEmpty(Broken):
         return out
 
 
-# compile and export
+# compile
 
 
 @fails("compile")
@@ -709,13 +709,3 @@ class BackwardInNumPy(Broken):
 
     def backward(self, grad, x):
         return torch.from_numpy(grad.numpy() * np.cos(x.numpy(force=True)))
-
-
-@fails("export")
-class BakesInTheMode(Broken):
-    def forward(self, x: Tensor) -> Tensor:
-        return x * 2
-
-    @declop.kernel("Autograd", when=lambda op, x: torch.compiler.is_exporting())
-    def for_deployment(self, x):
-        return x

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ..._compare.closeness import Difference, difference_in_form
 from ..._compare.named import Outputs, Run
-from ..._compare.tensors import is_dense
 from .._report import Failed, Skipped
 from .._trial import Trial
 from ._sound import can_compare, sound_ways, unsound
@@ -31,8 +30,3 @@ def from_eager(trial: Trial, eager: Run, actual: Outputs, slack: float = 1) -> D
         found = difference_in_form(actual, expected.outputs, expected.whose)
         return None if found is None or "has the shape" in found.text else found
     return expected.difference(actual)
-
-
-def exotic(trial: Trial) -> str:
-    """The sorts of tensor in the sample that tracers take only in part."""
-    return ", ".join(name for name, tensor in trial.point.items() if not is_dense(tensor))

@@ -15,7 +15,7 @@ from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial
 from . import check
 from ._support import gradient_of, incoming, route_of
-from ._tracing import exotic, from_eager, obstacle
+from ._tracing import from_eager, obstacle
 from .determinism import determinism
 from .mutation import mutation
 
@@ -57,8 +57,8 @@ def compile(trial: Trial) -> Iterator[Finding]:
     try:
         actual = _runner(trial)(trial.fresh(trial.point, together=False))
     except Exception as error:
-        if exotic(trial) and not _takes_arguments(trial):
-            yield Skipped(f"torch.compile does not take a tensor like {exotic(trial)}: {first_line(error)}")
+        if not _takes_arguments(trial):
+            yield Skipped(f"torch.compile fails on any function of such tensors: {first_line(error)}")
         else:
             yield Failed("", raised(error), "an argument, a field or a result is of a type that Dynamo cannot trace")
         return

@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
-from ..._compare.named import Outputs
+from ..._compare.named import Outputs, Point
 from ..._compare.snapshots import Snapshot
 from ..._compare.tensors import same_values
 from ..._rules import watch
 from .._guard import Guard
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial, Way
-from .._variants import shrunk
+from .._variants import floating, shrunk
 from . import check
 from ._support import Gradient, Route, runnable, written_gradients
 
@@ -30,11 +29,14 @@ def determinism(trial: Trial) -> Iterator[Finding]:
         if trial.definition.options.effects and not is_repeatable(trial, way):
             yield Skipped("effects=True allows its results to change from call to call", way.name)
             continue
-        failure = _draws(trial, way) or _varies(trial, way) or _reads_empty(trial, way) or _remembers(trial, way)
+        failure = _draws(trial, way) or _varies(trial, way) or _reads_empty(trial, way)
+        failure = failure or _reuses_memory(trial, way) or _goes_stale(trial, way)
         yield failure or Passed(way.name)
         clean += [] if failure else [way]
     for route, gradient in written_gradients(trial, clean):
         yield _in_backward(trial, route, gradient) or Passed(route.name)
+    if trial.unguarded:
+        yield Skipped(f"it does not run under a dispatch mode: {trial.unguarded}", "uninitialised memory")
 
 
 def is_repeatable(trial: Trial, way: Way) -> bool:
@@ -79,30 +81,39 @@ def _reads_empty(trial: Trial, way: Way) -> Failed | None:
             for name in [name for name in poisoned if name.startswith("residuals")]:
                 poisoned[name] = zeroed.outputs[name]
             if difference := zeroed.difference(poisoned):
-                return Failed(way.name, trial.under(needs) + difference.text, _UNINITIALISED)
+                return Failed(
+                    way.name, f"{trial.under(needs)}with NaN in new memory, {difference.text}", _UNINITIALISED
+                )
     return None
 
 
-def _remembers(trial: Trial, way: Way) -> Failed | None:
-    """Whether a call with other values reaches back into an earlier result, or just repeats it."""
-    other, first = shrunk(trial.point, 0), trial.runner(way)(trial.point)
+def _reuses_memory(trial: Trial, way: Way) -> Failed | None:
+    first = trial.runner(way)(trial.point)
     snapshots = [Snapshot(name, value) for name, value in first.items() if isinstance(value, Tensor)]
-    try:
-        second = trial.runner(way)(other)
-    except Exception:
-        return None
+    with contextlib.suppress(Exception):
+        trial.runner(way)(shrunk(trial.point, 0))
     for snapshot in snapshots:
         if not same_values(snapshot.tensor, snapshot.values):
             cause = "it returns a buffer that it keeps and uses again. Allocate each result anew"
             return Failed(way.name, f"a later call overwrites the {snapshot.name} of an earlier one", cause)
-    if way != trial.reference and not trial.definition.draws and _identical(first, second):
+    return None
+
+
+def _goes_stale(trial: Trial, way: Way) -> Failed | None:
+    """Whether a kernel that is right once repeats that result when the values of an argument change."""
+    if way == trial.reference or trial.definition.draws:
+        return None
+    first, run = trial.runner(way)(trial.point), trial.runner(trial.reference)
+    for name in floating(trial.point)[:6]:
+        other = shrunk(trial.point, 0, only=name)
         with contextlib.suppress(Exception):
-            run = trial.runner(trial.reference)
+            if not _identical(first, trial.runner(way)(other)):
+                continue
             before, after = (trial.against(trial.reference.name, run, point) for point in (trial.point, other))
-            if before.difference(first) is None and (difference := after.difference(second)):
-                cause = "it caches a result under a key that leaves out the values of its arguments"
+            if before.difference(first) is None and (difference := after.difference(first)):
+                problem = f"given other values of {name} it repeats its earlier result, so that {difference.text}"
                 return Failed(
-                    way.name, f"given other values it repeats its earlier result, so {difference.text}", cause
+                    way.name, problem, f"it caches something under a key that leaves out the values of {name}"
                 )
     return None
 
@@ -113,7 +124,7 @@ def _identical(first: Outputs, second: Outputs) -> bool:
 
 
 def _in_backward(trial: Trial, route: Route, gradient: Gradient) -> Failed | None:
-    def run(point: dict[str, torch.Tensor], poison: bool = False) -> Outputs:
+    def run(point: Point, poison: bool = False) -> Outputs:
         return trial.guarded(gradient.run, point, Guard(poison), together=False)
 
     first = trial.against("the first run", run)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._compare.named import Outputs, Point, after_call
-from ..._types.handles import GroupKind, OpaqueKind
+from ..._types.handles import OpaqueKind
 from .._errors import first_line, raised
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial
 from . import check
-from ._tracing import exotic, from_eager, obstacle
+from ._tracing import from_eager, obstacle
 
 
 class _Wrapper(torch.nn.Module):
@@ -42,7 +42,7 @@ def _reloaded(program: torch.export.ExportedProgram) -> torch.export.ExportedPro
 def _takes_arguments(trial: Trial, saved: bool) -> bool:
     """Whether export takes such tensors at all."""
     try:
-        program = _export(trial, lambda *tensors: [tensor.clone() for tensor in tensors])
+        program = _export(trial, lambda *tensors: [*(tensor.clone() for tensor in tensors), torch.ones(())])
         (_reloaded(program) if saved else program).module()(*trial.fresh(trial.point).values())
     except Exception:
         return False
@@ -54,7 +54,7 @@ def _by_identity(trial: Trial) -> list[str]:
     return [
         parameter.name
         for parameter, value in zip(parameters, trial.values)
-        if value is not None and any(isinstance(kind, OpaqueKind | GroupKind) for kind in parameter.kind.walk())
+        if value is not None and any(isinstance(kind, OpaqueKind) for kind in parameter.kind.walk())
     ]
 
 
@@ -63,6 +63,9 @@ def export(trial: Trial) -> Iterator[Finding]:
     if skipped := obstacle(trial):
         yield skipped
         return
+    if names := _by_identity(trial):
+        yield Skipped(f"{' and '.join(names)} is passed by identity, so an exported program cannot store it")
+        return
     written, constants, order = [after_call(name) for name in trial.mutable], dict[str, Any](), list[str]()
 
     def traced(*tensors: Tensor) -> list[Any]:
@@ -70,26 +73,24 @@ def export(trial: Trial) -> Iterator[Finding]:
         order[:] = outputs
         computed = Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
         constants.update((name, value) for name, value in outputs.items() if not isinstance(value, computed))
-        return [value for name, value in outputs.items() if name not in written and name not in constants]
+        # A program with no output cannot be loaded.
+        return [*(value for name, value in outputs.items() if name not in (*written, *constants)), torch.ones(())]
 
     def run(program: torch.export.ExportedProgram, point: Point) -> Outputs:
         module = program.module()
         trial.seed()
-        results = iter(module(*point.values()) or ())
+        results = iter(module(*point.values()))
         known = constants | {after_call(name): point[name] for name in trial.mutable}
         return {name: known[name] if name in known else next(results) for name in order}
 
     program = None
     for part, label in (("", "exported"), ("save and load", "saved and loaded")):
-        if program is not None and (names := _by_identity(trial)):
-            yield Skipped(f"{' and '.join(names)} is passed by identity, and so cannot be stored", part)
-            return
         try:
             program = _export(trial, traced) if program is None else _reloaded(program)
             actual = run(program, trial.fresh(trial.point, together=False))
         except Exception as error:
-            if exotic(trial) and not _takes_arguments(trial, saved=bool(part)):
-                yield Skipped(f"torch.export does not take a tensor like {exotic(trial)}: {first_line(error)}", part)
+            if not _takes_arguments(trial, saved=bool(part)):
+                yield Skipped(f"torch.export fails on any program with such tensors: {first_line(error)}", part)
             else:
                 cause = "an argument, a field or a result is of a type that an exported program cannot hold"
                 yield Failed("", f"When it is {label}, it {raised(error)}", cause)

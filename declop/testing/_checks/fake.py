@@ -17,7 +17,7 @@ from ..._torch import checking
 from .._errors import first_line, lacks_rule, raised
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial, Way
-from .._variants import laid_out, mapped, other_values, with_size
+from .._variants import laid_out, mapped, other_values, with_sizes
 from . import check
 from ._support import runnable
 from .determinism import determinism
@@ -96,7 +96,9 @@ def _cases(trial: Trial, is_dynamic: bool) -> Iterator[tuple[str, Point, Sequenc
     if trial.definition.fake or not trial.definition.has_body:
         others += other_values(point)
         for size in _sizes(point)[:4]:
-            others += [(f"size {size} changed to {new}", with_size(point, size, new)) for new in (size + 1, 2 * size)]
+            others += [
+                (f"size {size} changed to {new}", with_sizes(point, {size: new})) for new in (size + 1, 2 * size)
+            ]
         others += [("empty arguments", empty) for empty in filter(None, [empty_point(trial)])]
     for label, other in others:
         shown = ", ".join(f"{name}={show(tensor)}" for name, tensor in other.items())
@@ -154,7 +156,7 @@ def _pins_size(trial: Trial, way: Way) -> tuple[str, str] | None:
             if size > 1 and checking.is_pinned(found) and found == size
         ]
         with contextlib.suppress(Exception):
-            larger = with_size(trial.point, size, size + 1)
+            larger = with_sizes(trial.point, {size: size + 1})
             pair = (trial.runner(way)(larger), promised(trial, larger)) if suspects else ({}, {})
             for name, dim in suspects:
                 if list(pair[1]) == list(symbolic) and all(found[name].shape[dim] == size + 1 for found in pair):

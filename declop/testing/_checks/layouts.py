@@ -165,6 +165,9 @@ def _in_dtypes(trial: Trial, way: Way) -> Iterator[Finding]:
         part = f"{way.name}, {dtype}"
         if not _takes(trial, way, point):
             continue
+        if trial.unguarded and dtype != "float64":
+            yield Skipped("its memory cannot be guarded against a write of the wrong width", part)
+            continue
         try:
             actual = trial.runner(way)(point)
         except Exception as error:

@@ -16,13 +16,15 @@ from ..._compare.tensors import bytes_of, extent, is_dense, show
 from ..._rules import aliasing
 from ..._torch import memory
 from .._derivatives import differentiated, incoming_name, tangent_name, tracked, weights_for
-from .._guard import FENCE, Guard
+from .._guard import Guard
 from .._report import Failed, Finding, Passed
 from .._trial import Trial, Way
 from .._variants import other_values
 from . import check
 from ._support import Gradient, Route, runnable, written_gradients
 
+_FENCE = 0x3D
+"""Not that of the guard, or a stray copy from one fence to the other would change nothing."""
 _OUT_OF_BOUNDS = "an index runs out of bounds, as when the last block of a loop is not masked"
 
 
@@ -63,7 +65,7 @@ def _in_kernel(trial: Trial, way: Way) -> Failed | None:
                 cause = f"an in-place op on {snapshot.name}, or on a view of it, or on what .contiguous() or .to() gave"
                 return Failed(way.name, f"{label}it {change}", f"{cause}. Work on a copy, or mark it Mut[...]")
         for name, (start, count) in fences.items():
-            if own[name].numel() == count and (changed := int((bytes_of(own[name])[start:] != FENCE).sum())):
+            if own[name].numel() == count and (changed := int((bytes_of(own[name])[start:] != _FENCE).sum())):
                 return Failed(way.name, f"{label}it writes {changed} bytes past the end of {name}", _OUT_OF_BOUNDS)
         if overrun := guard.overrun():
             problem = f"{label}it writes {overrun[1]} bytes past the end of a {show(overrun[0])} that it allocates"
@@ -86,7 +88,7 @@ def _fence(point: Point) -> dict[str, tuple[int, int]]:
         sharing = [t for t in dense.values() if memory.storage_identity(t) == memory.storage_identity(tensor)]
         if all(other.is_contiguous() for other in sharing):
             fences[name] = max(map(extent, sharing)), tensor.numel()
-            bytes_of(tensor)[fences[name][0] :] = FENCE
+            bytes_of(tensor)[fences[name][0] :] = _FENCE
     return fences
 
 

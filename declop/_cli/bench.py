@@ -1,0 +1,93 @@
+"""`declop bench`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+
+import attrs
+
+from ..testing._checking import Examination
+from ..testing._timing import Timing, resized, timings
+from ..testing._trial import Trial
+from . import loading
+from .check import examinations, table
+from .main import Subparsers
+
+
+def _size(text: str) -> tuple[int, int]:
+    old, _, new = text.partition("=")
+    if not (old.isdigit() and new.isdigit()):
+        raise argparse.ArgumentTypeError(f"{text!r} must have the form OLD=NEW, as in 8=4096")
+    return int(old), int(new)
+
+
+def add(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "bench", description="Time each kernel of an op, forward and backward, beside forward and compiled forward."
+    )
+    parser.add_argument("targets", nargs="+", metavar="MODULE:Class", help=loading.TARGET_HELP)
+    parser.add_argument("--sample", type=int, metavar="N", help="its index (default: the largest on each device)")
+    parser.add_argument(
+        "--size",
+        type=_size,
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="resize every dimension of the sample that has size OLD (may be repeated)",
+    )
+    parser.add_argument("--device", help="where the samples are made (default: the CPU, and any accelerator)")
+    parser.add_argument("--backend", default="inductor", help="that of torch.compile (default: %(default)s)")
+    parser.add_argument("--no-compile", action="store_true", help="leave out compiled forward")
+    parser.add_argument("--seconds", type=float, default=0.2, help="spent on each figure (default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="print a JSON list; times are in seconds")
+    loading.add_imports(parser)
+    parser.set_defaults(run=run)
+
+
+def _chosen(examination: Examination) -> list[Trial]:
+    by_size = sorted(examination.trials.values(), key=lambda trial: sum(t.numel() for t in trial.point.values()))
+    return list({trial.devices[0]: trial for trial in by_size}.values())
+
+
+def run(arguments: argparse.Namespace) -> int:
+    loading.load_all(arguments.imports)
+    records = []
+    for examination in examinations(arguments.targets, device=arguments.device).values():
+        examination.index = arguments.sample
+        with contextlib.redirect_stdout(sys.stderr):
+            trials = [resized(trial, dict(arguments.size)) for trial in _chosen(examination)]
+        for trial in trials:
+            with contextlib.redirect_stdout(sys.stderr):
+                found = list(timings(trial, None if arguments.no_compile else arguments.backend, arguments.seconds))
+            records.append(
+                {"op": trial.operator.qualname, "sample": str(trial), "timings": [*map(attrs.asdict, found)]}
+            )
+            if not arguments.json:
+                print(f"{trial}\n{_text(found)}\n", flush=True)
+    if arguments.json:
+        print(json.dumps(records, indent=2))
+    return 0
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def _text(found: list[Timing]) -> str:
+    base = next((timing for timing in found if timing.name == "forward"), None)
+
+    def speed(own: float | None, other: float | None) -> str:
+        return f"{other / own:.2f}x" if own and other else ""
+
+    rows = [["kernel", "forward", "speed", "backward", "speed", "note"]]
+    for timing in found:
+        forward, backward = (base.forward, base.backward) if base else (None, None)
+        figures = [_duration(timing.forward), speed(timing.forward, forward)]
+        figures += [_duration(timing.backward), speed(timing.backward, backward)]
+        rows.append([timing.name, *figures, timing.note])
+    return table(rows)

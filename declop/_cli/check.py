@@ -1,0 +1,124 @@
+"""`declop check`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterable, Sequence
+
+from .._op import Op
+from ..testing import CHECKS, CheckError, Report
+from ..testing._checking import Examination, selected
+from ..testing._samples import required_fields
+from ..testing._trial import Settings
+from . import loading
+from .main import Subparsers
+
+
+def add(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "check",
+        description="Test every promise that ops make, on their samples. The exit status is 1 if a check fails.",
+        epilog=f"The checks are: {', '.join(CHECKS)}.",
+    )
+    parser.add_argument("targets", nargs="+", metavar="MODULE", help=loading.TARGET_HELP)
+    for option, text in (("--only", "run just these checks"), ("--skip", "leave out these checks")):
+        parser.add_argument(option, action="extend", type=lambda names: names.split(","), metavar="A,B", help=text)
+    parser.add_argument("--device", help="where the samples are made (default: the CPU, and any accelerator)")
+    parser.add_argument("--backend", default=Settings().backend, help="that of torch.compile (default: %(default)s)")
+    for option in ("--rtol", "--atol"):
+        parser.add_argument(option, type=float, default=0.0, help="error to allow beyond rounding")
+    parser.add_argument("--json", action="store_true", help="print a JSON list, with one record for each op")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show neither progress nor the reasons for skips")
+    loading.add_imports(parser)
+    parser.set_defaults(run=run)
+
+
+def subjects(cls: type[Op]) -> Sequence[Op | type[Op]]:
+    """Where a field has no default, the instances at the top of the class's module stand in for it."""
+    values = vars(sys.modules[cls.__module__]).values() if cls.__module__ in sys.modules else ()
+    instances = [value for value in values if type(value) is cls] if required_fields(cls) else []
+    return list(dict.fromkeys(instances)) or [cls]
+
+
+def examinations(
+    targets: Iterable[str], settings: Settings | None = None, device: str | None = None
+) -> dict[str, Examination]:
+    """By a name that tells them apart."""
+    classes = list(dict.fromkeys(cls for target in targets for cls in loading.load_ops(target)))
+    names = [cls.__name__ for cls in classes]
+    return {
+        f"{cls.__module__}." * (names.count(cls.__name__) > 1)
+        + (repr(subject) if isinstance(subject, Op) else cls.__qualname__): Examination(subject, None, settings, device)
+        for cls in classes
+        for subject in subjects(cls)
+    }
+
+
+def run(arguments: argparse.Namespace) -> int:
+    names = selected(arguments.only, arguments.skip)
+    loading.load_all(arguments.imports)
+    found = examinations(
+        arguments.targets, Settings(arguments.rtol, arguments.atol, arguments.backend), arguments.device
+    )
+    reports = {}
+    for index, (title, examination) in enumerate(found.items(), 1):
+        # What a kernel prints must not end up in the JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            reports[title] = _examine(
+                examination, names, None if arguments.quiet else f"[{index}/{len(found)}] {title}"
+            )
+    if arguments.json:
+        print(json.dumps([report.as_dict() for report in reports.values()], indent=2))
+    else:
+        print(_text(reports, names, arguments.quiet))
+    return int(any(report.failures for report in reports.values()))
+
+
+def _examine(examination: Examination, names: Sequence[str], progress: str | None) -> Report:
+    """Each name is shown before its check runs, so that a crash points at its cause."""
+
+    def show(text: str, end: str = "") -> None:
+        if progress is not None:
+            print(text, end=end, file=sys.stderr, flush=True)
+
+    show(f"{progress}:")
+    start = time.perf_counter()
+    try:
+        report = examination.run_all(names, lambda name: show(f" {name}"))
+    except CheckError as error:
+        report = error.report
+    examination.forget()
+    show(f" ... {'FAILED' if report.failures else 'ok'} ({time.perf_counter() - start:.1f} s)", "\n")
+    return report
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _cell(report: Report, name: str) -> str:
+    if name in report.failed or "samples" in report.failed:
+        return "FAIL" if name in report.failed else "?"
+    is_partial = any(part.startswith(f"{name}: ") for part in report.skipped)
+    return "ok" + "*" * is_partial if name in report.passed else "-"
+
+
+def _text(reports: dict[str, Report], names: Sequence[str], quiet: bool) -> str:
+    blocks = [str(failure) for report in reports.values() for failure in report.failures]
+    skips: dict[str, list[str]] = {}
+    for title, report in reports.items():
+        for part, reason in report.skipped.items():
+            if part.partition(":")[0] in names:
+                skips.setdefault(reason, []).append(f"{title} [{part}]")
+    if skips and not quiet:
+        lines = [f"  {reason}\n    {', '.join(where)}" for reason, where in skips.items()]
+        blocks.insert(0, "\n".join(["Skipped (-), or skipped in part (*):", *lines]))
+    rows = [[title, *(_cell(report, name) for name in names)] for title, report in reports.items()]
+    failed = sum(bool(report.failures) for report in reports.values())
+    summary = f"{len(reports)} op{'s' * (len(reports) > 1)} checked, {failed} failed."
+    return "\n\n".join([*blocks, table([["op", *names], *rows]), summary])
