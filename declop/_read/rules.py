@@ -64,6 +64,11 @@ class Vocabulary:
                 raise DefinitionError(f"{self.title}.{name} ({place_of(function)}): remove the star from {parameter}.")
             wants.append(Want(parameter.name, parameter.kind, source, index))
             consumes |= source is Source.RESIDUALS and _marks_mut(parameter.annotation, site)
+        if consumes and not name.startswith("backward"):
+            raise DefinitionError(
+                f"{self.title}.{name} ({place_of(function)}) may not overwrite the residuals: backward reads them "
+                "later.\nDrop Mut from `residuals`."
+            )
         width = None
         if takes_gradient:
             with contextlib.suppress(Unsupported):

@@ -1,4 +1,4 @@
-"""The op `<name>_backward`, whose kernels are `backward_cpu`, `backward_cuda` and so on. Compilers do not look inside."""
+"""The op `<name>_backward`, whose kernels are `backward_cpu`, `backward_cuda` and so on. Graphs hold it whole."""
 
 from __future__ import annotations
 

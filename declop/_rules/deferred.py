@@ -80,6 +80,7 @@ def plus(tensor: Tensor, zero: Tensor) -> Tensor:
 
 def derived_later(record: Record, kept: Sequence[Tensor], grads: Gradients, wanted: Sequence[Ref]) -> list[Tensor]:
     """The gradients that `forward` gives, as an op that a compiler does not look inside."""
+    outline.KNOWN[record.operator.qualname] = record.operator
     came, saved, sizes, text = outline.encode(record, kept, grads, wanted)
     came, saved = ([tensor.detach() for tensor in group] for group in (came, saved))
     return list(missing_rule()[1][0](came, saved, sizes, text, record.operator.qualname))

@@ -68,7 +68,7 @@ class Backward:
 
     def pattern(self) -> tuple[Hashable, Sequence[int]]:
         refs, description = self.record.describe()
-        flags = tuple(ref in self.wanted for ref in self.inputs), self.named_all, self.hides, tuple(self.anchors)
+        flags = tuple(self._wanted_flags()), self.named_all, self.hides, tuple(self.anchors)
         return (self.operator, self.rule, description, flags), [size for ref in refs for size in ref.shape or ()]
 
     def resized(self, sizes: Sequence[int]) -> Backward:
@@ -83,11 +83,14 @@ class Backward:
             )
             for ref in self.record.describe()[0]
         }
-        wanted = [ref in self.wanted for ref in self.inputs]
-        other = Backward(self.record.map(refs.get, Ref), self.rule, wanted, self.outputs)
+        other = Backward(self.record.map(refs.get, Ref), self.rule, self._wanted_flags(), self.outputs)
         other.named_all, other.hides, other.anchors = self.named_all, self.hides, self.anchors
         other.is_transformed = True  # so that it leaves the graph's tensors as they are
         return other
+
+    def _wanted_flags(self) -> list[bool]:
+        wanted = set(self.wanted)
+        return [ref in wanted for ref in self.inputs]
 
     def check_unconsumed(self) -> None:
         if self.is_consumed:

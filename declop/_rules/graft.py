@@ -24,6 +24,8 @@ def graft(values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]) -
 
     The function runs only when a derivative is really taken, so it may be one that raises.
     """
+    if any(map(transforms.is_old_batched, (*values, *tensors))):
+        return _old_batched(values, function, tensors)
     if not transforms.active():
         live = [transforms.unwrap_if_dead(tensor) for tensor in tensors]
         return _tie([value.detach() for value in values], function, live)
@@ -55,6 +57,21 @@ def _batched(
         if not is_batched and all(dim is None for _, dim in unbatched):
             return graft(values, function, inner)
         grafted = graft([to_front(value, dim, size) for value, dim in unbatched], batched, inner)
+    return [level.batch(value) for value in grafted]
+
+
+def _old_batched(values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Autograd follows the tensors inside those of `is_grads_batched`."""
+    level = transforms.OldLevel()
+    inner, unbatched = ([level.unbatch(tensor) for tensor in group] for group in (tensors, values))
+    size = next(len(tensor) for tensor, dim in inner + unbatched if dim is not None)
+    dims = [dim for _, dim in inner]
+
+    def looped(*given: Tensor) -> Sequence[Tensor]:
+        samples = [function(*(t if dim is None else t[index] for t, dim in zip(given, dims))) for index in range(size)]
+        return [torch.stack(outputs) for outputs in zip(*samples)]
+
+    grafted = graft([to_front(value, dim, size) for value, dim in unbatched], looped, [tensor for tensor, _ in inner])
     return [level.batch(value) for value in grafted]
 
 

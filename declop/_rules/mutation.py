@@ -55,25 +55,23 @@ def to_copy(operator: Operator, flat: Flat, is_dual: bool) -> list[bool]:
 
 def refuse_overlap(operator: Operator, flat: Flat, copied: Sequence[bool], purpose: str) -> None:
     """A kernel that runs on a copy would not see its own writes through another argument."""
-    signature = operator.signature
-    tensors = tensors_in(flat)
+    signature, tensors = operator.signature, tensors_in(flat)
     if not transforms.active() and len(set(map(memory.storage_identity, tensors))) == len(tensors):
         return
-    flags = iter(copied)
-    sharing: dict[int, list[tuple[str, Tensor, bool]]] = {}
-    for argument in signature.arguments:
-        for slot in argument.slots:
-            for tensor in pick(flat, [slot]):
-                name, is_copied = argument.parameter.name, slot in signature.mutable and next(flags)
-                inner = transforms.innermost(tensor)
-                group = sharing.setdefault(memory.storage_identity(inner) or id(inner), [])
-                for other_name, other, other_is_copied in group:
-                    if (is_copied or other_is_copied) and aliasing.overlap(tensor, other):
-                        raise ContractError(
-                            f"{operator.title} cannot {purpose} when {other_name} and {name} overlap in memory, "
-                            "since it writes to one of them.\nPass a clone of the one that it only reads."
-                        )
-                group.append((name, tensor, is_copied))
+    remaining = iter(copied)
+    found = [
+        (argument.parameter.name, tensor, slot in signature.mutable and next(remaining))
+        for argument in signature.arguments
+        for slot in argument.slots
+        for tensor in pick(flat, [slot])
+    ]
+    pair = aliasing.find_overlap([tensor for _, tensor, _ in found], [flag for _, _, flag in found])
+    if pair is not None:
+        first, second = (found[index][0] for index in sorted(pair))
+        raise ContractError(
+            f"{operator.title} cannot {purpose} when {first} and {second} overlap in memory, "
+            "since it writes to one of them.\nPass a clone of the one that it only reads."
+        )
 
 
 def with_copies(operator: Operator, flat: Flat, copied: Sequence[bool]) -> Flat:

@@ -71,7 +71,9 @@ def may_differentiate(tensors: Sequence[Tensor]) -> bool:
     """Whether some level may want the derivative of what is computed from these tensors."""
     if autograd.in_dual_level() or (transforms.active() and not {"Grad", "Jvp"}.isdisjoint(transforms.kinds())):
         return True
-    return torch.is_grad_enabled() and any(transforms.innermost(tensor).requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and any(
+        transforms.innermost(tensor).requires_grad or transforms.is_old_batched(tensor) for tensor in tensors
+    )
 
 
 def linearise(function: Pure, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Callable[[Gradients], Gradients]:
@@ -110,6 +112,6 @@ def _own_edge(tensor: Tensor) -> Tensor:
     """A tensor whose gradient is apart from that of the same tensor in another place."""
     if not tensor.requires_grad:
         tangent = autograd.unpack_dual(tensor)[1] if autograd.in_dual_level() else None
-        leaf = tensor.detach().requires_grad_()
+        leaf = (tensor.clone() if tensor.is_inference() else tensor).detach().requires_grad_()
         return leaf if tangent is None else torch.autograd.forward_ad.make_dual(leaf, tangent)
     return tensor.view_as(tensor) if tensor.layout is torch.strided and not tensor.is_nested else tensor.clone()

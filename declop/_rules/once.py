@@ -1,4 +1,4 @@
-"""Gradients of a `random` or `effects` op that has no written rule. It must not run twice, so autograd follows its run."""
+"""Gradients of a `random` or `effects` op with no written rule. It must not run twice, so autograd follows its run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A backward pass as the arguments of the companion op: `(Tensor[] grads, Tensor[] saved, SymInt[] sizes, str outline)`.
+"""A backward pass as the arguments of an op: `(Tensor[] grads, Tensor[] saved, SymInt[] sizes, str outline)`.
 
 The outline is the call's `Record` in JSON. It refers to the tensors and the symbolic sizes by position.
 """
@@ -84,7 +84,8 @@ def decode(
 
 def as_declared(found: Gradients, wanted: Sequence[Ref]) -> list[Tensor]:
     """Gradients in the form that `fake_gradients` promises."""
-    return [ref.zeros() if grad is None else grad.to(ref.dtype).contiguous() for ref, grad in zip(wanted, found)]
+    filled = [ref.zeros() if grad is None else grad.to(ref.dtype) for ref, grad in zip(wanted, found)]
+    return [grad.contiguous() if grad.layout is torch.strided else grad for grad in filled]
 
 
 def fake_gradients(operator: Operator, grads: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Backward passes under compiled autograd.
 
-Dynamo traces each node's `backward`, and would lose its way in declop's. So it sees one call that it puts into its graph
-unread, with a number that stands for all backward passes that differ only in their tensors and sizes.
+Dynamo traces each node's `backward`, and would lose its way in declop's. So it sees one call that it puts into its
+graph unread, with a number that stands for all backward passes that differ only in their tensors and sizes.
 """
 
 from __future__ import annotations

@@ -32,7 +32,8 @@ def _call(
     tensors: Sequence[Tensor], sizes: Sequence[int], text: str, qualname: str
 ) -> tuple[Operator, Flat, list[bool]]:
     operator = outline.operator_named(qualname)
-    record, _, wanted = outline.decode(operator, (), sizes, text)
+    record, _, refs = outline.decode(operator, (), sizes, text)
+    wanted = set(refs)
     return operator, fill(record.flat, tensors, kind=Ref), [ref in wanted for ref in tensors_in(record.flat, Ref)]
 
 
@@ -105,9 +106,8 @@ def run(operator: Operator, flat: Flat, node: Node) -> Flat:
     written = pick(flat, signature.mutable)
     mutation.refuse_overlap(operator, flat, [True] * len(written), "be differentiated")
     skeleton = map_slots(Ref.to, flat)
-    tracked = {id(tensor): tensor for tensor in pick(flat, signature.differentiable) if tensor.requires_grad}
-    differentiable = pick(skeleton, signature.differentiable, Ref)
-    pairs = [(r, t) for r, t in zip(tensors_in(skeleton, Ref), tensors) if r in differentiable and id(t) in tracked]
+    differentiable = set(pick(skeleton, signature.differentiable, Ref))
+    pairs = [(r, t) for r, t in zip(tensors_in(skeleton, Ref), tensors) if r in differentiable and t.requires_grad]
     wanted, record = [ref for ref, _ in pairs], Record(operator, skeleton, skeleton, [], [])
     with autograd.modes(False, False):
         _, _, sizes, text = outline.encode(record, (), (), wanted)

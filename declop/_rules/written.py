@@ -60,6 +60,6 @@ def with_copied_residuals(record: Record, kept: Sequence[Tensor], like: Sequence
     for ref in record.named(Source.RESIDUALS, -1, Ref):
         copy = kept[ref.kept].clone()
         for grad in like:
-            copy = copy + grad.detach().new_zeros((), dtype=copy.dtype)
+            copy = copy + grad.new_zeros((), dtype=copy.dtype)
         copied[ref.kept] = copy
     return copied

@@ -17,6 +17,7 @@ _F = C._functorch
 active: Callable[[], bool] = C._are_functorch_transforms_active
 unwrap_if_dead: Callable[[Tensor], Tensor] = _F.unwrap_if_dead
 is_batched: Callable[[Tensor], bool] = _F.is_batchedtensor
+is_old_batched: Callable[[Tensor], bool] = _F.is_legacy_batchedtensor
 
 
 class Level:

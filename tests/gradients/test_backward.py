@@ -91,7 +91,7 @@ def test_an_argument_wins_a_clash_of_names():
 
 
 def test_an_unknown_name_is_refused():
-    with pytest.raises(DefinitionError, match="names 'wieght'(.|\n)*Did you mean weight"):
+    with pytest.raises(DefinitionError, match=r"names 'wieght'(.|\n)*Did you mean weight"):
 
         class Typo(Op):
             def forward(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -408,3 +408,21 @@ def test_an_eager_backward_pass_loads_no_compiler():
         assert not {"torch._dynamo", "sympy"} & set(sys.modules)
     """
     run_python(source=source)
+
+
+def test_a_sparse_gradient_stays_sparse():
+    class Rows(Op):
+        def forward(self, table: Tensor, rows: Tensor) -> Tensor:
+            return table[rows]
+
+        def backward_cpu(self, grad, table, rows):
+            return torch.sparse_coo_tensor(rows[None], grad, table.shape, check_invariants=True), None
+
+    found = gradient(lambda table: Rows.apply(table, torch.tensor([1])), numbers())
+    assert (found.layout, found.to_dense().tolist()) == (torch.sparse_coo, [0, 1, 0])
+
+
+@pytest.mark.parametrize("kind", ["reference", "backward", "all opaque", "residuals", "in place", "lists"])
+def test_meta_tensors_have_meta_gradients(kind):
+    found = gradient(lambda x: KINDS[kind](x, 2 * x), torch.ones(3, device="meta", requires_grad=True))
+    assert (found.is_meta, found.shape) == (True, (3,))

@@ -168,3 +168,10 @@ def test_any_stack_of_transforms(steps, kind):
             f = STEPS[step](f)
         found.append((f(x), gradient(f, x)))
     torch.testing.assert_close(*found)
+
+
+def test_forward_mode_beside_an_inference_tensor():
+    with torch.inference_mode():
+        w = numbers(False)
+    found = uses.dual_tensors(lambda x, w: Mixed.apply(x, w)[0], numbers(False), w)
+    torch.testing.assert_close(found, uses.dual_tensors(lambda x, w: (x * w).tanh(), numbers(False), w))

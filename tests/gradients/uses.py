@@ -166,6 +166,24 @@ def checkpointed_create_graph(f, x, w):
     return create_graph(checkpointed(f), x, w)
 
 
+def batched_create_graph(f, x, w):
+    x, w, weights = leaves(x, w, batch(w))
+    first = torch.autograd.grad(f(x, w), (x, w), weights, create_graph=True, is_grads_batched=True)
+    return torch.autograd.grad((first[0] * first[1]).sum(), (x, w, weights))
+
+
+def backward_of_vjp(f, x, w):
+    def pulled(x, w):
+        y, pull = func.vjp(f, x, w)
+        return pull(y)[0] * pull(2 * y)[1]
+
+    return backward(pulled, x, w)
+
+
+def vectorized_hessian(f, x, w):
+    return torch.autograd.functional.hessian(total(f), (x, w), vectorize=True, outer_jacobian_strategy="forward-mode")
+
+
 def third_order(f, x, w):
     x, w = leaves(x, w)
     value = total(f)(x, w)
@@ -238,11 +256,13 @@ GROUPS = {
     "reverse twice": [
         create_graph,
         checkpointed_create_graph,
+        batched_create_graph,
+        backward_of_vjp,
         third_order,
         jacrev_of_jacrev,
         backward_of_grad,
         grad_of_grad,
     ],
-    "forward over reverse": [hessian, jvp_of_grad, dual_backward],
+    "forward over reverse": [hessian, vectorized_hessian, jvp_of_grad, dual_backward],
     "over forward": [jacfwd_of_jacfwd, jacrev_of_jacfwd, backward_of_dual],
 }
