@@ -56,9 +56,6 @@ def _lowering(signature: Signature, module: Module) -> tuple[list[str], dict[int
         if quick is not None and slots:
             lines += [f"if {quick.test}:", *indented(map("{} = {}".format, slots, quick.slots)), "else:"]
         lines.append("    " * bool(quick and slots) + f"[{', '.join(slots)}] = {slowly}")
-    for index, slot in enumerate(signature.slots):
-        if type(slot.stand_in) is int and index in values:  # too large for the dispatcher, except as a default
-            values[index] = f"(None if {values[index]} == {slot.stand_in} else {values[index]})"
     return lines, values
 
 

@@ -10,12 +10,13 @@ import attrs
 import torch
 
 from .._errors import DefinitionError
-from .._read.definition import NO_DEFAULT, Definition, Parameter
+from .._read.definition import NO_DEFAULT, Definition, Parameter, Style
 from .._read.keywords import SCHEMA_KEYWORDS
 from .._torch import library
 from .._types.annotations import MAX_SLOTS
 from .._types.handles import Token
 from .._types.kind import Arity, Column
+from .._types.records import ABSENT, Keys
 from .._types.results import Packing
 from .signature import Binding, Signature, Slot
 
@@ -65,11 +66,24 @@ def _schema_name(name: str) -> str:
     return name + "_" * (name in SCHEMA_KEYWORDS)
 
 
-def _slots_of(parameter: Parameter, keyword: bool) -> list[Slot]:
+def _defaults_of(parameter: Parameter) -> list[object]:
     kind = parameter.kind
-    defaults = [NO_DEFAULT] * len(kind.columns) if parameter.default is NO_DEFAULT else kind.flatten(parameter.default)
+    if parameter.default is not NO_DEFAULT:
+        return kind.flatten(parameter.default)
+    if parameter.style is not Style.VAR_KEYWORD:
+        return [NO_DEFAULT] * len(kind.columns)
+    if not isinstance(kind, Keys):
+        return kind.flatten({})
+    return [
+        slot
+        for key, member in zip(kind.names, kind.members)
+        for slot in ([NO_DEFAULT] * len(member.columns) if key in kind.required else member.flatten(ABSENT))
+    ]
+
+
+def _slots_of(parameter: Parameter, keyword: bool) -> list[Slot]:
     slots = []
-    for column, default in zip(kind.columns, defaults):
+    for column, default in zip(parameter.kind.columns, _defaults_of(parameter)):
         slot = Slot(parameter.name + column.suffix, column, keyword, default)
         if default is not NO_DEFAULT and literal(default, column.base) is None:
             if column.arity is not Arity.MAYBE and not column.is_tensor:

@@ -12,8 +12,11 @@ import attrs
 
 from .._errors import DefinitionError
 from .._markers import Mark, Needs, WithResiduals
+from .._types import tree
 from .._types.annotations import Site, Unsupported, peel, read, read_union
+from .._types.collections import Entries
 from .._types.kind import Arity, Kind, Mismatch
+from .._types.records import Keys
 from .definition import NO_DEFAULT, Parameter, Style
 
 
@@ -43,6 +46,8 @@ def read_parameter(parameter: inspect.Parameter, site: Site) -> Parameter:
     elif parameter.kind is Style.VAR_KEYWORD:
         annotation = _unpacked(annotation, site) or dict[str, annotation]  # type: ignore[valid-type]
     kind = _with_default(annotation, default, site)
+    if parameter.kind is Style.VAR_KEYWORD and not isinstance(kind, Keys | Entries):
+        raise Unsupported(f"**{name} can unpack only a TypedDict. Write one, or give the type of every value.")
     if not kind.holds_tensors and Mark.MUT in peel(annotation, site)[1].marks - site.marks:
         raise Unsupported(f"{name} is marked Mut, but only tensors can be written in place. Return the new value.")
     return Parameter(name, kind, parameter.kind, default)
@@ -50,16 +55,24 @@ def read_parameter(parameter: inspect.Parameter, site: Site) -> Parameter:
 
 def _unpacked(annotation: object, site: Site) -> object:
     annotation = peel(annotation, site)[0]
+    if getattr(annotation, "__unpacked__", False):  # `*args: *tuple[Tensor, int]`
+        return tuple[get_args(annotation)]  # type: ignore[misc]
     return get_args(annotation)[0] if getattr(get_origin(annotation), "_name", None) == "Unpack" else None
 
 
 def _with_default(annotation: object, default: object, site: Site) -> Kind:
     kind = read(annotation, site)
+    if default is not NO_DEFAULT and any(type(n) is int and not -(2**63) <= n < 2**63 for n in _slots(kind, default)):
+        kind = read(annotation, attrs.evolve(site, has_long_ints=True))
     if default is None and not kind.accepts(None, False):
         kind = read_union([annotation, None], site)
     if default is not NO_DEFAULT:
         kind.flatten(default)
     return kind
+
+
+def _slots(kind: Kind, default: object) -> list[object]:
+    return [] if default is None else tree.leaves(kind.flatten(default))
 
 
 def read_result(annotation: object, site: Site) -> tuple[Kind, Kind | None]:

@@ -55,11 +55,16 @@ def is_recording() -> bool:
     """Whether a tracer may be writing this call into a graph."""
     return bool(
         torch.compiler.is_compiling()
-        or C._get_dispatch_mode(C._TorchDispatchModeKey.PROXY)
+        or records_ops()
         or T._ops._get_dispatch_mode_pre_dispatch(C._TorchDispatchModeKey.PROXY)
         or C._get_tracing_state()
         or T.fx._symbolic_trace._is_fx_tracing_flag
     )
+
+
+def records_ops() -> bool:
+    """Whether the ATen ops that run now go into a graph. Those that a fake runs do not."""
+    return C._get_dispatch_mode(C._TorchDispatchModeKey.PROXY) is not None
 
 
 def is_exporting() -> bool:
@@ -137,6 +142,18 @@ def hint(size: int | torch.SymInt | torch.SymFloat | torch.SymBool) -> int | Non
     return size if isinstance(size, int) else size.node.hint
 
 
+def sizes_of(tensor: Tensor) -> list[int]:
+    """As numbers, even under `torch.jit.trace`, which would give tensors."""
+    state = None if torch.compiler.is_dynamo_compiling() else C._get_tracing_state()
+    if state is None:
+        return list(tensor.shape)
+    C._set_tracing_state(None)
+    try:
+        return list(tensor.shape)
+    finally:
+        C._set_tracing_state(state)
+
+
 def surely(condition: Any) -> bool:
     """Whether this holds for all sizes. Asking adds no guard."""
     if isinstance(condition, bool):
@@ -188,6 +205,17 @@ def real_tensors_allowed() -> Iterator[None]:
         yield
     finally:
         state.allow_non_fake_inputs_override = before
+
+
+def allow_real_tensors_in_graph() -> None:
+    """Let the graph that is being traced take real tensors for constants."""
+    mode = C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE)
+    if mode is not None:
+        mode.allow_non_fake_inputs = True
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 @contextlib.contextmanager

@@ -119,6 +119,8 @@ def _tensor(cls: Any, site: Site, holes: bool = False) -> Kind | None:
 def _leaf(cls: Any, site: Site) -> Kind | None:
     path, arity = site.path, site.arity
     cls = _SYMBOLIC.get(cls, cls)
+    if cls is int and site.has_long_ints:
+        return leaves.LongInt(path, arity)
     if cls in _SIMPLE:
         return _SIMPLE[cls](path, arity)
     if cls is type(None):

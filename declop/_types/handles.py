@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import weakref
@@ -11,9 +12,10 @@ from typing import Any
 import torch
 
 from .._errors import ArgumentError
-from .._torch import identity, tracing
+from .._torch import compilers, identity, tracing
 from .kind import Arity, Column, Mismatch, Namer, Shortcut, a
 from .leaves import Leaf
+from .snapshot import Snapshot
 
 _PREFIX = f"opaque:{os.urandom(6).hex()}:"
 """Differs between processes, so that a stored name never leads to another object."""
@@ -29,6 +31,7 @@ class Token(str):
 _live: weakref.WeakValueDictionary[str, Token] = weakref.WeakValueDictionary()
 _in_graphs: dict[str, Token] = {}
 _lock = threading.RLock()
+_serials = itertools.count()
 
 
 def _token(value: object) -> Token:
@@ -46,9 +49,10 @@ def _pinned(value: object, path: str) -> str:
             f"{path} is passed by identity (it is Opaque, or a Generator), so an exported program cannot store it.\n"
             "Give it a type that is carried by value, such as an Enum or a dataclass, or see declop.register_type."
         )
-    token = _token(value)
-    name = str.__str__(token)
-    _in_graphs[name] = token
+    # A new name each time, so that no compiler's cache serves a graph that was traced with other contents.
+    name = f"{_PREFIX}{id(value):x}:{next(_serials)}"
+    token = _in_graphs[name] = _live[name] = Token(name)
+    token.value = value
     return name
 
 
@@ -89,6 +93,12 @@ class OpaqueKind(Leaf):
                 f"{self.path} is passed by identity, and {slot!r} names no object in this process. "
                 "Call the op through its class; such an argument cannot be stored in an exported program"
             )
+        if slot in _in_graphs and tracing.records_ops() and compilers.current_compile() is not None:
+            # Code that is traced, a backward for one, bakes in whatever it reads from the object.
+            snapshot = Snapshot(token.value)
+            compilers.recompile_unless(snapshot.holds, f"the contents of {self.path} are unchanged")
+            if snapshot.has_tensors:
+                tracing.allow_real_tensors_in_graph()
         return token.value
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:

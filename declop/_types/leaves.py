@@ -132,6 +132,20 @@ class Int(Atom):
         return Shortcut(f"{name(type)}({source}) is {name(int)} and {_INT64.format(source)}")
 
 
+class LongInt(Int):
+    """An int whose default does not fit in 64 bits. It travels as its digits."""
+
+    def __init__(self, path: str, arity: Arity) -> None:
+        super().__init__(path, arity)
+        self.columns, self.exact = (Column("", "str", arity),), None
+
+    def lower(self, value: Any) -> Any:
+        return str(int(value))
+
+    def restore(self, slot: Any) -> Any:
+        return int(slot) if slot.removeprefix("-").isdecimal() else self.refuse(slot)
+
+
 class Float(Atom):
     def __init__(self, path: str, arity: Arity) -> None:
         super().__init__(path, arity, float, "float")

@@ -81,7 +81,7 @@ class Packing:
         for index, value in zip(self.aliases, mutated):
             slots[index] = value
         if self.spelled:
-            sizes = list(returns[-1].shape)[::-1][:-1]
+            sizes = tracing.sizes_of(returns[-1])[::-1][:-1]
             for index in self.spelled:
                 slots[index] = _read(self.kind.columns[index], sizes)
         return slots

@@ -42,6 +42,7 @@ class Site:
     is_result: bool = False
     has_schema: bool = False
     """The schema is given and not inferred, so a Generator is the dispatcher's own."""
+    has_long_ints: bool = False
     arity: Arity = Arity.ONE
     marks: frozenset[Mark] = frozenset()
     enclosing: tuple[object, ...] = ()

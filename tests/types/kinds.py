@@ -150,6 +150,22 @@ def tensors(value):
     return [leaf for leaf in tree.leaves(value) if isinstance(leaf, Tensor)]
 
 
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), fullgraph=True, backend=backend, **options)
+
+
+def with_gradients(function, *arguments):
+    """The result, and the gradient of a weighted sum of it for each floating tensor in the arguments."""
+
+    def tracked(leaf):
+        return leaf.detach().requires_grad_() if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+
+    arguments = tree.map_leaves(tracked, arguments)
+    inputs, result = [tensor for tensor in tensors(arguments) if tensor.requires_grad], function(*arguments)
+    loss = sum(weight * tensor.sum() for weight, tensor in enumerate(tensors(result) + inputs, start=1))
+    return result, torch.autograd.grad(loss, inputs)
+
+
 def assert_same(actual, expected):
     """Equal in value, and in type at every level."""
     assert type(actual) is type(expected), f"{actual!r} is not {expected!r}"
