@@ -58,7 +58,7 @@ def is_recording() -> bool:
         or records_ops()
         or T._ops._get_dispatch_mode_pre_dispatch(C._TorchDispatchModeKey.PROXY)
         or C._get_tracing_state()
-        or T.fx._symbolic_trace._is_fx_tracing_flag
+        or T.fx._symbolic_trace.is_fx_symbolic_tracing()
     )
 
 

@@ -47,7 +47,7 @@ def _record(form, members):
     if form == "tuple":
         return Type(tuple[tuple(fields.values())], parts)
     if form == "typed_dict":
-        cls = TypedDict(name, {**fields, "m0": NotRequired[fields["m0"]]})
+        cls = TypedDict(name, {**fields, "m0": NotRequired[members[0].annotation]})
         return Type(
             cls, st.builds(lambda values, skip: dict(list(zip(names, values))[skip:]), parts, st.integers(0, 1))
         )

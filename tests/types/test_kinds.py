@@ -114,21 +114,20 @@ def test_a_written_backward_gets_and_gives_gradients_in_the_same_structure(name)
 @pytest.mark.parametrize("name", SETTINGS)
 def test_fields_and_defaults(name):
     annotation, make = KINDS[name]
-    got = []
+    got, first, last = [], make()[0], make()[-1]
 
-    def forward(self, x, value=make()[0]):
+    def forward(self, x, value=first):
         got.append((self.setting, value))
         return x + 1
 
     annotations = {"x": Tensor, "value": annotation, "return": Tensor}
-    op = define(name, forward, "fields", annotations, setting=make()[0], __annotations__={"setting": annotation})
+    op = define(name, forward, "fields", annotations, setting=first, __annotations__={"setting": annotation})
     op.apply(t())
     is_spelled = all(slot.default is not inspect.Parameter.empty for slot in op._declop.signature.slots[1:])
     (declop.info(op).overload if is_spelled else op())(t())
     assert is_spelled or name == "optional_ints"  # a schema cannot say `SymInt[]? x=[4, 5]`
     with generally():
-        op(setting=make()[-1])(t(), make()[-1])
-    first, last = make()[0], make()[-1]
+        op(setting=last)(t(), last)
     assert_same(got, [(first, first), (first, first), (last, last)])
 
 

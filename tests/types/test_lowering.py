@@ -52,7 +52,8 @@ SCHEMAS = {
     ),
     "frozen": ("SymInt v_sizes_0, SymInt v_sizes_1, float v_slope, str v_name", "(SymInt, SymInt, Tensor)"),
     "attrs": (
-        "Tensor[] v_keys, SymInt? v_tiling_sizes_0, SymInt? v_tiling_sizes_1, float? v_tiling_slope, str? v_tiling_name",
+        "Tensor[] v_keys, SymInt? v_tiling_sizes_0, SymInt? v_tiling_sizes_1, "
+        "float? v_tiling_slope, str? v_tiling_name",
         "(Tensor[], Tensor)",
     ),
     "generic": ("Tensor[] v_content_content", "Tensor[]"),

@@ -33,7 +33,7 @@ class Link(NamedTuple):
     following: Optional["Link"]
 
 
-Tree = Union[Tensor, list["Tree"]]
+Tree = Union[Tensor, list["Tree"]]  # noqa: UP007
 Loop = Union[int, "Loop"]
 Nest = TypeAliasType("Nest", "int | tuple[Nest, Nest]")
 
@@ -132,7 +132,7 @@ def test_slots_that_make_no_value_are_refused():
 
 
 def test_compiled_code_refuses_by_name():
-    with pytest.raises(Exception, match="config must be one of 'sum', 'mean'"):
+    with pytest.raises(Exception, match=r"config must be one of .*sum.*but is .*max"):
         compiled(taking(Literal["sum", "mean"]).apply, "eager")(t(), "max")
 
 
