@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from .._rules import autocast
 from .._rules.operator import Operator
 from .._torch import autograd, guards, library
-from .._types.kind import all_of
+from .._types.kind import Kind, all_of
 from . import layout, recorder, results, routes
 from .source import Module, indented, passing
 
@@ -28,7 +29,7 @@ def call_body(operator: Operator, module: Module) -> list[str]:
         return [dispatch]
 
     module.globals |= guards.NAMES
-    tests = all_of(*(shortcut.test for shortcut in shortcuts))
+    tests = all_of(*(shortcut.test for shortcut in shortcuts), *_signs_of_zeros(operator, module))
     unusual = f"{name(torch.compiler.is_dynamo_compiling)}() or {guards.WATCHED_TEST}"
     lines = [f"if {unusual}{f' or not ({tests})' * bool(tests)}:", f"    {dispatch}"]
     if any(tensor.startswith("*") for tensor in tensors):
@@ -51,6 +52,22 @@ def call_body(operator: Operator, module: Module) -> list[str]:
     result = "_d_result.result" if operator.definition.residuals else "_d_result"
     lines += results.accept(operator, module, written, [f"return {result}"])
     return [*lines, f"_d_result = {results.finishing(operator, module)}", f"return {result}"]
+
+
+def _signs_of_zeros(operator: Operator, module: Module) -> list[str]:
+    """The dispatcher puts the default in place of an equal value, and so 0.0 for -0.0. Such a call is left to it."""
+    definition, name = operator.definition, module.name
+    sources = [(p.name, p.default) for p in definition.parameters]
+    sources += [(f"_d_op.{field.name}", field.default) for field in definition.fields]
+    return [
+        f"({source} != 0 or {name(math.copysign)}(1.0, {source}) == {math.copysign(1.0, default)})"
+        for (source, default), parameter in zip(sources, definition.parameters + definition.fields)
+        if isinstance(default, int | float) and default == 0 and _may_be_float(parameter.kind)
+    ]
+
+
+def _may_be_float(kind: Kind) -> bool:
+    return not kind.holds_tensors and any(column.base in ("float", "Scalar") for column in kind.columns)
 
 
 def running(

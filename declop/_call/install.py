@@ -1,48 +1,44 @@
-"""Putting the generated functions on a class. Compiling them waits for the first use, so that defining ops is quick."""
+"""`__init__`, `__call__` and `apply` on a class.
+
+Each begins as a stand-in, so that defining an op compiles nothing. On its first use it takes on the generated code and
+stays the same function, so that one which was stored before then is as quick.
+"""
 
 from __future__ import annotations
 
-import builtins
-import functools
 import types
-from typing import Any, NoReturn
+from typing import Any
 
-import attrs
 from torch.compiler import is_dynamo_compiling
 
-from .._errors import ArgumentError, DeclopError, DefinitionError
+from .._errors import DeclopError, DefinitionError
 from .._register import registry
-from .._rules.operator import Operator, declines
+from .._rules.operator import Operator
 from .._torch import tracing
-from . import switches
-from .construct import generate_init
-from .direct import call_body, dispatching
-from .dispatched import generate_dispatched
-from .entrance import generate_entrance
-from .routes import Routes
-from .source import Module, indented
+from .source import Module
 
-# Each class has copies of these three, in whose globals `_cls` is that class. They are no closures, since Dynamo would
+# Each class has copies of the stand-ins, in whose globals this is its own. They are no closures, since Dynamo would
 # guard on the cells.
-_cls: Any = None
+_d_class: Any = None
 
 
-def _first_init(op: object, /, **fields: object) -> None:
-    _prepare(_cls, "__init__", is_dynamo_compiling())
-    _cls._declop_ready_init(op, **fields)
+def _init(op: object, /, **fields: object) -> None:
+    _d_prepare(_d_class, "__init__", is_dynamo_compiling())
+    _d_class._declop_init(op, **fields)
 
 
-def _first_call(op: object, /, *args: object, **kwargs: object) -> Any:
-    _prepare(_cls, "__call__", is_dynamo_compiling())
-    return _cls._declop_ready_call(op, *args, **kwargs)
+def _call(op: object, /, *args: object, **kwargs: object) -> Any:
+    _d_prepare(_d_class, "__call__", is_dynamo_compiling())
+    return _d_class._declop_call(op, *args, **kwargs)
 
 
-def _first_apply(*args: object, **kwargs: object) -> Any:
-    _prepare(_cls, "apply", is_dynamo_compiling())
-    return _cls._declop_ready_apply(*args, **kwargs)
+def _apply(*args: object, **kwargs: object) -> Any:
+    _d_prepare(_d_class, "apply", is_dynamo_compiling())
+    return _d_class._declop_default_call(*args, **kwargs)
 
 
-_FIRST: dict[str, Any] = {"__init__": _first_init, "__call__": _first_call, "apply": _first_apply}
+_STAND_INS: dict[str, Any] = {"__init__": _init, "__call__": _call, "apply": _apply}
+_GENERATED = {"__init__": "_declop_init", "__call__": "_declop_call", "apply": "_declop_default_call"}
 
 
 class _ClassOnly(staticmethod):  # type: ignore[type-arg]
@@ -50,86 +46,72 @@ class _ClassOnly(staticmethod):  # type: ignore[type-arg]
 
     def __get__(self, op: object, cls: type | None = None) -> Any:
         if op is not None and not isinstance(op, type):
-            raise AttributeError(
-                "`apply` uses the defaults of the fields, not those of this instance. Call the instance."
-            )
+            raise AttributeError("`apply` uses the defaults of the fields, not this instance's. Call the instance.")
         return self.__func__
 
 
-def _set(cls: type, name: str, function: Any) -> None:
-    if name != "apply":
-        type.__setattr__(cls, name, function)
-    elif tracing.TRACES_METACLASSES:
+def set_apply(cls: type, function: Any) -> None:
+    if tracing.TRACES_METACLASSES:
         type.__setattr__(cls, "_declop_apply", staticmethod(function))
     else:
-        type.__setattr__(cls, name, _ClassOnly(function))
+        type.__setattr__(cls, "apply", _ClassOnly(function))
 
 
-def set_apply(cls: type, function: Any) -> None:
-    _set(cls, "apply", function)
+class _Functions:
+    def __init__(self, cls: Any) -> None:
+        self.cls = cls
+        self.module = Module(cls._declop.qualname if cls._declop else cls.__name__)
+        self.module.globals.update(_d_class=cls, _d_prepare=_d_prepare, is_dynamo_compiling=is_dynamo_compiling)
+        self.installed = {name: self._stand_in(name) for name in _STAND_INS}
+        self.kept: set[str] = set()
+        """The stand-ins that Dynamo has seen. They stay: it may trace a frame twice and must find the same code, and
+        a later change would make it compile again."""
 
-
-def _set_first(cls: type, *names: str) -> None:
-    known = {"__builtins__": builtins, "_prepare": _prepare, "is_dynamo_compiling": is_dynamo_compiling, "_cls": cls}
-    for name in names:
+    def _stand_in(self, name: str) -> types.FunctionType:
         # Dynamo keeps what it compiles with the code object, so each class needs its own.
-        _set(
-            cls, name, tracing.callees_never_captured(types.FunctionType(_FIRST[name].__code__.replace(), known, name))
-        )
+        function = types.FunctionType(_STAND_INS[name].__code__.replace(), self.module.globals, name)
+        function.__qualname__, function.__module__ = f"{self.cls.__qualname__}.{name}", self.cls.__module__
+        function.__doc__ = self.cls.__doc__
+        return tracing.callees_never_captured(function)
+
+    def become(self, name: str, model: types.FunctionType) -> None:
+        function = self.installed[name]
+        if model.__defaults__ or model.__kwdefaults__:
+            function.__defaults__, function.__kwdefaults__ = model.__defaults__, model.__kwdefaults__
+        function.__code__ = model.__code__
+
+    def retire(self) -> None:
+        """A class that has been replaced checks its successor on each call."""
+        if not self.cls._declop.is_current:
+            self.kept.clear()
+            for name in ("__call__", "apply"):
+                self.become(name, self._stand_in(name))
+
+    def first_entrance(self, /, *args: object, **kwargs: object) -> Any:
+        from . import generate  # as in `_d_prepare`
+
+        operator = self.cls._declop
+        with registry.lock:
+            operator.entrance = generate.entrance(operator, self.module)
+        return operator.entrance(*args, **kwargs)
 
 
 def install(cls: Any) -> None:
-    """Give a class the functions that generate the real ones."""
-    cls._declop_kept = set()
-    _set_first(cls, *_FIRST)
+    functions = cls._declop_functions = _Functions(cls)
+    cls.__init__, cls.__call__ = functions.installed["__init__"], functions.installed["__call__"]
+    set_apply(cls, functions.installed["apply"])
     if cls._declop is not None:
-        cls._declop.entrance = functools.partial(_first_entrance, cls._declop)
-        cls._declop.listeners.append(functools.partial(_reinstall, cls))
-
-
-def _module_of(operator: Operator) -> Module:
-    """The globals that the op's generated functions share."""
-    cls: Any = operator.cls
-    if "_declop_module" not in vars(cls):
-        module = Module(operator.qualname)
-        module.globals["_d_routes"] = Routes(operator, module)
-        cls._declop_module = module
-    made: Module = cls._declop_module
-    return made
-
-
-def _first_entrance(operator: Operator, /, *args: object, **kwargs: object) -> Any:
-    is_specialised = switches.specialises(operator)
-    with registry.lock:
-        operator.entrance = generate_entrance(operator, _module_of(operator)) if is_specialised else declines
-    return operator.entrance(*args, **kwargs)
-
-
-def _reinstall(cls: Any) -> None:
-    """A class that has been replaced checks its successor on each call."""
-    if not cls._declop.is_current:
-        cls._declop_kept.clear()
-        _set_first(cls, "__call__", "apply")
-
-
-def _check_successor(operator: Operator) -> None:
-    successor = registry.current(operator.qualname)
-    if operator.retired is not None:
-        raise DeclopError(operator.retired)
-    if successor is None or successor.signature.schema != operator.signature.schema:
-        state = f"now has another schema: {successor.signature.schema}" if successor else "was unregistered"
-        raise DeclopError(f"{operator.title} is out of date, since {operator.qualname} {state}.\nUse the new class.")
+        cls._declop.entrance = functions.first_entrance
+        cls._declop.listeners.append(functions.retire)
 
 
 @tracing.run_while_tracing
-def _prepare(cls: Any, name: str, is_traced: bool) -> None:
-    """Generate the functions, and put the one called `name` in place of its stand-in.
-
-    A stand-in that Dynamo has seen stays for good. Dynamo may trace a frame twice and must find the same code, and a
-    later change would make it compile again.
-    """
-    if name in cls._declop_kept:
+def _d_prepare(cls: Any, name: str, is_traced: bool) -> None:
+    functions: _Functions = cls._declop_functions
+    if name in functions.kept:
         return
+    from . import generate  # A program that only defines ops never needs it.
+
     operator: Operator | None = cls._declop
     if operator is None:
         raise DefinitionError(
@@ -140,45 +122,18 @@ def _prepare(cls: Any, name: str, is_traced: bool) -> None:
         follows = not operator.is_current and name != "__init__"
         if follows:
             _check_successor(operator)
-        if "_declop_ready_call" not in vars(cls):
-            _generate(cls, operator)
+        if _GENERATED[name] not in vars(cls):
+            setattr(cls, _GENERATED[name], staticmethod(generate.function(operator, functions.module, name)))
         if not follows and is_traced:
-            cls._declop_kept.add(name)
+            functions.kept.add(name)
         elif not follows:
-            _set(cls, name, getattr(cls, f"_declop_ready_{name.strip('_')}"))
+            functions.become(name, getattr(cls, _GENERATED[name]))
 
 
-def _generate(cls: Any, operator: Operator) -> None:
-    module, parameters = _module_of(operator), operator.definition.parameters
-    generate_dispatched(operator, module)
-    if operator.front is not None:
-        module.globals["_d_dispatched"] = operator.front
-    body = indented(call_body(operator, module) if switches.goes_direct(operator) else [dispatching(operator)])
-    init = generate_init(operator, module)
-    call = module.define("__call__", [f"def __call__({module.header(parameters, '_d_op')}):", *body])
-    required = [field.alias for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]
-    is_fixed = not any(isinstance(field.default, attrs.Factory) for field in attrs.fields(cls))  # type: ignore[arg-type]
-    cls._declop_ready_init = staticmethod(init)
-    if required:
-        first = f"{module.name(_needs_fields)}({operator.title!r}, {required!r})"
-    elif is_fixed:
-        default = object.__new__(cls)
-        init(default)
-        first = f"_d_op = {module.name(default, 'default_op')}"
-    else:
-        first = f"_d_op = {module.name(cls)}()"
-    apply = module.define("apply", [f"def apply({module.header(parameters)}):", f"    {first}", *body])
-    for function in (init, call, apply):
-        function.__qualname__, function.__module__ = f"{cls.__name__}.{function.__name__}", cls.__module__
-    for function in (call, apply):
-        function.__doc__ = operator.definition.forward.function.__doc__ or cls.__doc__
-        tracing.callees_never_captured(function)
-    cls._declop_ready_apply, cls._declop_ready_call = staticmethod(apply), staticmethod(call)
-
-
-def _needs_fields(title: str, required: list[str]) -> NoReturn:
-    example = ", ".join(f"{name}=..." for name in required)
-    raise ArgumentError(
-        f"{title}.apply uses the default of every field, but {' and '.join(required)} has none.\n"
-        f"Make an instance, and call that: {title}({example})(...)."
-    )
+def _check_successor(operator: Operator) -> None:
+    successor = registry.current(operator.qualname)
+    if operator.retired is not None:
+        raise DeclopError(operator.retired)
+    if successor is None or successor.signature.schema != operator.signature.schema:
+        state = f"now has another schema: {successor.signature.schema}" if successor else "was unregistered"
+        raise DeclopError(f"{operator.title} is out of date, since {operator.qualname} {state}.\nUse the new class.")

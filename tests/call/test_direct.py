@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import pickle
 import traceback
 
 import pytest
@@ -15,7 +16,7 @@ import declop
 from declop import Op
 from declop._torch import selftest
 
-from ..support import run_python
+from ..support import run_python, through_dispatcher
 
 PROBE = """
 import inspect, torch, declop
@@ -77,6 +78,34 @@ def test_a_later_registration_is_seen_while_it_lasts():
         library.impl("probe", lambda x, others: x + 6, "CPU")
         assert Probe.apply(x) == torch.ops.direct.probe(x, []) == 7
     assert Probe.apply(x) == 0
+
+
+def test_a_zero_of_the_other_sign_than_the_default_is_the_same_on_both_paths():
+    class Sign(Op):
+        field: float = 0.0
+
+        def forward(self, x: Tensor, k: float = 0.0) -> Tensor:
+            return torch.tensor([k, self.field]).signbit()
+
+    def signs():
+        return [Sign(field=a)(torch.ones(1), b).tolist() for a in (0.0, -0.0, -1.0) for b in (0.0, -0.0, -1.0)]
+
+    with through_dispatcher():
+        expected = signs()
+    assert signs() == expected
+
+
+def test_apply_stored_before_its_first_use_becomes_the_generated_function():
+    class Late(Op):
+        def forward(self, x: Tensor, k: int = 2) -> Tensor:
+            return torch.tensor(k * (inspect.stack(0)[2].function == "call"))
+
+    def call():
+        return stored(torch.ones(1))
+
+    stored = Late.apply
+    assert [call(), call()] == [0, 2] and stored is Late.apply
+    assert pickle.loads(pickle.dumps(Probe.apply)) is Probe.apply
 
 
 def test_generated_code_shows_in_tracebacks():
