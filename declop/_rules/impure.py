@@ -10,25 +10,24 @@ from torch import Tensor
 
 from .._lower.signature import Flat, pick, tensors_in
 from .._read.definition import Definition
-from .._torch import compilers, library
+from .._torch import compilers, inductor, library
 from . import subclasses
 from .operator import Operator
 
 
 def concerns(definition: Definition, kind: type) -> bool:
     """Whether this kind of mode would treat the op as a pure function."""
-    if issubclass(kind, compilers.FakeMode):
-        return definition.options.effects
-    return (definition.draws or definition.options.effects) and compilers.is_proxy_mode(kind)
+    is_tracer = issubclass(kind, compilers.FakeMode) or compilers.is_proxy_mode(kind)
+    return is_tracer and (definition.draws or definition.options.effects)
 
 
 @contextlib.contextmanager
 def traced(
     definition: Definition, overload: library.Overload, mode: Any, tensors: Sequence[Tensor], written: Sequence[Tensor]
 ) -> Iterator[None]:
+    inductor.repair_lowerings(overload)
     with contextlib.ExitStack() as stack:
         if definition.options.effects:
-            compilers.keep_effects_in_order()
             stack.enter_context(compilers.values_hidden(mode, tensors, written))
         if definition.draws and compilers.is_proxy_mode(type(mode)):
             compilers.never_merge(overload)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
-from . import VERSION, C, T
+from . import C, T
 
 FakeMode, FunctionalMode = FakeTensorMode, FunctionalTensorMode
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
@@ -123,27 +123,6 @@ def values_hidden(mode: Any, read: Iterable[Tensor], written: Sequence[Tensor]) 
     finally:
         for holder, constant in known:
             holder.constant = constant
-
-
-def keep_effects_in_order() -> None:
-    """Before torch 2.16, Inductor files the order of effects under names that its scheduler never looks up."""
-    lowering: Any = sys.modules.get("torch._inductor.lowering")
-    with_effects = T._higher_order_ops.effects.with_effects if lowering else None
-    plain = getattr(lowering, "lowerings", {}).get(with_effects)
-    if plain is None or VERSION >= (2, 16) or hasattr(plain, "keeps_order"):
-        return
-
-    @functools.wraps(plain)
-    def ordered(*args: object, **kwargs: object) -> object:
-        graph = lowering.V.graph
-        before, count = list(graph.effectful_ops.values()), len(graph.operations)
-        result = plain(*args, **kwargs)
-        for operation in graph.operations[count:]:
-            graph.additional_buffer_deps[operation.get_operation_name()].update(op.get_name() for op in before)
-        return result
-
-    vars(ordered)["keeps_order"] = True
-    lowering.lowerings[with_effects] = ordered
 
 
 def foreign_rules(qualname: str) -> list[object]:

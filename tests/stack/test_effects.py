@@ -16,7 +16,7 @@ class Effect(Op, namespace="stack_effects", effects=True):
 
 class Log(Effect):
     def forward(self, x: Tensor, label: str) -> None:
-        LOG.append((label, x.sum().item()))
+        LOG.append((label, (x.sum().item(), x.stride())))
 
 
 class Say(Effect):
@@ -45,6 +45,7 @@ class Count(Effect):
 def mixed(x):
     counter = torch.zeros(2)
     Log.apply(x * 3, "first")
+    Log.apply((x.expand(2, 3) * torch.arange(2.0)[:, None]).T.contiguous(), "laid out")
     Say.apply("again")
     Count.apply(counter, "count")
     Say.apply("again")
@@ -69,11 +70,11 @@ def logged(function, x):
 def test_effects_come_as_often_and_in_the_same_order_when_compiled(trains):
     x = torch.ones(3, requires_grad=trains)
     expected = logged(mixed, x)
-    assert len(expected) == 2 * (10 + trains)
+    assert len(expected) == 2 * (11 + trains)
     assert logged(compiled(mixed), x) == expected
 
 
-def test_inductor_keeps_the_order():
+def test_inductor_keeps_the_order_and_the_strides():
     x = torch.ones(3, requires_grad=True)
     assert logged(torch.compile(mixed, fullgraph=True), x) == logged(mixed, x)
 
@@ -90,7 +91,7 @@ def test_an_exported_program_keeps_the_order(decomposed):
 def test_a_graph_with_nothing_but_effects_runs():
     LOG.clear()
     compiled(lambda x: Log.apply(x, "alone"))(torch.ones(3))
-    assert LOG == [("alone", 3.0)]
+    assert LOG == [("alone", (3.0, (1,)))]
 
 
 def test_a_compiled_checkpoint_does_not_repeat_an_effect():

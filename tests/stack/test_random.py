@@ -42,6 +42,15 @@ class InlinedScale(WrittenScale, inline=True):
     pass
 
 
+class Dense(Random):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.rand_like(x)
+
+    def cpu(self, x):
+        assert x.is_contiguous()
+        return torch.rand_like(x)
+
+
 class Fill(Random):
     def forward(self, x: Mut[Tensor]) -> None:
         x.uniform_()
@@ -112,9 +121,12 @@ def test_vmap_obeys_its_randomness():
 
 
 def test_inductor_keeps_draws_apart_and_replays_them():
+    def region(x):
+        return WrittenScale.apply(x) * filled(x) * Dense.apply((x.detach().view(2, 8) + 1).T.contiguous()).view(16)
+
     def step(x):
         apart = [Draw.apply(16) - Draw.apply(16), filled(x) - filled(x), Noise.apply(torch.ones(16))]
-        return checkpoint(lambda x: WrittenScale.apply(x) * filled(x), x, use_reentrant=False), apart
+        return checkpoint(region, x, use_reentrant=False), apart
 
     x, function = torch.ones(16, requires_grad=True), torch.compile(step, fullgraph=True)
     y, apart = function(x)
