@@ -9,14 +9,13 @@ from __future__ import annotations
 import functools
 import types
 import weakref
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from .._lower.signature import Flat, tensors_in
 from .._torch import cache_keys, compilers, keys, library
 from . import functional, inlining
-from .fingerprint import Fingerprint, file_digest, is_constant
+from .fingerprint import NOT_HELPERS, Fingerprint, file_digest, is_constant
 from .forcing import forced_name
 from .operator import Operator
 
@@ -25,7 +24,6 @@ _met: weakref.WeakKeyDictionary[Any, set[tuple[str, bool]]] = weakref.WeakKeyDic
 """For each compile, the ops that it has met, and whether with an argument that needs a gradient."""
 
 _keys = cache_keys.KeyExtension(lambda names: describe(names))
-_NOT_RULES = ("__init__", "__call__", "apply", "samples", "flops")
 
 
 def know(operator: Operator) -> None:
@@ -55,7 +53,7 @@ def _meet(operator: Operator, trains: bool) -> None:
         before = _kernels(operator)
         compilers.recompile_unless(lambda: _kernels(operator) == before, f"the kernels of {operator.qualname}")
     baked = Fingerprint([_package(operator)])
-    _add_rules(baked, operator, _traced_rules(operator, trains), data=False)
+    baked.add_methods(operator.cls, [rule.function for rule in _traced_rules(operator, trains)], data=False)
     bindings = {
         (id(binding.home), binding.name): binding
         for binding in baked.bindings
@@ -68,8 +66,8 @@ def _meet(operator: Operator, trains: bool) -> None:
 
 
 def _kernels(operator: Operator) -> object:
-    """A kernel that is added later would be passed over where `forward` is inlined."""
-    return operator.kernels, library.FOREIGN & _foreign_names(operator.qualname)
+    """A kernel that is added or forced later would be passed over where another is inlined."""
+    return operator.kernels, forced_name(operator), library.FOREIGN & _foreign_names(operator.qualname)
 
 
 @functools.cache
@@ -82,17 +80,6 @@ def _traced_rules(operator: Operator, trains: bool) -> list[Any]:
     derives = trains and not (definition.backward or definition.backward_kernels or definition.options.effects)
     rules = [definition.fake, *([definition.backward, definition.save] if trains else [])]
     return [*filter(None, rules), *[definition.forward] * (derives or inlining.is_allowed(operator))]
-
-
-def _add_rules(fingerprint: Fingerprint, operator: Operator, rules: Iterable[Any], data: bool = True) -> None:
-    """Some rules, and the members of the class that they mention."""
-    fingerprint.add(*(rule.function for rule in rules), data=data)
-    homes = {name: vars(cls) for cls in operator.cls.__mro__[::-1] for name in vars(cls)}
-    done = set(_NOT_RULES)
-    while names := sorted(fingerprint.names.intersection(homes) - done):
-        done.update(names)
-        own = [name for name in names if not name.startswith(("__", "_declop"))]
-        fingerprint.add(*(fingerprint.bind(name, homes[name]) for name in own), data=data)
 
 
 def _package(operator: Operator) -> str:
@@ -141,6 +128,7 @@ def fingerprint_of(operator: Operator) -> Fingerprint:
 
     # A kernel for a backend runs when the graph does, so the state that it keeps is no part of the graph.
     opaque = {kernel.method.name for kernel in operator.kernels if kernel.target in keys.BACKENDS}
+    opaque = set() if definition.options.inline else opaque
     opaque |= {rule.name for rule in definition.backward_kernels.values()}
     for kernel in operator.kernels:
         fingerprint.add(kernel.target, kernel.priority, kernel.method.name, kernel.when is None)
@@ -149,12 +137,12 @@ def fingerprint_of(operator: Operator) -> Fingerprint:
         fingerprint.add(key, rule.function, rule.consumes, data=False)
     rules = [definition.forward, definition.fake, definition.backward, definition.save, definition.jvp, definition.vmap]
     fingerprint.add(*(rule and (rule.name, getattr(rule, "consumes", None)) for rule in rules))
-    _add_rules(fingerprint, operator, filter(None, rules))
+    fingerprint.add_methods(operator.cls, [rule.function for rule in rules if rule])
     fingerprint.add(definition.sharding, *compilers.foreign_rules(operator.qualname))
     # `getattr` and `super()` reach members that no code mentions.
     for cls in operator.cls.__mro__:
         if cls.__module__.partition(".")[0] not in ("declop", "builtins", "typing", "abc"):
-            fingerprint.add_class(cls, (*_NOT_RULES, *(opaque - fingerprint.names)))
+            fingerprint.add_class(cls, (*NOT_HELPERS, *(opaque - fingerprint.names)))
     return fingerprint
 
 

@@ -38,6 +38,8 @@ _INNER = ("__wrapped__", "__func__", "fget", "func", "fn")
 """Where decorators and descriptors keep the function: `fn` is Triton's."""
 _GENERATED = ("_declop", "__attrs_attrs", "__attrs_props", "__dataclass_", "__firstlineno__", "__doc__", "_abc_")
 _UNSET = object()
+NOT_HELPERS = ("__init__", "__call__", "apply", "samples", "flops")
+"""The members of an op's class that no compiled code comes from."""
 
 
 class _Code(NamedTuple):
@@ -173,7 +175,17 @@ class Fingerprint:
             for module, with_data, done in self._modules:
                 for name in sorted(self.names.intersection(vars(module)) - done):
                     done.add(name)
-                    self._pending += [(name, with_data), (self.bind(name, vars(module)), with_data)]
+                    self._pending += [(name, with_data), (self._bind(name, vars(module)), with_data)]
+
+    def add_methods(self, cls: type, functions: Iterable[object], data: bool = True) -> None:
+        """Some methods of an op, and the members of its class that they mention."""
+        self.add(*functions, data=data)
+        homes = {name: vars(base) for base in cls.__mro__[::-1] for name in vars(base)}
+        done = set(NOT_HELPERS)
+        while names := sorted(self.names.intersection(homes) - done):
+            done.update(names)
+            own = [name for name in names if not name.startswith(("__", "_declop"))]
+            self.add(*(self._bind(name, homes[name]) for name in own), data=data)
 
     def add_class(self, cls: type, skipped: Iterable[str] = (), data: bool = True) -> None:
         self.add(*self._members(cls, frozenset(skipped)), data=data)
@@ -325,7 +337,7 @@ class Fingerprint:
         yield from (code.digest, function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
         yield tuple(item for item in vars(function).items() if not item[0].startswith("__")) if data else None
         for name, adds in code.loaded:
-            value = self.bind(name, cells.get(name, home))
+            value = self._bind(name, cells.get(name, home))
             yield None if adds and isinstance(value, list | set | collections.deque) else value
             if isinstance(value, types.ModuleType) and code.names & {"getattr", "vars"}:
                 self._mention_all(vars(value))
@@ -343,7 +355,7 @@ class Fingerprint:
         if self._origin(namespace.get("__name__")) is None:
             self.names |= {name for name, value in namespace.items() if callable(value) and not name.startswith("__")}
 
-    def bind(self, name: str, home: Mapping[str, object] | types.CellType) -> object:
+    def _bind(self, name: str, home: Mapping[str, object] | types.CellType) -> object:
         """The value of a variable, which is noted in `bindings`."""
         self.bindings.append(Binding.now(name, home))
         return self.bindings[-1].value

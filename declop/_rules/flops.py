@@ -24,7 +24,7 @@ def count(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
     if definition.flops is not None:
         total = _written(operator, flat)
         returns = operator.call(flat)
-    elif definition.has_body and _runs_forward(operator, flat):
+    elif _runs_forward(operator, flat):
         with compilers.counting_flops(mode) as so_far:
             returns = operator.redispatch(keys.key_set(inlining.backend_for(operator, flat)), flat)
         total = so_far()
@@ -49,7 +49,7 @@ def _runs_forward(operator: Operator, flat: Flat) -> bool:
     """Whether the call itself can be counted: `forward` comes next, and no mode would miss the op."""
     tensors = tensors_in(flat)
     is_direct = all(map(guards.is_plain, tensors)) and not (compilers.has_modes() or tracing.has_no_data(tensors))
-    return is_direct and inlining.kernels_leave_forward(operator, flat)
+    return is_direct and inlining.certain_kernel(operator, flat) is operator.definition.forward
 
 
 def _without_data(operator: Operator, mode: Any, flat: Flat) -> Any:

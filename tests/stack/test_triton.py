@@ -4,11 +4,14 @@ import pytest
 import torch
 from torch import Tensor
 
+import declop
 from declop import Op
 
+from .support import exported, targets
 
-@pytest.fixture
-def doubling():
+
+@pytest.fixture(params=["forward", "kernel"])
+def doubling(request):
     triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
     globals()["tl"] = tl  # Triton looks for the names of a kernel among the globals
 
@@ -30,12 +33,19 @@ def doubling():
         def backward(self, grad):
             return launch(grad)
 
-    return InForward
+    class InKernel(InForward):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * 2
+
+        def cuda(self, x):
+            return launch(x)
+
+        cpu, backward = cuda, InForward.backward
+
+    return InForward if request.param == "forward" else InKernel
 
 
 def test_a_wrapped_kernel_is_a_node_of_the_compilers_graph_but_not_of_an_exported_one(doubling):
-    from .support import exported, targets
-
     graphs = []
 
     def backend(graph, inputs):
@@ -50,7 +60,7 @@ def test_a_wrapped_kernel_is_a_node_of_the_compilers_graph_but_not_of_an_exporte
 
     torch.compile(doubling(), backend=backend, fullgraph=True)(torch.ones(100))
     assert "triton_kernel_wrapper" in graphs[0].code and "stack_triton" not in graphs[0].code
-    assert targets(exported(doubling(), torch.ones(100)).run_decompositions()) == ["stack_triton.in_forward.default"]
+    assert targets(exported(doubling(), torch.ones(100)).run_decompositions()) == [str(declop.info(doubling).overload)]
 
 
 @pytest.mark.cuda
