@@ -44,7 +44,7 @@ def load_all(names: Iterable[str]) -> None:
     for name in names:
         if Path(name).suffix in (".so", ".dylib", ".dll") and Path(name).is_file():
             with _reporting(name):
-                torch.ops.load_library(name)  # type: ignore[no-untyped-call]
+                torch.ops.load_library(name)
         else:
             load_module(name)
 

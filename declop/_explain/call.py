@@ -84,7 +84,7 @@ class _Walk:
             self.reasons |= dict.fromkeys(found, f"{self.forced} is {cause}")
             chosen = next((kernel.method for kernel in found if kernel.method.name == self.forced), None)
             chosen = chosen or (operator.definition.forward if stop in keys.BACKENDS else None)
-            return chosen and table.written(name_of(stop), chosen, cause)
+            return table.written(name_of(stop), chosen, cause) if chosen else None
         args, kwargs = operator.signature.rebuild(self.flat)
         for index, (kernel, row) in enumerate(zip(found, table.kernel_rows(stop)[0])):
             with torch.no_grad():

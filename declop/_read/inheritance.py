@@ -67,7 +67,8 @@ def _reach(cls: type, start: Iterable[object]) -> tuple[set[str], bool]:
             code, own = function.__code__, set[str]()
             if is_method and code.co_argcount and not isinstance(member, staticmethod):
                 own, escapes = _uses_of(code.co_varnames[0], code)
-                is_open |= escapes and function is inspect.unwrap(getattr(member, "fget", member))
+                written: Any = member.fget if isinstance(member, property) else member
+                is_open |= escapes and function is inspect.unwrap(written)
             for name in filter(_is_authors, names_in(code)):
                 is_known = _lookup(cls, name) is not _MISSING
                 # `x.cpu()` mentions the name of a kernel, and does not use that kernel.
