@@ -80,19 +80,30 @@ def peak_in_new_process(kind: type[Stock], options: argparse.Namespace) -> float
         return pool.submit(peak_megabytes, kind, options).result()
 
 
+def compare_gradients(model: Any, tokens: Tensor) -> bool:
+    """The reference is the stock model with its loss in float64: in float32, that loss errs more than the ops do."""
+    parameters, stock = list(model.parameters()), model(tokens, labels=tokens, use_cache=False)
+    exact = torch.nn.functional.cross_entropy(stock.logits[:, :-1].flatten(0, 1).double(), tokens[:, 1:].flatten())
+    expected = torch.autograd.grad(exact, parameters, retain_graph=True)
+    own_error = difference(torch.autograd.grad(stock.loss, parameters), expected)
+    actual = torch.autograd.grad(FusedLlama(model).loss(tokens, tokens), parameters)
+    passed = report(f"{len(parameters)} gradients", difference(actual, expected))
+    print(f"(Those of the stock model's float32 loss differ by {own_error:.1e}.)")
+    return passed
+
+
 def main(options: argparse.Namespace) -> bool:
     # Memory comes first: a new process starts with the peak of its parent.
     peaks = [peak_in_new_process(kind, options) for kind in (Stock, Fused)] if options.memory else None
     torch.set_num_threads(1)
     model, tokenizer = load(options)
     tokens, stock, fused = batch(tokenizer, options), Stock(model), Fused(copy.deepcopy(model))
-    passed, training, generating = [], {stock: [], fused: []}, {stock: [], fused: []}
+    passed = [compare_gradients(model, tokens[:1])]
+    training, generating = {stock: [], fused: []}, {stock: [], fused: []}
 
     for step in range(1, options.steps + 1):
         expected, actual = (timed(training[side], side.step, tokens) for side in (stock, fused))
         passed.append(report(f"step {step}: losses {actual:.4f}, {expected:.4f}", difference([actual], [expected])))
-        gradients = ([parameter.grad for parameter in side.model.parameters()] for side in (fused, stock))
-        passed.append(report(f"step {step}: gradients", difference(*gradients)))
 
     for _ in range(options.steps):
         expected, actual = (timed(generating[s], s.generate, tokens[:1, :8], options.tokens) for s in (stock, fused))
@@ -114,7 +125,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = command_line(__doc__)
     for name, default, meaning in [
         ("steps", 3, "training steps, and rounds of generating"),
-        ("batch", 2, "sequences in a step"),
+        ("batch", 4, "sequences in a step"),
         ("length", 128, "tokens in a sequence"),
         ("tokens", 24, "tokens to generate"),
     ]:

@@ -81,7 +81,8 @@ template <class T> void swiglu(const T* gate, const T* up, T* out, Size count) {
   for (Size i = 0; i < count; ++i) out[i] = gate[i] * sigmoid(gate[i]) * up[i];
 }
 
-template <class T> void swiglu_backward(const T* grad, const T* gate, const T* up, T* grad_gate, T* grad_up, Size count) {
+template <class T>
+void swiglu_backward(const T* grad, const T* gate, const T* up, T* grad_gate, T* grad_up, Size count) {
 #pragma omp simd
   for (Size i = 0; i < count; ++i) {
     const T open = sigmoid(gate[i]);
@@ -126,7 +127,8 @@ void decode(const T* q, const T* k, const T* v, T* out, T* lse, const Size* stri
 }
 
 // Returns false, and writes nothing, if a slot lies past the end.
-template <class T> bool scatter_rows(const T* rows, T* cache, const Size* slots, Size count, Size width, Size capacity) {
+template <class T>
+bool scatter_rows(const T* rows, T* cache, const Size* slots, Size count, Size width, Size capacity) {
   for (Size i = 0; i < count; ++i)
     if (slots[i] >= capacity) return false;
   for (Size i = 0; i < count; ++i)
@@ -151,29 +153,32 @@ template <class T> void suppress(const T* boxes, bool* keep, Size count, double 
 
 }  // namespace
 
-#define EXPORT(T)                                                                                                     \
-  void add_rms_norm_##T(const T* x, T* residual, const T* weight, T* out, T* rstd, Size rows, Size width, double eps) { \
-    add_rms_norm(x, residual, weight, out, rstd, rows, width, eps);                                                   \
-  }                                                                                                                   \
-  void add_rms_norm_backward_##T(const T* grad, const T* grad_sum, const T* sum, const T* weight, const T* rstd,      \
-                                 T* grad_x, T* grad_weight, Size rows, Size width) {                                  \
-    add_rms_norm_backward(grad, grad_sum, sum, weight, rstd, grad_x, grad_weight, rows, width);                       \
-  }                                                                                                                   \
-  void rotate_##T(T* x, const T* cos, const T* sin, Size tokens, Size length, Size heads, Size half) {                \
-    rotate(x, cos, sin, tokens, length, heads, half);                                                                 \
-  }                                                                                                                   \
-  void swiglu_##T(const T* gate, const T* up, T* out, Size count) { swiglu(gate, up, out, count); }                   \
-  void swiglu_backward_##T(const T* grad, const T* gate, const T* up, T* grad_gate, T* grad_up, Size count) {         \
-    swiglu_backward(grad, gate, up, grad_gate, grad_up, count);                                                       \
-  }                                                                                                                   \
-  void decode_##T(const T* q, const T* k, const T* v, T* out, T* lse, const Size* strides, Size batch, Size groups,   \
-                  Size heads, Size keys, Size width, double scale) {                                                  \
-    decode(q, k, v, out, lse, strides, batch, groups, heads, keys, width, scale);                                     \
-  }                                                                                                                   \
-  bool scatter_rows_##T(const T* rows, T* cache, const Size* slots, Size count, Size width, Size capacity) {          \
-    return scatter_rows(rows, cache, slots, count, width, capacity);                                                  \
-  }                                                                                                                   \
-  void suppress_##T(const T* boxes, bool* keep, Size count, double threshold) { suppress(boxes, keep, count, threshold); }
+#define EXPORT(T)                                                                                                      \
+  void add_rms_norm_##T(const T* x, T* residual, const T* weight, T* out, T* rstd, Size rows, Size width,              \
+                        double eps) {                                                                                  \
+    add_rms_norm(x, residual, weight, out, rstd, rows, width, eps);                                                    \
+  }                                                                                                                    \
+  void add_rms_norm_backward_##T(const T* grad, const T* grad_sum, const T* sum, const T* weight, const T* rstd,       \
+                                 T* grad_x, T* grad_weight, Size rows, Size width) {                                   \
+    add_rms_norm_backward(grad, grad_sum, sum, weight, rstd, grad_x, grad_weight, rows, width);                        \
+  }                                                                                                                    \
+  void rotate_##T(T* x, const T* cos, const T* sin, Size tokens, Size length, Size heads, Size half) {                 \
+    rotate(x, cos, sin, tokens, length, heads, half);                                                                  \
+  }                                                                                                                    \
+  void swiglu_##T(const T* gate, const T* up, T* out, Size count) { swiglu(gate, up, out, count); }                    \
+  void swiglu_backward_##T(const T* grad, const T* gate, const T* up, T* grad_gate, T* grad_up, Size count) {          \
+    swiglu_backward(grad, gate, up, grad_gate, grad_up, count);                                                        \
+  }                                                                                                                    \
+  void decode_##T(const T* q, const T* k, const T* v, T* out, T* lse, const Size* strides, Size batch, Size groups,    \
+                  Size heads, Size keys, Size width, double scale) {                                                   \
+    decode(q, k, v, out, lse, strides, batch, groups, heads, keys, width, scale);                                      \
+  }                                                                                                                    \
+  bool scatter_rows_##T(const T* rows, T* cache, const Size* slots, Size count, Size width, Size capacity) {           \
+    return scatter_rows(rows, cache, slots, count, width, capacity);                                                   \
+  }                                                                                                                    \
+  void suppress_##T(const T* boxes, bool* keep, Size count, double threshold) {                                        \
+    suppress(boxes, keep, count, threshold);                                                                           \
+  }
 
 extern "C" {
 EXPORT(float)

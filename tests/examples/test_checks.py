@@ -1,0 +1,17 @@
+"""Every op of the example library passes declop's own check."""
+
+import fusedops
+import pytest
+
+import declop
+
+OPS = [cls for cls in vars(fusedops).values() if isinstance(cls, type) and issubclass(cls, declop.Op)]
+
+
+def test_the_library_has_eight_ops():
+    assert len(OPS) == 8
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.__name__)
+def test_the_op_keeps_its_promises(op):
+    assert {"compile", "export"} <= set(declop.testing.check(op).passed)

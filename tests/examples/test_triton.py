@@ -1,0 +1,74 @@
+"""The Triton kernels: on a GPU, and in Triton's interpreter, which must be chosen before Triton is imported."""
+
+import importlib.util
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusedops import AddRMSNorm, Rotary, SwiGLU, backends
+from torch.testing import assert_close
+
+import declop
+
+from ..support import run_python
+from .test_kernels import norm_by_torch, norm_in_place, outcome, rotary_pair, strided
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+
+
+def compare_with_torch(device):
+    launched, module = set(), backends.load_triton()
+    launch = module._launch
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "_launch", lambda kernel, *rest: launched.add(kernel) or launch(kernel, *rest))
+        for dtype, tolerance in [(torch.float32, 2e-5), (torch.float16, 1e-2)]:
+            angles = strided(5, 9).to(device, dtype)
+            for fused, plain, shapes in [
+                (norm_in_place, norm_by_torch, [(3, 7, 19), (3, 7, 19), (19,)]),
+                (norm_in_place, norm_by_torch, [(0, 4), (0, 4), (4,)]),
+                (rotary_pair(angles)[0], rotary_pair(angles.float())[1], [(2, 5, 3, 18), (2, 5, 1, 18)]),
+                (lambda g, u: (SwiGLU.apply(g, u),), lambda g, u: (F.silu(g) * u,), [(3, 700), (3, 700)]),
+            ]:
+                inputs = [strided(*shape, dtype=dtype).to(device) for shape in shapes]
+                found, cotangents = outcome(fused, inputs)
+                expected = outcome(plain, [t.float() for t in inputs], [t.float() for t in cotangents])[0]
+                assert_close(found, expected, check_dtype=False, atol=tolerance, rtol=tolerance)
+    assert len(launched) == 5
+    for op in (AddRMSNorm, Rotary, SwiGLU):
+        declop.testing.check(op, *next(op().samples(torch.device(device))))
+
+
+def test_in_the_interpreter():
+    source = f"import torch, {__name__} as tests; torch.manual_seed(0); tests.compare_with_torch('cpu')"
+    run_python(source=source, env={"TRITON_INTERPRET": "1"})
+
+
+def test_the_kernels_compile_for_a_gpu(monkeypatch, tmp_path):
+    """The interpreter accepts code that the compiler refuses. Compiling needs no GPU."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    module, binaries = backends.load_triton(), []
+    if not isinstance(module._swiglu, triton.JITFunction) or torch.version.cuda is None:
+        pytest.skip("needs Triton's compiler for CUDA")
+
+    def compile_only(kernel, programs, *arguments):
+        types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", int: "i32", float: "fp32"}
+        values = dict(zip(kernel.arg_names, arguments, strict=True))
+        constants = {name: value for name, value in values.items() if name.isupper()}
+        signature = {name: types[getattr(value, "dtype", type(value))] for name, value in values.items()}
+        source = triton.compiler.ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+        binaries.append(triton.compile(source, GPUTarget("cuda", 80, 32)).asm["cubin"])
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(module, "_launch", compile_only)
+    x = torch.zeros(2, 3, 4, 6, dtype=torch.bfloat16)
+    module.add_rms_norm_backward(x, x, x, x[0, 0, 0], module.add_rms_norm(x, x, x[0, 0, 0], 1e-6)[1])
+    module.rotate(x, x[0, :, 0, :3], x[0, :, 0, :3])
+    module.swiglu_backward(module.swiglu(x, x), x, x)
+    assert [binary[:4] for binary in binaries] == 5 * [b"\x7fELF"]
+
+
+@pytest.mark.cuda
+def test_on_a_gpu():
+    compare_with_torch("cuda")
