@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 import torch
+from typing_extensions import dataclass_transform
 
 from .._errors import ArgumentError, DefinitionError
 from .._lower.lowering import lower
@@ -91,6 +92,8 @@ class _Front:
         return self.node.emit(graphs, operands, closed, text)
 
 
+# Not every type checker lets a metaclass inherit this.
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(attrs.field,))
 class HigherOrderMeta(OpMeta):
     def _declop_register(cls, statement: Statement) -> None:
         definition = read_class(attrs.evolve(statement, read_first=_read_function))

@@ -72,7 +72,6 @@ class Call(NamedTuple):
 
 
 def sizes_in(values: Iterable[Any]) -> list[Any]:
-    """What the formulas can refer to."""
     found: list[Any] = []
     for value in values:
         if isinstance(value, list | tuple):
@@ -82,9 +81,14 @@ def sizes_in(values: Iterable[Any]) -> list[Any]:
     return found
 
 
-def describe(operator: Operator, samples: Iterable[Sample], values: Sequence[Any]) -> str:
-    """The calls as text for a graph to hold. `values` are the operands, and then what the function closes over."""
-    known = sizes_in(values)
+def _known(operands: Sequence[Any], closed: Sequence[Any]) -> list[Any]:
+    """What the formulas refer to by position. Closed-over tensors come last, since tracing may add more."""
+    return sizes_in([*operands, *sorted(closed, key=lambda value: isinstance(value, Tensor))])
+
+
+def describe(operator: Operator, samples: Iterable[Sample], operands: Sequence[Any], closed: Sequence[Any]) -> str:
+    """The calls as text for a graph to hold."""
+    known = _known(operands, closed)
 
     def of_tensor(tensor: Tensor) -> tuple[str, str, Sequence[Any]]:
         sizes = [higher_order.formula(size, known) for size in tensor.shape]
@@ -105,8 +109,8 @@ def read(text: str) -> list[Call]:
     return [Call(*call) for call in json.loads(text)]
 
 
-def expected_sizes(calls: Sequence[Call], values: Sequence[Any]) -> list[Any]:
-    known = sizes_in(values)
+def expected_sizes(calls: Sequence[Call], operands: Sequence[Any], closed: Sequence[Any]) -> list[Any]:
+    known = _known(operands, closed)
     return [higher_order.evaluate(size, known) for call in calls for *_, sizes in call.inputs for size in sizes]
 
 
@@ -167,8 +171,9 @@ class Graphs:
             ", ".join(f"{dtype}{shape}" for (dtype, *_), shape in zip(call.inputs, shapes))
             for call, shapes in zip(self.calls, self.shapes(closure))
         )
+        known = " and ".join(f"({each})" for each in traced) or "nothing"
         return self.operator.missing(
             f"calls {name} in a way that was not traced",
-            f"it is called on ({actual}), but was traced on {' and '.join(f'({each})' for each in traced) or 'nothing'}",
+            f"it is called on ({actual}), but was traced on {known}",
             f"Make forward, or fake, call {name} with the same arguments as the kernels and backward do",
         )

@@ -112,4 +112,4 @@ def capture(operator: Operator, function: Function, operands: Flat) -> tuple[lis
     with higher_order.unobserved(tensors_in(operands)), torch.random.fork_rng(devices=[]):
         explore(operator, stand_in, operands)
     tensors = list(closed.values())
-    return list(map(pure, stand_in.samples)), tensors, calls.describe(operator, stand_in.samples, [*operands, *tensors])
+    return list(map(pure, stand_in.samples)), tensors, calls.describe(operator, stand_in.samples, operands, tensors)

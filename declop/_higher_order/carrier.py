@@ -7,6 +7,7 @@ never runs. When its node does, the graph is cut at the probes, into one graph f
 
 from __future__ import annotations
 
+import itertools
 import operator as operators
 import threading
 from collections.abc import Callable, Sequence
@@ -106,7 +107,8 @@ def probe(qualname: str, casting: str, operands: Flat, known: Sequence[Any]) -> 
         _last.is_done, _last.template = False, unknown.arguments
         # Dynamo drops the backward of an autograd.Function whose arguments need no gradient.
         return tuple(map(_tracked, unknown.inputs))
-    if any(t.requires_grad for t in tensors_in(operands)) or any(escapes(s.outputs, s.inputs) for s in samples):
+    needed = (tensor.requires_grad for tensor in tensors_in(operands))
+    if torch.is_grad_enabled() and (any(needed) or any(escapes(each.outputs, each.inputs) for each in samples)):
         returns = map_slots(_tracked, returns, operator.signature.differentiable_returns)
     results: list[Tensor] = []
     _last.is_done, _last.template = True, calls.split(returns, results)
@@ -142,7 +144,7 @@ def _cut(operator: Operator, carrier: fx.GraphModule) -> Cargo:
     samples = [Sample(*each) for each in known]
     bodies = [
         [node for node in nodes[start + 1 : end] if not _is_probed(node) and node.op != "placeholder"]
-        for start, end in zip(probes, probes[1:])
+        for start, end in itertools.pairwise(probes)
     ]
     used = _sources([node for body, sample in zip(bodies, samples) for node in (*body, *sample.outputs)])
     closed = [node for node in placeholders if node in used]
@@ -152,7 +154,7 @@ def _cut(operator: Operator, carrier: fx.GraphModule) -> Cargo:
         for body, sample in zip(bodies, samples)
     ]
     examples = [Sample(*each) for each in fx.node.map_arg(known, higher_order.example_of)]
-    text = calls.describe(operator, examples, fx.node.map_arg([*operands, *closed], higher_order.example_of))
+    text = calls.describe(operator, examples, *fx.node.map_arg([operands, closed], higher_order.example_of))
     return Cargo(graphs, text, _module(carrier, placeholders, [], (operands, closed)))
 
 

@@ -36,6 +36,11 @@ class Closure:
         return [handles._token(self.code), list(self.tensors), list(self.numbers)]
 
 
+def closure_of(function: Callable[..., Any]) -> Closure:
+    """One that lists no tensors, unless the function is a closure already."""
+    return function if isinstance(function, Closure) else Closure(lambda _, args, kwargs: function(*args, **kwargs))
+
+
 def keep_for_graph(flat: Flat) -> Flat:
     """A graph that calls the op holds only the name of the code, and nothing tells when that graph is gone."""
     if export.tracer_mode() is not None:
@@ -56,10 +61,10 @@ class FunctionKind(Kind):
         )
 
     def accepts(self, value: Any, strictly: bool) -> bool:
-        return isinstance(value, Closure)
+        return callable(value)
 
     def put(self, value: Any, columns: Columns, at: int) -> None:
-        name, tensors, numbers = value.slots() if self.accepts(value, False) else self.refuse(value)
+        name, tensors, numbers = closure_of(value).slots() if self.accepts(value, False) else self.refuse(value)
         for column, entries in zip(columns[at:], ([name], tensors, numbers)):
             column += entries
 

@@ -1,7 +1,11 @@
-"""The op as a graph holds it: `torch.ops.higher_order.namespace__name(*graphs, *operands, *closed, **fields, calls=...)`."""
+"""The op as a graph holds it.
+
+That is `torch.ops.higher_order.namespace__name(*graphs, *operands, *closed, **fields, function_calls=...)`.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -66,7 +70,7 @@ class Node(higher_order.Node):
         operands = [*args[len(known) : end], *(kwargs[name] for name in operator.signature.keywords)]
         operands, closed = [list(slot) if isinstance(slot, list | tuple) else slot for slot in operands], args[end:]
         numbers = [value for value in closed if not isinstance(value, Tensor)]
-        numbers += calls.expected_sizes(known, [*operands, *closed])
+        numbers += calls.expected_sizes(known, operands, closed)
         code = calls.Graphs(operator, args[: len(known)], known)
         return code, Closure(code, tensors_in(closed), numbers), operands
 
@@ -74,12 +78,14 @@ class Node(higher_order.Node):
         _, closure, operands = self._parts(args, kwargs)
         return closure.slots() + operands
 
-    def traced(self, trace: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[torch.fx.GraphModule], list[Tensor]]:
+        """The graphs, traced by the current tracer, and more tensors for them to close over."""
         with higher_order.unobserved(tensors_in([*args, *kwargs.values()])):
             code, closure, _ = self._parts(args, kwargs)
             examples = code.examples(closure)
         with keys.without_autocast():
-            return list(map(trace, code.graphs, examples))
+            graphs = list(map(higher_order.trace, code.graphs, examples))
+        return graphs, _lift_constants(graphs, len(code.closed(closure)) - len(closure.tensors))
 
     def at_autograd(self, /, *args: Any, **kwargs: Any) -> Any:
         operator = self.operator
@@ -99,6 +105,29 @@ class Node(higher_order.Node):
 
 
 _read = functools.lru_cache(maxsize=256)(calls.read)
+
+
+def _lift_constants(graphs: Sequence[torch.fx.GraphModule], numbers: int) -> list[Tensor]:
+    """Export cannot store a subgraph that holds a tensor. Each becomes an argument, ahead of the last `numbers`."""
+    held = [
+        (graph, node, value)
+        for graph in graphs
+        for node in graph.graph.find_nodes(op="get_attr")
+        if isinstance(value := getattr(graph, node.target, None), Tensor)
+    ]
+    for index, (owner, node, value) in enumerate(held):
+        for graph in graphs:
+            nodes = list(graph.graph.nodes)
+            with graph.graph.inserting_before(nodes[len(graph.graph.find_nodes(op="placeholder")) - numbers]):
+                argument = graph.graph.placeholder(f"constant_{index}")
+            argument.meta["val"] = higher_order.imitation(value)
+            if graph is owner:
+                node.replace_all_uses_with(argument)
+                graph.graph.erase_node(node)
+                with contextlib.suppress(AttributeError):  # it was used twice
+                    delattr(graph, node.target)
+            graph.recompile()
+    return [value for *_, value in held]
 
 
 def _draws(code: calls.Graphs, closure: Closure) -> bool:

@@ -15,7 +15,7 @@ from .._rules import autocast, derived, kernels, recording, watch
 from .._rules.graft import graft, refusing
 from .._rules.operator import Operator
 from .._torch import autograd, higher_order, keys, memory, transforms
-from .closure import WIDTH, Closure, keep_for_graph
+from .closure import WIDTH, Closure, closure_of, keep_for_graph
 from .watched import Interrupted, Watched, tensors_of, within_outer_calls
 
 
@@ -47,8 +47,8 @@ def run(operator: Operator, flat: Flat) -> Flat:
 
 def run_python(operator: Operator, function: Callable[..., Any], operands: Flat) -> Flat:
     """A call with a function of which nothing is known."""
-    function = within_outer_calls(function)
-    flat = autocast.cast(operator, Closure(lambda _, args, kwargs: function(*args, **kwargs)).slots() + operands)
+    # The function may be the closure of an op further out, whose tensors are then to be found like any others.
+    flat = autocast.cast(operator, closure_of(functools.partial(within_outer_calls(function))).slots() + operands)
     operands = flat[WIDTH:]
     is_tracked = torch.is_grad_enabled() or autograd.in_dual_level() or transforms.active()
     is_drawn_once = is_tracked and operator.definition.draws and not operator.definition.has_written_derivative
@@ -95,7 +95,8 @@ def _plainly(operator: Operator, function: Callable[..., Any], operands: Flat) -
 
     flat = Closure(code).slots() + operands
     try:
-        returns = derived.plainly(operator, flat)
+        with higher_order.profiled(operator.qualname):
+            returns = derived.plainly(operator, flat)
     except Exception as error:
         if is_inside or not watch.leaves_torch(error):
             raise

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .._rules.operator import Operator
@@ -72,8 +73,11 @@ class Interrupted(BaseException):
     """A tensor was found that the call has to be made again with."""
 
 
-def _has_derivative(tensor: Tensor) -> bool:
-    if tensor.requires_grad or len(transforms.layers(tensor)) > 1:
+def _has_derivative(tensor: Tensor, depth: int) -> bool:
+    """`depth` transforms were active when the function began. Tensors of any further one are its own."""
+    if len(transforms.layers(tensor)) > 1:
+        return len(transforms.kinds()) <= depth or higher_order.level_of(tensor) <= depth
+    if tensor.requires_grad:
         return True
     with autograd.modes(False, True) if autograd.in_dual_level() else contextlib.nullcontext():
         return autograd.in_dual_level() and autograd.unpack_dual(tensor)[1] is not None
@@ -83,52 +87,79 @@ class Watched:
     """The code of a closure in eager mode."""
 
     def __init__(self, operator: Operator, function: Function) -> None:
-        self.operator, self.function = operator, function
+        self.operator, self.function = operator, within_outer_calls(function)
         self.found: dict[int, Tensor] = {}
         """What it closes over that has a derivative. The tensors of a closure stand for these, in order."""
         self.is_searching = True
         self.interrupts = transforms.active()
         """A tensor of a torch.func transform cannot be used in a kernel, which runs outside that transform."""
+        self.seen: set[int] = set()
+        """The outside tensors that this attempt has met."""
+        if isinstance(function, torch.jit.ScriptModule if hasattr(torch.jit, "ScriptModule") else ()):
+            # No mode sees inside it.
+            self.found.update((id(tensor), tensor) for tensor in function.parameters() if tensor.requires_grad)
 
     def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         swaps = dict(zip(self.found, closure.tensors))
+        unused, given = set(swaps), set(map(id, closure.tensors))
+        depth, met_stranger = len(transforms.kinds()), False
 
         def meet(tensor: Tensor) -> Tensor:
-            if id(tensor) in swaps:
-                return swaps[id(tensor)]
-            if self.is_searching and _has_derivative(tensor) and not any(tensor is t for t in closure.tensors):
-                self.found[id(tensor)] = tensor
-                if self.interrupts:
-                    raise Interrupted
-            return tensor
+            nonlocal met_stranger
+            unused.discard(id(tensor))
+            is_new = not (id(tensor) in swaps or id(tensor) in given or id(tensor) in self.seen)
+            if not self.is_searching:
+                met_stranger |= is_new and (isinstance(tensor, torch.nn.Parameter) or _has_derivative(tensor, depth))
+            elif is_new and _has_derivative(tensor, depth):
+                self._add(tensor)
+            elif id(tensor) in swaps or isinstance(tensor, torch.nn.Parameter):
+                self.seen.add(id(tensor))
+            return swaps.get(id(tensor), tensor)
 
         result = Outsiders(meet).call(self.function, args, kwargs)
-        is_rerun = torch.is_grad_enabled() and not (self.is_searching or self.interrupts or transforms.active())
-        if is_rerun and escapes(tensors_of(result), [*tensors_of((args, kwargs)), *closure.tensors]):
-            name = self.operator.definition.parameters[0].name
-            raise self.operator.missing(
-                "cannot be differentiated",
-                f"when {name} ran again for the backward pass, it used a tensor whose gradient would be lost. "
-                "It closes over a variable that has changed since, or hands a parameter to an autograd.Function",
-                "Pass that tensor as an operand, or bind the variable with functools.partial",
+        if self.is_searching:
+            return result
+        can_walk = torch.is_grad_enabled() and not (self.interrupts or transforms.active())
+        inputs = [*tensors_of((args, kwargs)), *closure.tensors]
+        if (met_stranger and unused) or (can_walk and escapes(tensors_of(result), inputs)):
+            raise self._refuse(
+                "ran again for the backward pass, and used a tensor whose gradient would be lost. It reads a variable "
+                "that has changed since, or hands a parameter to an autograd.Function"
             )
         return result
+
+    def _add(self, tensor: Tensor) -> None:
+        # Each attempt must get further than the last, or there would be no end to them.
+        if self.interrupts and not self.seen.issuperset(self.found):
+            raise self._refuse("uses other outside tensors each time that it runs")
+        self.found[id(tensor)] = tensor
+        if self.interrupts:
+            self.seen.clear()
+            raise Interrupted
+
+    def _refuse(self, reason: str) -> Exception:
+        return self.operator.missing(
+            "cannot be differentiated",
+            f"{self.operator.definition.parameters[0].name} {reason}",
+            "Pass that tensor as an operand, or bind the variable with functools.partial",
+        )
 
 
 def escapes(outputs: Iterable[Tensor], inputs: Sequence[Tensor]) -> bool:
     """Whether autograd leads from the outputs to some leaf, other than by way of the inputs."""
-    ends = set(map(id, inputs))
-    seen: set[Any] = {None, *(tensor.grad_fn for tensor in inputs)}
-    pending: list[Any] = []
-    for tensor in outputs:
-        if tensor.requires_grad and tensor.is_leaf and id(tensor) not in ends and not memory.is_view(tensor):
-            return True
-        pending.append(tensor.grad_fn)
+    seen = {None, *_nodes(inputs)}
+    pending = _nodes(outputs)
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            if hasattr(node, "variable") and id(node.variable) not in ends:
+            if hasattr(node, "variable"):
                 return True
             pending += [following for following, _ in node.next_functions]
     return False
+
+
+def _nodes(tensors: Iterable[Tensor]) -> list[Any]:
+    """Where their gradients go. A view that was made without grad mode says that it needs one, but leads nowhere."""
+    tracked = (tensor for tensor in tensors if tensor.requires_grad)
+    return [t.grad_fn or get_gradient_edge(t).node for t in tracked if t.grad_fn or not memory.is_view(t)]

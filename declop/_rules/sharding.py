@@ -96,7 +96,9 @@ def concerns(grads: Gradients) -> bool:
 
 
 def _whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+    if not is_dtensor(tensor):
+        return tensor
+    return distributed.moved(tensor, [distributed.api().Replicate()] * tensor.device_mesh.ndim).to_local()
 
 
 def _replicated(tensor: Tensor, mesh: Mesh) -> DTensor:

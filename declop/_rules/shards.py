@@ -51,8 +51,7 @@ def run(operator: Operator, flat: Flat, plan: Plan) -> Flat:
 
     shards = []
     for index, tensor in enumerate(tensors):
-        wanted = plan.of_argument(index)
-        moved = tensor if tensor.placements == wanted else tensor.redistribute(placements=wanted)
+        moved = distributed.moved(tensor, plan.of_argument(index))
         shard = moved.to_local(grad_placements=_summed(plan.of_gradient(index), twins))
         shards.append(shard.clone() if copied[index] else shard)
     returns = operator.call(fill(flat, shards, slots))
@@ -74,21 +73,14 @@ def run(operator: Operator, flat: Flat, plan: Plan) -> Flat:
 
 def write(target: DTensor, value: DTensor) -> None:
     """Give a DTensor a new value, and leave its placements as they are."""
-    api, mesh = distributed.api(), target.device_mesh
-    partial = [dim for dim, placement in enumerate(target.placements) if placement.is_partial()]
-    value = value.redistribute(
-        placements=[
-            api.Replicate() if p.is_partial() and p != q else p for p, q in zip(target.placements, value.placements)
-        ]
-    )
-    if value.placements == target.placements and not partial:
-        target.copy_(value)
+    if not any(placement.is_partial() for placement in target.placements):
+        target.copy_(distributed.moved(value, target.placements))
         return
-    summed = [
-        dim for dim in partial if target.placements[dim].reduce_op == "sum" and value.placements[dim].is_replicate()
-    ]
-    shard = distributed.shard_of(value)
-    distributed.shard_of(target).copy_(_from_first(shard, mesh, summed))
+    # Nothing can be redistributed to Partial. One term of a sum holds the value; every term of a mean or a maximum.
+    whole = [distributed.api().Replicate() if each.is_partial() else each for each in target.placements]
+    summed = [dim for dim, each in enumerate(target.placements) if getattr(each, "reduce_op", "") == "sum"]
+    shard = distributed.shard_of(distributed.moved(value, whole))
+    distributed.shard_of(target).copy_(_from_first(shard, target.device_mesh, summed))
 
 
 def _summed(given: Placements, dims: Sequence[int]) -> Placements:

@@ -67,6 +67,13 @@ def rewrapped(tensor: DTensor) -> DTensor:
     return type(tensor)(tensor._local_tensor, tensor._spec, requires_grad=False)
 
 
+def moved(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """Without grad mode, torch 2.11 cannot redistribute a tensor that needs a gradient."""
+    if tensor.placements == tuple(placements):
+        return tensor
+    return (tensor if torch.is_grad_enabled() else rewrapped(tensor)).redistribute(placements=placements)
+
+
 def shard_of(tensor: DTensor) -> Tensor:
     shard: Tensor = tensor._local_tensor
     return shard

@@ -52,17 +52,25 @@ class Node(_Base):  # type: ignore[misc]
         from torch.fx.experimental.proxy_tensor import track_tensor_tree
 
         tracer = mode.tracer
-        graphs = self.traced(_trace, args, kwargs)
+        graphs, constants = self.traced(args, kwargs)
+        with mode:
+            constants = [torch.ops.aten.lift_fresh_copy.default(constant) for constant in constants]
         for graph in graphs:
             tracer.root.register_module(tracer.get_fresh_qualname("subgraph"), graph)
-        args = (*graphs, *args[len(graphs) :])
+        args = (*graphs, *args[len(graphs) :], *constants)
         proxy = tracer.create_proxy("call_function", self, *pytree.tree_map(tracer.unwrap_proxy, (args, kwargs)))
         with unobserved(pytree.tree_leaves((args, kwargs))):
             returns = self(*args, **kwargs)
         return track_tensor_tree(returns, proxy, constant=None, tracer=tracer)
 
 
-def _trace(function: Function, examples: Sequence[object]) -> Any:
+def imitation(tensor: Tensor) -> Tensor:
+    """A tensor like this one, which is fake if tensors now are."""
+    with unobserved([]):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def trace(function: Function, examples: Sequence[object]) -> Any:
     with keys.with_autograd():
         return T._higher_order_ops.utils.reenter_make_fx(function)(*examples)
 
@@ -83,10 +91,17 @@ def is_functionalizing() -> bool:
     return bool(T._ops._get_dispatch_mode_pre_dispatch(key) or C._get_dispatch_mode(key))
 
 
+def profiled(name: str) -> contextlib.AbstractContextManager[object]:
+    """Show a block in the profiler, as the dispatcher would. Unlike `record_function`, this enters no graph."""
+    block: contextlib.AbstractContextManager[object] = C._profiler._RecordFunctionFast(name)
+    return block
+
+
 def is_faking(tensors: Iterable[Tensor]) -> bool:
     return C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None or tracing.has_no_data(tensors)
 
 
+level_of: Callable[[Tensor], int] = C._functorch.maybe_get_level
 dispatch_modes: Callable[[], list[Any]] = T.utils._python_dispatch._get_current_dispatch_mode_stack
 function_modes: Callable[[], list[Any]] = T.overrides._get_current_function_mode_stack
 
@@ -123,7 +138,7 @@ _OPERATIONS: Mapping[str, Function] = {
 
 
 def formula(size: Any, known: Sequence[Any]) -> Any:
-    """A symbolic size in terms of the known ones, as nested lists. Raises LookupError if it does not follow from them."""
+    """A size in terms of the known ones, as nested lists. Raises LookupError if it does not follow from them."""
     positions = {
         each.node.expr: index for index, each in reversed(list(enumerate(known))) if isinstance(each, torch.SymInt)
     }

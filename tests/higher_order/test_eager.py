@@ -1,0 +1,282 @@
+import functools
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import declop
+from declop import ArgumentError, ContractError, MissingRuleError, WithResiduals
+
+from .ops import ORACLES, Base, Call, Function, Model, OnCpu, Repeat, Scan, Tripled, assert_trains_alike, pair
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_gradients_reach_operands_and_closed_over_tensors(name):
+    model, reference = pair(name)
+    assert_trains_alike(model, reference)
+    x = torch.randn(4, 3)
+    with torch.no_grad():
+        assert_close(model(x), reference(x))
+    with torch.inference_mode():
+        assert_close(model(x), reference(x))
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_only_the_closed_over_tensor_needs_a_gradient(name):
+    x, weight = torch.randn(4, 3), torch.randn(3, requires_grad=True)
+    grads = [torch.autograd.grad(op(lambda t: (t * weight).sin(), x).sum(), weight) for op in ORACLES[name]]
+    assert_close(*grads)
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_the_function_closes_over_its_own_operand(name):
+    x = torch.randn(4, 3, requires_grad=True)
+    grads = [torch.autograd.grad(op(lambda t: t.sin() * x.sum(0), x).sum(), x) for op in ORACLES[name]]
+    assert_close(*grads)
+
+
+@pytest.mark.parametrize("outer", ORACLES)
+@pytest.mark.parametrize("inner", ["derived", "kernel"])
+def test_nested_ops_lose_no_gradient(outer, inner):
+    x, weight = torch.randn(4, 3, requires_grad=True), torch.randn(3, requires_grad=True)
+    grads = [
+        torch.autograd.grad(first(functools.partial(second, lambda t: (t * weight).sin()), x).sum(), [x, weight])
+        for first, second in zip(ORACLES[outer], ORACLES[inner])
+    ]
+    assert_close(*grads, atol=1e-3, rtol=1e-3)
+
+
+class Exact(Base):
+    def forward(self, fn: Function, x: Tensor) -> Tensor:
+        return fn(x)
+
+    def backward(self, grad, fn, x):
+        return torch.func.vjp(fn, x)[1](grad)
+
+
+@pytest.mark.parametrize("op", [Repeat(), OnCpu(), Exact()], ids=repr)
+def test_derivatives_match_finite_differences(op):
+    def function(x, weight):
+        return op(lambda t: (t * weight).sin(), x)
+
+    arguments = [torch.randn(3, dtype=torch.double, requires_grad=True) for _ in range(2)]
+    assert torch.autograd.gradcheck(function, arguments, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, arguments)
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_func_transforms_see_closed_over_tensors(name):
+    xs, weights, found = torch.randn(2, 4, 3), torch.randn(2, 3), []
+    for op in ORACLES[name]:
+
+        def loss(x, weight, op=op):
+            return op(lambda t: (t * weight).sin(), x).sum()
+
+        gradients = torch.func.grad(loss, (0, 1))
+        found.append([gradients(xs[0], weights[0]), torch.vmap(gradients)(xs, weights)])
+    assert_close(*found)
+
+
+def test_several_operands_and_results():
+    carry, xs = torch.zeros(3), torch.randn(5, 3)
+    assert_close(Scan.apply(lambda carry, x: (carry + x, carry + x), carry, xs), (xs.sum(0), xs.cumsum(0)))
+    assert_close(Call.apply(torch.addcmul, carry, xs, xs), xs * xs)
+    assert_close(Repeat(times=1)(fn=torch.neg, x=xs), -xs)
+
+
+def test_a_result_is_a_tensor_of_its_own():
+    x = torch.zeros(3)
+    Repeat.apply(lambda t: t, x).add_(1)
+    assert x.tolist() == [0, 0, 0]
+
+
+def test_the_function_runs_once_where_forward_is_all_there_is():
+    norm, x = nn.BatchNorm1d(3), torch.ones(40, 3, requires_grad=True)
+    result = Call.apply(lambda t: nn.functional.dropout(t) + 0 * norm(t), x)
+    result.sum().backward()
+    assert_close(x.grad, result)
+    assert norm.num_batches_tracked == 1
+
+
+def test_a_second_run_never_draws_again():
+    x = torch.ones(40, requires_grad=True)
+    with pytest.raises(MissingRuleError, match="random=True"):
+        OnCpu.apply(nn.functional.dropout, x).sum().backward()
+
+    class Noisy(OnCpu, random=True):
+        pass
+
+    result = Noisy.apply(nn.functional.dropout, x)
+    assert_close(torch.autograd.grad(result.sum(), x)[0], result)
+
+
+def test_a_variable_that_changed_before_the_backward_pass_is_an_error():
+    x = torch.randn(3)
+    for layer in (nn.Linear(3, 3), nn.Linear(3, 3)):
+        x = OnCpu.apply(lambda t: layer(t), x)  # noqa: B023
+    with pytest.raises(MissingRuleError, match="variable that has changed"):
+        x.sum().backward()
+
+
+def test_a_gradient_that_cannot_be_derived_is_an_error():
+    class Opaque(Base):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return torch.from_numpy(fn(x).detach().numpy())
+
+    class Straight(Base, surrogate=True):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(x).round()
+
+        def backward(self, grad):
+            return grad
+
+    x, weight = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
+    with pytest.raises(MissingRuleError, match="Write a `backward`"):
+        Opaque.apply(weight.mul, x.detach()).sum().backward()
+    with pytest.raises(MissingRuleError, match="no gradient for the tensors that fn closes over"):
+        Straight.apply(weight.mul, x).sum().backward()
+    assert_close(torch.autograd.grad(Straight.apply(weight.detach().mul, x).sum(), x)[0], torch.ones(3))
+
+
+def test_residuals_needs_and_backward_kernels():
+    class Gate(Base):
+        def forward(self, fn, x: Tensor, gate: Tensor) -> WithResiduals[Tensor, Tensor]:
+            inner = fn(gate.detach())
+            return WithResiduals(x * inner, inner)
+
+        def backward_cpu(self, grad, residuals, needs):
+            assert needs.x and not needs.gate
+            return {"x": torch.from_numpy(grad.numpy() * residuals.numpy())}
+
+    x, gate, weight = torch.randn(3, requires_grad=True), torch.randn(3), torch.randn(3, requires_grad=True)
+    grads = torch.autograd.grad(Gate.apply(weight.mul, x, gate).sum(), [x, weight])
+    assert_close(grads, (weight * gate, x * gate))
+
+
+def test_backward_gives_no_gradient_for_the_function():
+    class Extra(Base):
+        def forward(self, fn, x: Tensor, y: Tensor) -> Tensor:
+            return fn(x, y)
+
+        def backward(self, grad):
+            return None, grad, grad
+
+    x = torch.randn(3, requires_grad=True)
+    with pytest.raises(ContractError, match=r"returned 3 gradients, but must return 2: \(x, y\)"):
+        Extra.apply(torch.add, x, x).sum().backward()
+
+
+def test_written_jvp_and_vmap_refuse_what_they_cannot_see():
+    class Linear(Base):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(x)
+
+        def jvp(self, tangents, fn):
+            return 2 * fn(tangents.x)
+
+        def vmap(self, dims, fn, x):
+            return 2 * fn(x)
+
+    x, weight = torch.randn(2, 3), torch.randn(3)
+    assert_close(torch.func.jvp(lambda t: Linear.apply(weight.mul, t), (x,), (x,))[1], 2 * weight * x)
+    assert_close(torch.vmap(lambda t: Linear.apply(weight.mul, t))(x), 2 * weight * x)
+    with pytest.raises(MissingRuleError, match="closes over a batched tensor"):
+        torch.vmap(lambda t: Linear.apply(t.mul, t))(x)
+    with forward_ad.dual_level(), pytest.raises(MissingRuleError, match="closes over a tensor with a tangent"):
+        Linear.apply(forward_ad.make_dual(weight, weight.clone()).mul, x)
+
+
+def test_a_kernel_for_a_mode():
+    class Counting(TorchDispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    class Counted(Base):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(x)
+
+        @declop.kernel(Counting)
+        def counting(self, fn, x, mode):
+            mode.calls += 1
+            return -fn(x)
+
+    x = torch.randn(3)
+    with Counting() as mode:
+        assert_close(Counted.apply(torch.sin, x), -x.sin())
+        assert_close(Repeat.apply(torch.sin, x), x.sin().sin())
+    assert mode.calls == 1
+    assert_close(Counted.apply(torch.sin, x), x.sin())
+
+
+def test_kernels_can_be_forced_and_added():
+    class Later(Base):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(x)
+
+    x = torch.zeros(1)
+    with declop.use(OnCpu, "forward"):
+        assert OnCpu.apply(torch.cos, x) == 1
+    assert Later.apply(torch.cos, x) == 1
+    declop.kernel("cpu", of=Later)(lambda op, fn, x: fn(x) + 1)
+    assert Later.apply(torch.cos, x) == 2
+
+
+def test_meta_tensors():
+    assert Tripled.apply(lambda t: t.sum(0), torch.empty(4, 3, device="meta")).shape == (3,)
+
+
+def test_wrong_arguments():
+    with pytest.raises(ArgumentError, match="Repeat: fn must be a function, but is a Tensor"):
+        Repeat.apply(torch.ones(1), torch.ones(1))
+    with pytest.raises(ArgumentError, match="x must be a Tensor"):
+        Repeat.apply(torch.sin, 1)
+    with pytest.raises(ContractError, match="did not return what"):
+        Call.apply(lambda: "text")
+
+
+@pytest.mark.parametrize("op", [OnCpu(), Exact()], ids=repr)
+def test_parameters_that_were_swapped_back_are_an_error(op):
+    model, x = Model(op), torch.randn(4, 3)
+    parameters = {name: parameter.detach() + 1 for name, parameter in model.named_parameters()}
+    with pytest.raises(MissingRuleError, match="variable that has changed"):
+        torch.func.grad(lambda values: torch.func.functional_call(model, values, x).sum())(parameters)
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_the_function_has_a_transform_inside(name):
+    x, weight = torch.randn(4, 3, requires_grad=True), torch.randn(3, requires_grad=True)
+    function = torch.vmap(lambda row: (row * weight).sin())
+    assert_close(*(torch.autograd.grad(op(function, x).sum(), [x, weight]) for op in ORACLES[name]))
+
+
+def test_an_op_hands_its_function_to_another():
+    class Outer(Base):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return Exact.apply(fn, Repeat.apply(fn, x))
+
+        def cpu(self, fn, x):
+            return fn(fn(fn(x)))
+
+    def function(x, weight):
+        return Outer.apply(lambda t: (t * weight).sin(), x)
+
+    assert torch.autograd.gradcheck(function, [torch.randn(3, dtype=torch.double, requires_grad=True) for _ in "xw"])
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_inside_a_checkpoint(name):
+    model, reference = pair(name)
+    model.forward = functools.partial(checkpoint, model.forward, use_reentrant=False)
+    assert_trains_alike(model, reference)
+
+
+def test_the_profiler_shows_the_op():
+    with torch.profiler.profile() as profile:
+        Repeat.apply(torch.sin, torch.ones(1))
+    assert "higher::repeat" in {event.name for event in profile.events()}

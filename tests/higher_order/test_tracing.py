@@ -1,0 +1,224 @@
+import io
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import declop
+from declop import MissingRuleError
+
+from .ops import ORACLES, Base, Call, Repeat, Scan, assert_trains_alike, nodes_of, pair
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+def subgraph_code(graph_module, name):
+    (node,) = nodes_of(graph_module, name)
+    return getattr(graph_module, node.args[0].target).code
+
+
+class Module(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("name", ORACLES)
+def test_compiled_training(name, backend):
+    model, reference = pair(name)
+    assert_trains_alike(compiled(model, backend), reference)
+
+
+def test_inductor_trains():
+    models, references = (nn.Sequential(*each) for each in zip(*map(pair, ORACLES)))
+    assert_trains_alike(compiled(models, "inductor"), references)
+
+
+def test_the_function_stays_a_subgraph_under_compile():
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+
+    def keep(graph_module, inputs):
+        graphs.append(graph_module)
+        return graph_module
+
+    for backend in (keep, aot_autograd(fw_compiler=keep)):
+        compiled(lambda x: Repeat(times=3)(torch.sin, x), backend)(torch.randn(3, requires_grad=True))
+    for graph in graphs:
+        assert "sin" in subgraph_code(graph, "repeat") and "sin(" not in graph.code
+
+
+@pytest.mark.parametrize("name", ["shapes", "written"])
+def test_dynamic_shapes_compile_once(name):
+    model, reference = pair(name)
+    model = compiled(model, dynamic=True)
+    assert_trains_alike(model, reference, 8)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_trains_alike(model, reference, 11)
+
+
+def test_closed_over_numbers_may_change():
+    function = compiled(lambda x, n, f: Repeat.apply(lambda t: t * n + f + x.shape[0], x))
+    for size, n, f in [(2, 2, 0.5), (3, 3, 1.5), (4, 5, 2.5)]:
+        x = torch.randn(size)
+        assert_close(function(x, n, f), (x * n + f + size) * n + f + size)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", ORACLES)
+def test_export_keeps_the_subgraph_and_trains(name, strict):
+    model, reference = pair(name)
+    rows = {0: torch.export.Dim.AUTO}
+    program = torch.export.export(model, (torch.randn(8, 3),), dynamic_shapes=[rows], strict=strict)
+    assert "linear" in subgraph_code(program.graph_module, declop.info(model.op).qualname.partition("::")[2])
+    assert_trains_alike(program.module(), reference, 11)
+
+
+def test_an_exported_program_is_stored_and_decomposed():
+    model, reference = pair("derived")
+    x, file = torch.randn(4, 3), io.BytesIO()
+    torch.export.save(torch.export.export(model, (x,)), file)
+    program = torch.export.load(file)
+    assert nodes_of(program.graph_module, "repeat")[0].kwargs["times"] == 3
+    assert_trains_alike(program.module(), reference)
+    core = program.run_decompositions()
+    assert "addmm" in subgraph_code(core.graph_module, "repeat")
+    assert_close(core.module()(x), reference(x))
+    plain = program.run_decompositions(declop.decompositions(Repeat))
+    assert "higher" not in plain.graph_module.code
+    assert_close(plain.module()(x), reference(x))
+
+
+def trace_all(function, *args):
+    yield compiled(function)
+    yield make_fx(function)(*args)
+    yield make_fx(function, tracing_mode="symbolic")(*args)
+    for strict in (False, True):
+        yield torch.export.export(Module(function), args, strict=strict).module()
+
+
+def test_several_operands_and_results():
+    def function(carry, xs):
+        total, sums = Scan.apply(lambda carry, x: (carry + x, carry), carry, xs)
+        return Call.apply(lambda a, b: b.clone().mul_(a), total, sums)
+
+    carry, xs = torch.zeros(3), torch.randn(5, 3)
+    for traced in trace_all(function, torch.randn(3), torch.randn(5, 3)):
+        assert_close(traced(carry, xs), xs.sum(0) * (xs.cumsum(0) - xs))
+
+
+def test_nested_ops():
+    def function(x, weight):
+        return Repeat.apply(lambda t: Repeat.apply(lambda u: (u * weight).sin() + x, t), x)
+
+    x, weight = torch.randn(3), torch.randn(3)
+    for traced in trace_all(function, torch.randn(3), torch.randn(3)):
+        assert_close(traced(x, weight), function(x, weight))
+
+
+def test_an_opaque_op_with_a_fake():
+    class Rows(Base):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return torch.from_numpy(torch.stack([fn(torch.from_numpy(row)) for row in x.numpy()]).numpy())
+
+        def fake(self, fn, x):
+            return x.new_empty(len(x), *fn(x[0]).shape)
+
+    x = torch.randn(4, 3)
+    for traced in trace_all(lambda x: Rows.apply(lambda row: row.cumsum(0), x), torch.randn(4, 3)):
+        assert_close(traced(x), x.cumsum(1))
+
+
+def test_a_kernel_that_calls_on_other_shapes_is_an_error():
+    class Chunked(Base):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(x)
+
+        def cpu(self, fn, x):
+            return torch.cat([fn(part) for part in x.chunk(2)])
+
+    with pytest.raises(MissingRuleError, match=r"called on \(float32\[2\]\), but was traced on \(float32\[4\]\)"):
+        compiled(lambda x: Chunked.apply(lambda t: t / len(t), x))(torch.ones(4))
+
+
+def test_gradients_belong_to_the_draw():
+    x = torch.ones(64, requires_grad=True)
+    result = compiled(lambda x: Repeat.apply(lambda t: nn.functional.dropout(t), x))(x)
+    assert_close(torch.autograd.grad(result.sum(), x)[0], result)
+    assert 0 < result.count_nonzero() < 32
+
+
+def test_an_autograd_function_inside_keeps_its_backward():
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    weight = torch.ones(2, requires_grad=True)
+    compiled(lambda x: Repeat.apply(lambda t: Reverse.apply(t) + weight, x))(torch.ones(2)).sum().backward()
+    assert weight.grad.tolist() == [0, 0]
+
+
+def test_a_function_that_writes_is_not_traced():
+    count = torch.zeros(())
+
+    def function(x):
+        return Repeat.apply(lambda t: t + count.add_(1), x)
+
+    assert torch.compile(function, backend="aot_eager")(torch.zeros(1)) == 3
+    with pytest.raises(MissingRuleError, match="fn writes to an argument, or to a tensor that it closes over"):
+        make_fx(function)(torch.zeros(1))
+    with pytest.raises(Exception, match="fn writes to an argument"):
+        compiled(lambda x: Repeat.apply(lambda t: t.mul_(2), x))(torch.ones(1))
+
+
+def test_autocast_is_the_same_when_compiled():
+    class Lower(Base, autocast="lower"):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(x)
+
+    def function(x):
+        with torch.autocast("cpu"):
+            return Repeat.apply(lambda t: t @ t, x), Lower.apply(lambda t: t @ t, x)
+
+    for call in (function, compiled(function)):
+        assert [result.dtype for result in call(torch.eye(2))] == [torch.float32, torch.bfloat16]
+
+
+def test_sizes_constants_and_other_ops_inside():
+    class Double(declop.Op, namespace="higher"):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * 2
+
+    def function(x):
+        half = x.shape[0] // 2
+        return Repeat.apply(lambda t: Double.apply(t) * half + torch.tensor([1.0, 2.0]), x)
+
+    x, rows = torch.randn(9, 2), {"args": ({0: torch.export.Dim.DYNAMIC},)}
+    assert_close(compiled(function, dynamic=True)(x), function(x))
+    for strict in (False, True):
+        program = torch.export.export(Module(function), (torch.randn(6, 2),), dynamic_shapes=rows, strict=strict)
+        torch.export.save(program, file := io.BytesIO())
+        assert_close(torch.export.load(file).module()(x), function(x))
+
+
+def test_many_operands_are_stored():
+    x, file = torch.randn(3), io.BytesIO()
+    program = torch.export.export(
+        Module(lambda x: Scan.apply(lambda c, x: (Call.apply(torch.add, c, x), c), x[0], x)), (x,)
+    )
+    torch.export.save(program, file)
+    assert_close(torch.export.load(file).module()(x)[0], x[0] + x.sum())
