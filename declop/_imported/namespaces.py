@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 from .._errors import suggest
 from .._op import Op
@@ -62,7 +63,7 @@ def find(namespace: str, name: str) -> type[Op] | None:
     op = name.removeprefix(names.VERBATIM) if is_verbatim else names.plain_op(name)
     if op and catalogue.schemas(namespace, op):
         return class_of(_preferring_own(Target(namespace, op), name))
-    if is_verbatim or (name.startswith("__") and name.islower()):  # tools probe modules for the likes of `__file__`
+    if is_verbatim or (name.startswith("__") and name.islower()):  # tools probe modules for the likes of `__test__`
         return None
     target = _listed.get((namespace, name))
     if target is None or not target.schemas() or class_of(target).__name__ != name:
@@ -88,8 +89,12 @@ def _why_missing(namespace: str, name: str) -> str:
     return f"No op in torch.ops.{namespace} has that name.{hint}"
 
 
-def _fill(module: ModuleType, namespace: str) -> None:
-    """A plain module, since Dynamo may refuse a subclass. Each import sees the op as it is defined by then."""
+def fill(module: dict[str, Any]) -> None:
+    """Make these globals a namespace's. Dynamo may refuse a subclass of ModuleType, so it stays a plain module.
+
+    It is a package, so that Python asks the finder for a name that it lacks, and shows the finder's ImportError.
+    """
+    namespace = module["__name__"].rpartition(".")[2]
 
     def __getattr__(name: str) -> object:
         if name == "__all__":
@@ -97,15 +102,15 @@ def _fill(module: ModuleType, namespace: str) -> None:
         found = find(namespace, name)
         if found is None:
             reason = "" if name.startswith("__") else " " + _why_missing(namespace, name)
-            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}.{reason}")
-        if namespace in TORCH_NAMESPACES:  # no class will ever define these
-            vars(module)[name] = found
+            raise AttributeError(f"module {module['__name__']!r} has no attribute {name!r}.{reason}")
+        if namespace in TORCH_NAMESPACES:  # any other op may yet be defined again, by another class
+            module[name] = found
         return found
 
     def __dir__() -> list[str]:
-        return list({*vars(module), *exports(namespace)})
+        return list({*module, *exports(namespace)})
 
-    vars(module).update(__getattr__=__getattr__, __dir__=__dir__, __doc__=f"The ops of torch.ops.{namespace}.")
+    module.update(__path__=[], __getattr__=__getattr__, __dir__=__dir__, __doc__=f"The ops of torch.ops.{namespace}.")
 
 
 def why_no_namespace(namespace: str) -> str | None:
@@ -122,8 +127,6 @@ def why_no_namespace(namespace: str) -> str | None:
 
 
 class Finder(importlib.abc.Loader):
-    """A namespace is a package, so that Python asks here for a name that it lacks, and shows this finder's error."""
-
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if not fullname.startswith(PACKAGE + "."):
             return None
@@ -142,7 +145,7 @@ class Finder(importlib.abc.Loader):
         return ModuleSpec(fullname, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        _fill(module, module.__name__.rpartition(".")[2])
+        fill(vars(module))
 
 
 def install() -> None:

@@ -148,7 +148,7 @@ def test_a_wrong_name_is_an_import_error_with_suggestions(statement, message):
 
 
 def test_a_wrong_attribute_is_an_attribute_error():
-    for name in ("Nope", "add", "__file__", "__wrapped__", "op_", "op_name", "_", "", "é", "a b", "a::b"):
+    for name in ("Nope", "add", "__version__", "__wrapped__", "op_", "op_name", "_", "", "é", "a b", "a::b"):
         assert not hasattr(aten, name)
     assert not hasattr(declop.ops, "nope")
     assert "nope" not in dir(torch.ops)

@@ -30,7 +30,7 @@ def pyright(project, python, files):
     return [
         (str(Path(found["file"])), found["range"]["start"]["line"] + 1, found["message"])
         for found in report["generalDiagnostics"]
-        if found["severity"] == "error"
+        if found["severity"] == "error" or '"declop.ops.aten"' in found["message"]  # or a warning about the import
     ]
 
 
