@@ -96,7 +96,7 @@ class Reference:
         return outputs
 
     def _watched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        with watch.watching(values_too=self.purpose is REVERSE and not transforms.active()) as self.watcher:
+        with watch.watching() as self.watcher:
             outputs = self._run(tensors)
         if self.is_strict and self.watcher.raw:
             raise self._left(self.watcher.raw)

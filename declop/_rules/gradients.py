@@ -111,7 +111,7 @@ class Backward:
             return derived.gradients(self.record, kept, grads, self.wanted)
         # A second trace of forward would make up other sizes than those that the first one did.
         if all(tracing.hint(size) is not None for grad in present if not grad.is_nested for size in grad.shape):
-            with contextlib.suppress(MissingRuleError):
+            with contextlib.suppress(MissingRuleError), watch.Static():
                 return derived.gradients(self.record, kept, grads, self.wanted)
         return deferred.derived_later(self.record, kept, grads, self.wanted)
 

@@ -57,8 +57,10 @@ def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Fla
     if backend is not None and operator.theirs is None and pick(flat, plan_for(operator, None).tensors):
         others = operator.cache.get((_ON_THE_WAY, backend))
         if others is None:
-            names = [library.foreign_name(operator.qualname, key) for key in (*_ON_THE_WAY, backend, *library.ALIASES)]
+            on_the_way = (*_ON_THE_WAY, backend, *library.ALIASES)
+            names = [library.foreign_name(operator.qualname, key) for key in on_the_way]
             is_direct = not any(kernels.candidates(operator, key) for key in _ON_THE_WAY)
+            is_direct &= keys.registered_natively(operator.qualname).isdisjoint(on_the_way)
             others = operator.cache[_ON_THE_WAY, backend] = names * is_direct
         if others and library.FOREIGN.isdisjoint(others):
             if operator.signature.mutable:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._lower.signature import Flat, map_slots, pick, tensors_in
+import torch
+from torch import Tensor
+
+from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._torch import autograd, keys, library, transforms
 from . import autocast, batching, kernels, mutation
 from .operator import Operator
@@ -22,13 +25,26 @@ class _Wrapped:
 
     def run(self, flat: Flat, copied: Sequence[bool] = ()) -> tuple[Flat, Flat]:
         level, mutable = self.level, self.operator.signature.mutable
+        tensors = pick(flat, mutable)
+        flags = copied or [False] * len(tensors)
+        for tensor, flag in zip(tensors, flags):
+            if not flag:
+                _announce_write(tensor)
         inner = map_slots(level.unwrap, flat)
         with level.lowered():
             inner = mutation.with_copies(self.operator, inner, copied)
             returns = self.operator.call(inner)
-        flags = copied or [False] * len(pick(flat, mutable))
-        autograd.bump_versions([tensor for tensor, flag in zip(pick(flat, mutable), flags) if not flag])
-        return map_slots(level.wrap, returns), map_slots(level.wrap, inner, mutable)
+        new = [level.wrap(value) if flag else old for old, value, flag in zip(tensors, pick(inner, mutable), flags)]
+        return map_slots(level.wrap, returns), fill(flat, new, mutable)
+
+
+def _announce_write(tensor: Tensor) -> None:
+    """A write to no element, so that the transform counts it, and refuses it if the tensor is from outside."""
+    with autograd.modes(False, False):
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            tensor.unsqueeze(0)[:0].zero_()
+        else:
+            autograd.bump_versions([tensor])
 
 
 def at_transforms(torchs_own: library.Handler, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:

@@ -47,9 +47,9 @@ def summary(error: BaseException) -> str:
 class Watcher(TorchFunctionMode):
     """Notes the functions that are called. It stops code that would read memory that is not there."""
 
-    def __init__(self, values_too: bool = False, detaching: bool = False) -> None:
+    def __init__(self, detaching: bool = False) -> None:
         super().__init__()
-        self.stops, self.detaching = frozenset(_EXITS.values()) if values_too else _RAW, detaching
+        self.detaching = detaching
         self.had_forward_mode = autograd.is_forward_enabled()
         self.called: set[object] = set()
         self.exit: str | None = None
@@ -62,7 +62,7 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         self.called.add(func)
         name = _EXITS.get(func)
-        if name in self.stops and tracing.has_no_data(args[:1]):
+        if name in _RAW and tracing.has_no_data(args[:1]):
             raise LeftTorch(f"it calls Tensor.{name}()")
         # Forward mode is off inside an autograd Function, which has a derivative of its own.
         if name and autograd.is_inexact(args[0]) and autograd.is_forward_enabled() >= self.had_forward_mode:
@@ -73,12 +73,9 @@ class Watcher(TorchFunctionMode):
 
 
 @contextmanager
-def watching(values_too: bool = False, detaching: bool = False) -> Iterator[Watcher]:
-    """With `values_too`, code may not ask a fake tensor for a number either, though a tracer could follow that.
-
-    With `detaching`, NumPy may read a tensor that autograd follows, as it may in a kernel.
-    """
-    watcher = Watcher(values_too, detaching)
+def watching(detaching: bool = False) -> Iterator[Watcher]:
+    """With `detaching`, NumPy may read a tensor that autograd follows, as it may in a kernel."""
+    watcher = Watcher(detaching)
     with tracing.function_modes_enabled(), watcher:
         yield watcher
 
@@ -94,6 +91,21 @@ class Draws(tracing.DispatchMode):
             given = tracing.schema_arguments(func, args, kwargs or {})
             off = any(given.get(name, 1) in (0, False) for name in ("dropout_p", "dropout", "train", "training"))
             self.drew |= not off and given.get("generator") is None
+        return func(*args, **(kwargs or {}))
+
+
+class Static(tracing.DispatchMode):
+    """Stops code that takes a number or a size from the data, though a tracer might be able to follow that."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        tags = getattr(func, "tags", ())
+        is_dynamic = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
+        if func is torch.ops.aten.index.Tensor:
+            is_dynamic = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+        if is_dynamic:
+            raise LeftTorch(f"it calls {func}")
         return func(*args, **(kwargs or {}))
 
 

@@ -37,7 +37,10 @@ class Level:
     def lift(self, tensor: Tensor) -> Tensor:
         """Make a tensor from outside the transform belong to it."""
         tensor = unwrap_if_dead(tensor)
-        return tensor if _F.maybe_get_level(tensor) == self._number else self.wrap(tensor)
+        if self.owns(tensor):
+            return tensor
+        lifted: Tensor = self.wrap(tensor) if self.kind == "Functionalize" else self._interpreter._cptr.lift(tensor)
+        return lifted
 
     def unwrap(self, tensor: Tensor) -> Tensor:
         inner: Tensor = tensor

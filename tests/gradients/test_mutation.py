@@ -7,7 +7,7 @@ from torch import Tensor, func
 from declop import ContractError, MissingRuleError, Mut, NoGrad, Op, WithResiduals
 
 from . import uses
-from .tools import eager_and_compiled, gradient, numbers, second
+from .tools import compiled, eager_and_compiled, gradient, numbers, second
 
 
 class Base(Op, namespace="gradient_mutation"):
@@ -247,3 +247,39 @@ def test_functionalize_leaves_no_write_to_an_argument():
     x = numbers(False)
     func.functionalize(Double.apply)(x)
     assert x.tolist() == [2, 4, 6]
+
+
+class Counts(Base):
+    def forward(self, x: Tensor, count: Mut[NoGrad[Tensor]]) -> Tensor:
+        return x * count.add_(1)
+
+    def backward(self, grad, new_count):
+        return grad * new_count
+
+
+@pytest.mark.parametrize("use", [uses.backward, uses.grad, uses.per_sample])
+def test_a_second_write_to_a_saved_buffer_raises(use):
+    def f(x, w, calls):
+        count = torch.ones_like(x)
+        return w * sum(Counts.apply(x, count) for _ in range(calls))
+
+    x = numbers(False)
+    torch.testing.assert_close(use(lambda x, w: f(x, w, 1), x, x), use(lambda x, w: 2 * x * w, x, x))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        use(lambda x, w: f(x, w, 2), x, x)
+
+
+@pytest.mark.parametrize("part", [lambda count: count, lambda count: count[:]])
+def test_a_captured_buffer_is_not_written_under_a_transform(part):
+    count = numbers(False)
+    with pytest.raises(RuntimeError, match="captured"):
+        func.grad(lambda x: Counts.apply(x, part(count)).sum())(numbers(False))
+    assert count.tolist() == [1, 2, 3]
+
+
+def test_a_buffer_is_written_under_a_compiled_transform():
+    def f(x):
+        count = torch.ones_like(x)
+        return (Counts.apply(x, count) * count).sum()
+
+    assert compiled(func.grad(f))(numbers(False)).tolist() == [4, 4, 4]
