@@ -128,7 +128,8 @@ def fingerprint_of(operator: Operator) -> Fingerprint:
 
     # A kernel for a backend runs when the graph does, so the state that it keeps is no part of the graph.
     opaque = {kernel.method.name for kernel in operator.kernels if kernel.target in keys.BACKENDS}
-    opaque = set() if definition.options.inline else opaque
+    if inlining.is_allowed(operator):
+        opaque -= {kernel.method.name for kernel in operator.kernels if inlining.wraps_triton(operator, kernel.method)}
     opaque |= {rule.name for rule in definition.backward_kernels.values()}
     for kernel in operator.kernels:
         fingerprint.add(kernel.target, kernel.priority, kernel.method.name, kernel.when is None)

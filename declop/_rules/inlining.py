@@ -29,7 +29,7 @@ def inline(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
     if subclasses.among(flat) or not compilers.may_look_inside_ops():
         return None
     method = certain_kernel(operator, flat)
-    if method is None or not (method is operator.definition.forward or _wraps_triton(operator, method)):
+    if method is None or not (method is operator.definition.forward or wraps_triton(operator, method)):
         return None
     try:
         with mode, subclasses.as_kernel(), watch.watching():
@@ -57,7 +57,7 @@ def certain_kernel(operator: Operator, flat: Flat) -> Method | None:
     return definition.forward if definition.has_body else None
 
 
-def _wraps_triton(operator: Operator, method: Method) -> bool:
+def wraps_triton(operator: Operator, method: Method) -> bool:
     """Calling `torch.library.wrap_triton`, directly or not, is how a kernel says that it can be traced."""
     reached = Fingerprint([operator.cls.__module__.partition(".")[0]])
     reached.add_methods(operator.cls, [method.function], data=False)
