@@ -50,7 +50,7 @@ class Node:
     """A sort of autograd node. Graphs and errors show it under its name."""
 
     def __init__(self, name: str) -> None:
-        methods = {"forward": _forward, "backward": _backward, "jvp": _jvp}
+        methods: dict[str, Any] = {"forward": _forward, "backward": _backward, "jvp": _jvp}
         self._apply: Callable[..., Sequence[Tensor]] = autograd.node(name, replay.prepare, **methods)
 
     def tie(

@@ -77,7 +77,7 @@ class Record:
         """The `Ref`s, and a value that is equal for records that differ only in the sizes of those."""
         refs: dict[Ref, None] = {}
 
-        def describe(node: Any) -> Hashable:
+        def describe(node: Any) -> Any:
             if isinstance(node, Ref):
                 refs[node] = None
                 return node.shape and len(node.shape), node.dtype, node.device, node.kept, node.output

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -40,6 +41,7 @@ class Plain:
             return self.below(flat), flat
 
 
+_DIRECT = os.environ.get("DECLOP_DIRECT", "1") != "0"
 _PYTHON = keys.parse("Python")
 _ON_THE_WAY = ("ADInplaceOrView", "BackendSelect")
 
@@ -54,7 +56,7 @@ def at_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
 def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     """The rest of the dispatcher's way. Where only declop's own rules lie on it, they are called directly."""
     backend = keys.plain_backend(key_set)
-    if backend is not None and operator.theirs is None and pick(flat, plan_for(operator, None).tensors):
+    if _DIRECT and backend is not None and operator.theirs is None and pick(flat, plan_for(operator, None).tensors):
         others = operator.cache.get((_ON_THE_WAY, backend))
         if others is None:
             on_the_way = (*_ON_THE_WAY, backend, *library.ALIASES)

@@ -41,7 +41,7 @@ def prepare(ctx: Any, pull: object = None) -> None:
 
 @functools.cache
 def _allow() -> None:
-    torch.compiler.allow_in_graph(_replay)  # type: ignore[no-untyped-call]
+    torch.compiler.allow_in_graph(_replay)
 
 
 def _replay(

@@ -83,8 +83,15 @@ def watching(detaching: bool = False) -> Iterator[Watcher]:
 class Draws(tracing.DispatchMode):
     """Notes random ops where no generator would show them: on fake tensors."""
 
-    drew = False
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.drew = False
+
+    def __enter__(self) -> Draws:
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
@@ -98,6 +105,9 @@ class Static(tracing.DispatchMode):
     """Stops code that takes a number or a size from the data, though a tracer might be able to follow that."""
 
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         tags = getattr(func, "tags", ())

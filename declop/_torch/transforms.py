@@ -31,7 +31,7 @@ class Level:
     @contextlib.contextmanager
     def lowered(self) -> Iterator[None]:
         """Run a block as the code around this transform would run."""
-        with self._interpreter.lower(), keys.with_autograd(keys.TRANSFORMS):
+        with self._interpreter.lower(), keys.with_autograd(keys.TRANSFORMS, "PythonTLSSnapshot"):
             yield
 
     def lift(self, tensor: Tensor) -> Tensor:
