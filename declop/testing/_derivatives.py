@@ -95,7 +95,7 @@ def pushforward(run: Run, tangents: Point, chosen: Chooser, strict: bool = False
             if strict and all(pair.tangent is None for pair in pairs.values()):
                 raise NotTracked
             return {
-                tangent_name(name): torch.zeros_like(primal) if tangent is None else tangent.clone()
+                tangent_name(name): torch.zeros_like(primal) if tangent is None else tangent.to(primal.dtype, copy=True)
                 for name, (primal, tangent) in pairs.items()
             }
 

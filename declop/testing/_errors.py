@@ -14,7 +14,7 @@ from .._errors import MissingRuleError
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _ASSERTIONS = ("_check_with", "_assert")
-_EXPLAINED = re.compile(r"contiguous|strides? must|aligned|non-?empty|not be empty", re.IGNORECASE)
+_EXPLAINED = re.compile(r"contiguous|stride|aligned|non-?empty|not be empty", re.IGNORECASE)
 _ACCIDENT = re.compile(r"view size is not compatible")
 _UNSUPPORTED = re.compile(r"derivative for .* is not implemented|no autograd formula|forward AD with|implement the jvp")
 

@@ -149,7 +149,9 @@ def emptied(point: Point) -> Iterator[Point]:
     """Guesses at a batch of no rows: the first dimension of one tensor, and of those that seem to share it."""
     shapes = {name: tensor.shape for name, tensor in point.items() if is_dense(tensor) and tensor.dim()}
     groups: list[tuple[str, ...]] = []
-    for first, shape in list(shapes.items())[:4]:
+    # A batch comes first, unless it is one of indices. An emptied weight is invalid, and not every op checks that.
+    for first in [*list(shapes)[:1], *(name for name in shapes if not is_inexact(point[name]))][:3]:
+        shape = shapes[first]
         alike = tuple(name for name in shapes if shapes[name][0] == shape[0])
         groups += [alike, tuple(name for name in alike if shapes[name] == shape), (first,)]
     for names in dict.fromkeys(groups):
