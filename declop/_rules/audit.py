@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._compare import named
-from .._compare.closeness import EPS32, Reference, Tolerance, difference_in_form
+from .._compare.closeness import EPS32, Reference, Tolerance
 from .._compare.forms import differs_from_fake
 from .._compare.snapshots import Snapshot
 from .._compare.tensors import is_dense, show
@@ -24,6 +24,7 @@ from .record import Record, Ref
 
 # A false alarm would stop a whole model, so only errors well beyond rounding count.
 _TOLERANCE = Tolerance(eps=EPS32, slack=8, lenient=True)
+_REMEMBERED = 4096
 
 
 class _State(threading.local):
@@ -75,7 +76,7 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
         raise fault("draws random numbers", "Pass random=True as a class keyword")
     old = {name: snapshot.values for name, snapshot in before.items()}
     with _auditing():
-        if definition.fake is not None and (problem := _against_fake(operator, definition.fake, flat, returns)):
+        if definition.fake is not None and (problem := _against_fake(operator, flat, returns)):
             raise fault(f"disagrees with fake: {problem}", "Correct the one that is wrong")
         is_aliased = any(a is not b and aliasing.overlap(a, b) for a in mutable for b in point.values())
         is_aliased |= any(sum(tensor is other for other in point.values()) > 1 for tensor in mutable)
@@ -95,13 +96,22 @@ def _is_bumped(snapshot: Snapshot, written: Tensor) -> bool:
     return shared and torch.allclose(snapshot.tensor, snapshot.values, 0, 0, equal_nan=True)
 
 
-def _against_fake(operator: Operator, fake: Method, flat: Flat, returns: Flat) -> str | None:
-    signature = operator.signature
-    with checking.fakes() as imitate:
-        promised = signature.pack(operator.invoke(fake, map_slots(imitate, flat)), None, "fake")
-        promised = aliasing.unshared(promised, [])
-    actual = aliasing.unshared(returns, tensors_in(flat))
-    return differs_from_fake(named.returned(signature, actual), named.returned(signature, promised))
+def _against_fake(operator: Operator, flat: Flat, returns: Flat) -> str | None:
+    """A fake sees only forms, so each combination of those is tried once."""
+    signature, returns = operator.signature, aliasing.unshared(returns, tensors_in(flat))
+    seen: set[str] = operator.cache.setdefault("audited", set())
+    key = repr(map_slots(show, [*flat, *returns]))
+    if key in seen:
+        return None
+    try:
+        with checking.fakes() as imitate:
+            promised = named.returned(signature, operator.call(map_slots(imitate, flat)))
+    except Exception as error:
+        return f"the kernel takes this call, but fake raises {type(error).__name__}: {watch.summary(error)}"
+    problem = differs_from_fake(named.returned(signature, returns), promised)
+    if problem is None and len(seen) < _REMEMBERED:
+        seen.add(key)
+    return problem
 
 
 def _against_forward(operator: Operator, flat: Flat, returns: Flat, old: named.Point) -> str | None:
@@ -119,8 +129,8 @@ def _against_forward(operator: Operator, flat: Flat, returns: Flat, old: named.P
         reference = Reference("forward", run, old, _TOLERANCE)
     except Exception:  # The kernel takes more than forward does, which is no fault.
         return None
-    difference = difference_in_form(actual, reference.outputs, "forward") or reference.difference(actual)
-    return difference and difference.text
+    difference = reference.difference(actual)
+    return None if difference is None else difference.text
 
 
 @contextlib.contextmanager
