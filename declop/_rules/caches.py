@@ -15,7 +15,8 @@ from typing import Any
 from .._lower.signature import Flat, tensors_in
 from .._torch import cache_keys, compilers, keys, library
 from . import functional, inlining
-from .fingerprint import NOT_HELPERS, Fingerprint, file_digest, is_constant
+from .bindings import is_constant
+from .fingerprint import NOT_HELPERS, Fingerprint, file_digest
 from .forcing import forced_name
 from .operator import Operator
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dis
 import enum
 import functools
 import hashlib
@@ -20,70 +19,23 @@ import sysconfig
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._read.code import names_in
 from .._torch import compilers, tracing
+from .bindings import ATOMS, ATOMS_OF_TORCH, Binding, is_constant, label
+from .bytecode import summarise
 
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), PurePath)
-_ATOMS_OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _VALUE_MODULES = ("decimal", "fractions", "operator", "re")
 _FIXED = frozenset({*sys.stdlib_module_names, "torch", "declop", "attr", "attrs", "typing_extensions"})
 """Packages whose code is not read. The keys hold the versions of Python, torch and declop in any case."""
-_ADDING = frozenset({"append", "appendleft", "extend", "add"})
 _INNER = ("__wrapped__", "__func__", "fget", "func", "fn")
 """Where decorators and descriptors keep the function: `fn` is Triton's."""
 _GENERATED = ("_declop", "__attrs_attrs", "__attrs_props", "__dataclass_", "__firstlineno__", "__doc__", "_abc_")
-_UNSET = object()
 NOT_HELPERS = ("__init__", "__call__", "apply", "samples", "flops")
 """The members of an op's class that no compiled code comes from."""
-
-
-class _Code(NamedTuple):
-    digest: str
-    names: frozenset[str]
-    strings: tuple[str, ...]
-    loaded: tuple[tuple[str, bool], ...]
-    """The globals and free variables that it reads, and whether that is in order to add to them, as to a log."""
-    stored: frozenset[str]
-    imports: tuple[tuple[str, int, tuple[str, ...]], ...]
-
-
-@functools.lru_cache(maxsize=4096)
-def _read(code: types.CodeType) -> _Code:
-    inner = [_read(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    loaded = [
-        (step.argval, following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _ADDING)
-        for step, following in itertools.pairwise(steps)
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
-    ]
-    imports = [
-        (step.argval, level.argval, wanted.argval or ())
-        for level, wanted, step in zip(steps, steps[1:], steps[2:])
-        if step.opname == "IMPORT_NAME"
-    ]
-    stored = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")} - set(code.co_cellvars)
-    shape = code.co_code, getattr(code, "co_exceptiontable", b""), code.co_argcount, code.co_kwonlyargcount
-    text = repr((shape, code.co_names, code.co_varnames, code.co_freevars, _constant(code.co_consts)))
-    return _Code(
-        hashlib.sha256(text.encode()).hexdigest(),
-        frozenset(names_in(code)),
-        (*(c for c in code.co_consts if isinstance(c, str)), *(text for part in inner for text in part.strings)),
-        tuple(dict.fromkeys([*loaded, *(name for part in inner for name in part.loaded)])),
-        frozenset(stored.union(*(part.stored for part in inner))),
-        (*imports, *(entry for part in inner for entry in part.imports)),
-    )
-
-
-def _constant(value: object) -> str:
-    if isinstance(value, tuple | frozenset):
-        items = list(map(_constant, value))
-        return repr(items if isinstance(value, tuple) else ("set", sorted(items)))
-    return _read(value).digest if isinstance(value, types.CodeType) else repr(value)
 
 
 @functools.cache
@@ -99,20 +51,6 @@ def file_digest(path: str) -> str:
         return ""
 
 
-def is_constant(value: object) -> bool:
-    if isinstance(value, tuple | frozenset):
-        return all(map(is_constant, value))
-    return isinstance(value, (*_ATOMS, *_ATOMS_OF_TORCH, enum.Enum))
-
-
-def _label(value: object) -> str:
-    """Enough to sort the members of a set by."""
-    if isinstance(value, tuple | frozenset):
-        labels = list(map(_label, value))
-        return repr(labels if isinstance(value, tuple) else sorted(labels))
-    return repr(value) if is_constant(value) else str(getattr(value, "__qualname__", type(value).__qualname__))
-
-
 def _values_digest(tensor: Tensor) -> bytes | None:
     try:
         with tracing.real_tensors():
@@ -122,34 +60,11 @@ def _values_digest(tensor: Tensor) -> bytes | None:
         return None
 
 
-class Binding(NamedTuple):
-    """A variable that some code reads, and what it held."""
-
-    name: str
-    home: Mapping[str, object] | types.CellType
-    value: object
-
-    @classmethod
-    def now(cls, name: str, home: Mapping[str, object] | types.CellType) -> Binding:
-        if not isinstance(home, types.CellType):
-            return cls(name, home, home.get(name, _UNSET))
-        try:
-            return cls(name, home, home.cell_contents)
-        except ValueError:
-            return cls(name, home, _UNSET)
-
-    def holds(self) -> bool:
-        value = Binding.now(self.name, self.home).value
-        return value is self.value or (
-            is_constant(value) and is_constant(self.value) and _label(value) == _label(self.value)
-        )
-
-
 class Fingerprint:
     """Give it values with `add`. With `data=False` it reads only code and constants, and no object that can change."""
 
     def __init__(self, own_packages: Iterable[str] = ()) -> None:
-        self.own = set(own_packages)
+        self.own = set(own_packages) - {"declop"}
         """These are read in full, even where they are installed."""
         self.names: set[str] = set()
         """Every name that the code mentions."""
@@ -194,7 +109,7 @@ class Fingerprint:
         self._hash.update(f"{len(text)}:{text}".encode(errors="backslashreplace"))
 
     def _visit(self, value: object, data: bool) -> None:
-        if type(value) in _ATOMS or isinstance(value, (PurePath, *_ATOMS_OF_TORCH)):
+        if type(value) in ATOMS or isinstance(value, (PurePath, *ATOMS_OF_TORCH)):
             self._write(hex(value) if type(value) is int else repr(value))
         elif (id(value), data) in self._seen:
             self._write(f"again {self._seen[id(value), data][0]}")
@@ -228,7 +143,7 @@ class Fingerprint:
         if issubclass(kind, tuple) or (data and issubclass(kind, list | collections.deque)):
             yield from value
         elif issubclass(kind, frozenset) or (data and issubclass(kind, set)):
-            yield from sorted(value, key=_label)
+            yield from sorted(value, key=label)
         elif data and issubclass(kind, dict | types.MappingProxyType):
             yield from itertools.chain.from_iterable(list(value.items()))
         elif issubclass(kind, enum.Enum):
@@ -331,7 +246,7 @@ class Fingerprint:
             return
         if function.__code__.co_filename.startswith("<attrs"):  # it holds a hash that differs between runs
             return
-        code = _read(function.__code__)
+        code = summarise(function.__code__)
         self.names |= code.names
         self.stored |= code.stored
         yield from (code.digest, function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
