@@ -68,7 +68,7 @@ def records_ops() -> bool:
 
 
 def is_exporting() -> bool:
-    return bool(T.compiler._is_exporting_flag)
+    return torch.compiler.is_exporting()
 
 
 def may_have_loaded_programs() -> bool:

@@ -156,6 +156,10 @@ class _Absent:
 ABSENT = _Absent()
 
 
+def is_absent(value: object) -> bool:
+    return isinstance(value, _Absent)  # Not every Dynamo can trace `is` on two objects.
+
+
 class Absent(Kind):
     """The other option of a key that a TypedDict does not require."""
 
@@ -165,7 +169,7 @@ class Absent(Kind):
         self.path = path
 
     def accepts(self, value: Any, strictly: bool) -> bool:
-        return value is ABSENT
+        return is_absent(value)
 
     def put(self, value: Any, columns: Columns, at: int) -> None:
         pass
@@ -193,7 +197,7 @@ class Keys(Record):
         return [value[name] if name in value else ABSENT for name in self.names]  # noqa: SIM401 (not all have `get`)
 
     def join(self, parts: list[Any], gradient: bool = False) -> Any:
-        return {name: part for name, part in zip(self.names, parts) if part is not ABSENT}
+        return {name: part for name, part in zip(self.names, parts) if not is_absent(part)}
 
     def sources(self, source: str, name: Namer) -> tuple[str, list[str]]:
         least, most = name(frozenset(self.required), "keys"), name(frozenset(self.names), "keys")

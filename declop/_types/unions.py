@@ -11,7 +11,7 @@ from torch import Tensor
 from .collections import Entries, Items
 from .kind import Arity, Column, Columns, Inline, Kind, Namer, Shortcut, has_type, nest
 from .leaves import Nothing
-from .records import ABSENT, Absent, Record, writes_all_or_none
+from .records import Absent, Record, is_absent, writes_all_or_none
 
 
 class Union(Kind):
@@ -47,7 +47,7 @@ class Union(Kind):
         return self._choose(value, strictly) is not None
 
     def _option_of(self, value: object) -> int:
-        if len(self.options) == 1 and value is not None and value is not ABSENT:
+        if len(self.options) == 1 and value is not None and not is_absent(value):
             return 0  # The one real option can say more exactly what is wrong.
         index = self._choose(value, True)
         if index is None:

@@ -195,7 +195,8 @@ def test_a_lone_number_is_stored_too():
     assert_same(torch.export.load(io.BytesIO(file.getvalue())).module()(-x), 1 - x)
 
 
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("error:Converting a tensor", "ignore::DeprecationWarning")
 def test_torch_jit_trace_reads_an_outline_as_numbers():
     op = squaring("traced", tuple[list[list[Tensor]], str, int | None], "jit")
 

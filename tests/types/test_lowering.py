@@ -1,5 +1,7 @@
 """The exact schemas. Stored programs depend on them, so a change here breaks every program saved before it."""
 
+import enum
+import io
 import math
 from typing import Literal, Optional, Union
 
@@ -137,6 +139,30 @@ def test_the_order_of_a_union_does_not_matter(first, second):
     schemas = {schema_of(Union[a, b]) for a, b in [(first, second), (second, first)]}  # noqa: UP007
     assert len(schemas | {schema_of(first | second), schema_of(second | first)}) == 1
     assert schema_of(Optional[first]) == schema_of(None | first)  # noqa: UP045
+
+
+def test_a_stored_program_outlives_new_members_and_defaults():
+    def version(members, **fields):
+        mode = enum.Enum("Mode", members)
+
+        def forward(self, x, mode):
+            return x + len(mode.name) + getattr(self, "extra", 0)
+
+        annotations = {"x": Tensor, "mode": mode, "return": Tensor}
+        return define(
+            "evolves", forward, "lowering", annotations, __annotations__=dict.fromkeys(fields, int), **fields
+        ), mode
+
+    op, mode = version(["UP", "DOWN"])
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return op.apply(x, mode.DOWN)
+
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Model(), (torch.zeros(()),)), file)
+    version(["DOWN", "NEAREST", "UP"], extra=10)
+    assert torch.export.load(io.BytesIO(file.getvalue())).module()(torch.zeros(())).item() == 14
 
 
 def test_the_outline_spells_values_in_its_sizes():

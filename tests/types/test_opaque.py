@@ -138,7 +138,10 @@ def test_a_generator_advances_once_for_each_call():
     x = t()
     expected = twice(difference(Noise().forward))
     assert_same(twice(difference(Noise.apply)), expected)
-    assert_same(twice(compiled(difference(Noise.apply))), expected)
+    fast, generator = compiled(difference(Noise.apply)), torch.Generator().manual_seed(1)
+    assert_same((fast(x, generator), generator.get_state()), (expected[0][0], expected[1]))
+    if torch.__version__ >= "2.13":  # With gradients, forward itself is traced, and no older graph takes a Generator.
+        assert_same(twice(fast), expected)
 
 
 @pytest.mark.parametrize("strict", [False, True])

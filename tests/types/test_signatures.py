@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fractions
 import math
+import sys
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import attrs
@@ -20,7 +21,7 @@ import declop
 from declop import Mut, Op, Opaque
 from tests.support import every_path
 
-from .kinds import Level, Meta, Mode, Scaled, assert_same, compiled, t, with_gradients
+from .kinds import Level, Meta, Mode, Scaled, assert_same, compiled, define, t, with_gradients
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -79,6 +80,30 @@ def test_generic_bases_give_their_arguments():
 
     assert "(Tensor[] pairs_items_0, SymInt[] pairs_items_1, Tensor pairs_last)" in declop.info(Total).schema
     agree(Total, lambda f, a, b: f(Pairs([(a, 2), (b, 3)], a)), t(), t())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs the `type` statement")
+def test_the_type_statement_and_type_parameters():
+    source = """if True:
+        type Pair[T] = tuple[T, T]
+        type Window = Pair[int] | None
+        type Tree = Tensor | list[Tree]
+
+        @dataclasses.dataclass
+        class Tagged[T]:
+            value: T
+
+        class Modern(Op, namespace="signatures"):
+            def forward[T: Tensor](self, x: T, pair: Tagged[Pair[T]], window: Window = None) -> T:
+                return x * pair.value[0] + pair.value[1] * window[1]
+    """
+    exec(source, scope := dict(globals()))
+    modern, tagged = scope["Modern"], scope["Tagged"]
+    assert "(Tensor x, Tensor pair_value_0, Tensor pair_value_1, SymInt? window_0=None," in declop.info(modern).schema
+    agree(modern, lambda f, a, b: f(a, tagged((b, a)), (0, 3)), t(), t())
+    declop.unregister(modern)
+    with pytest.raises(declop.DefinitionError, match="Tree is recursive"):
+        define("tree", lambda self, tree: None, "signatures", {"tree": scope["Tree"], "return": Tensor})
 
 
 def test_integers_inside_structures_stay_symbolic():

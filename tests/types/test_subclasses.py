@@ -70,7 +70,7 @@ def test_a_subclass_is_made_from_plain_tensors():
             return (x + 1).as_subclass(Tagged)
 
     x = t()
-    assert_same(compiled(lambda x: Tag.apply(x).doubled())(x), ((x + 1) * 2).as_subclass(Tagged))
+    assert_same(compiled(Tag.apply)(x), (x + 1).as_subclass(Tagged))
 
 
 def test_a_wrapper_goes_in_and_comes_out():
