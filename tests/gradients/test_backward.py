@@ -426,3 +426,25 @@ def test_a_sparse_gradient_stays_sparse():
 def test_meta_tensors_have_meta_gradients(kind):
     found = gradient(lambda x: KINDS[kind](x, 2 * x), torch.ones(3, device="meta", requires_grad=True))
     assert (found.is_meta, found.shape) == (True, (3,))
+
+
+class OnlyForGpus(Op, namespace="gradient_backward"):
+    def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+        return WithResiduals(x**3, x * x)
+
+    def backward_cuda(self, grad, x, residuals):
+        return 30 * grad * residuals
+
+
+@eager_and_compiled
+@pytest.mark.parametrize(("device", "scale"), [("cpu", 1), pytest.param("cuda", 10, marks=pytest.mark.cuda)])
+def test_a_device_without_a_backward_kernel_uses_forward(run, device, scale):
+    found = gradient(run(lambda x: OnlyForGpus.apply(x)), numbers().to(device))
+    assert found.tolist() == [3 * scale, 12 * scale, 27 * scale]
+
+
+def test_only_backward_may_consume_residuals():
+    with pytest.raises(DefinitionError, match=r"jvp .* may not overwrite the residuals"):
+
+        class Greedy(OnlyForGpus):
+            def jvp(self, tangents, residuals: Mut[Tensor]): ...

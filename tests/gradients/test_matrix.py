@@ -111,7 +111,7 @@ def test_compiled_transform_raises(use, kind):
 
 
 def test_compiled_autograd():
-    kinds = working("reverse")
+    kinds = ["kernel", "all opaque", "residuals alone", "saved", "opaque in place", "lists", "several"]
     f, graphs = together(kinds), []
 
     def backend(graph):

@@ -130,7 +130,7 @@ def test_vmap_accepts_a_call_that_draws_nothing(run):
             return torch.nn.functional.dropout(x, p)
 
     assert run(func.vmap(lambda x: Dropout.apply(x, 0.0)))(numbers(False)).tolist() == [1, 2, 3]
-    with pytest.raises(Exception, match="randomness='error'"):
+    with pytest.raises(Exception, match="Dropout draws random numbers"):
         run(func.vmap(lambda x: Dropout.apply(x, 0.5)))(numbers(False))
 
 
@@ -227,3 +227,18 @@ def test_an_op_with_no_gradient_to_give_keeps_its_kernel():
 
     func.vmap(Note.apply, out_dims=None)(numbers())
     assert log == [1, 2, 3]
+
+
+@pytest.mark.parametrize("keyword", ["random", "effects"])
+def test_export_keeps_the_op_where_a_parameter_feeds_it(keyword):
+    class Once(Op, **{keyword: True}):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * x
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return Once.apply(super().forward(x))
+
+    program = torch.export.export(Model(3, 3), (torch.ones(3),))
+    for graph in (program, program.run_decompositions({})):
+        assert "once.default" in graph.graph_module.code
