@@ -23,9 +23,11 @@ class KernelMark(NamedTuple):
 
 
 def marks_of(member: object) -> tuple[KernelMark, ...]:
-    if not isinstance(member, types.FunctionType | staticmethod | classmethod):
+    """A decorator above the mark passes it on, if it copies the attributes as `functools.wraps` does."""
+    member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+    if not (callable(member) and hasattr(type(member), "__get__")):
         return ()
-    marks: tuple[KernelMark, ...] = getattr(getattr(member, "__func__", member), ATTRIBUTE, ())
+    marks: tuple[KernelMark, ...] = getattr(member, "__dict__", {}).get(ATTRIBUTE, ())
     return marks
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -40,6 +42,20 @@ def test_when_gets_the_op_and_the_arguments_at_run_time_in_compiled_code_too():
 
     for call in (Step(limit=3), compiled(Step(limit=3))):
         assert [call(torch.tensor([value]), by=2).item() for value in (5.0, 6.0)] == [1, 2]
+
+
+@pytest.mark.parametrize("decorator", [torch.no_grad(), functools.cache], ids=["function", "object"])
+def test_a_mark_survives_a_decorator(decorator):
+    class Decorated(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x + 1
+
+        @decorator
+        @kernel("cpu")
+        def mine(self, x):
+            return x + 2
+
+    assert Decorated.apply(torch.zeros(1)) == 2
 
 
 def test_a_tie_gives_both_places():
