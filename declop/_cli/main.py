@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.metadata
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -34,8 +33,6 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--traceback", action="store_true", help="show the traceback of an error")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (module, summary) in COMMANDS.items():
-        if importlib.util.find_spec(f".{module}", __package__) is None:
-            continue
         if name == command:
             importlib.import_module(f".{module}", __package__).add(subparsers)
         else:

@@ -38,6 +38,7 @@ ALIASES = (
 _pins: dict[str, Any] = {}
 _withdrawn: collections.deque[Handler] = collections.deque(maxlen=64)
 """Another thread may be inside a kernel as it is removed, and the dispatcher would free it at once."""
+_SPARE = "TESTING_ONLY_GenericWrapper"
 _SERVED_BY = {"Autograd": "AutogradCPU", keys.DEFAULT: "CPU"}
 _SCALAR_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -171,6 +172,7 @@ class Library:
         self.keys: set[str] = set()
         self._library = self._open()
         self._removable: dict[str, Any] = {}
+        self._overrides: dict[str, Handler] = {}
         self._undo: list[Callable[[], object]] = []
         self._overload: Overload | None = None
         self._defined = False
@@ -199,17 +201,41 @@ class Library:
 
     def implement(self, key: str, handler: Handler, removable: bool = False) -> None:
         """`handler` gets the key set, and then the arguments. What is `removable` can be withdrawn alone."""
-        library = self._open() if removable else self._library
-        if has_kernel(self.qualname, key):
-            with warnings.catch_warnings():  # torch warns of an accident, and this is none
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(self.name, keys.parse(key), handler, True)
+        if has_kernel(self.qualname, key) and C._parse_dispatch_key(key) is not None:  # a library takes only a name
+            self._removable[key] = self._override(key, handler)
         else:
+            library = self._open() if removable else self._library
             library.impl(self.name, keys.parse(key), handler, True)
-        if removable:
-            self._removable[key] = library
+            if removable:
+                self._removable[key] = library
         self.keys.add(key)
         self._changed()
+
+    def _override(self, key: str, handler: Handler) -> Any:
+        """Put a kernel above another, which must stay callable, and be whole once this one goes.
+
+        Under a dispatch mode, torch does not call the function of a Python kernel, but the one registered last for that
+        op and key. A kernel that takes its key from its library is filed under "Undefined", and so displaces none.
+        """
+        overrides = self._overrides
+        overrides[key] = handler
+
+        def any_key(key_set: keys.KeySet, /, *args: object, **kwargs: object) -> Any:
+            rest = key_set
+            while (top := keys.top(rest)) != "Undefined":
+                for name in (top, *ALIASES):
+                    if name in overrides and keys.covers(name, top):
+                        return overrides[name](key_set, *args, **kwargs)
+                rest = below(rest)
+            return handler(key_set, *args, **kwargs)
+
+        library, spare = (C._dispatch_library("IMPL", self.namespace, name, *self.place) for name in (key, _SPARE))
+        with warnings.catch_warnings():  # torch warns of an accident, and this is none
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.impl(self.name, keys.parse("Undefined"), handler, True)
+        spare.impl(self.name, keys.parse("Undefined"), any_key, True)
+        spare.reset()
+        return library
 
     def withdraw(self, keep: Collection[str] = ()) -> None:
         """Remove the removable kernels, but for these keys."""
@@ -217,6 +243,7 @@ class Library:
             with contextlib.suppress(RuntimeError):  # an alias may serve no key at all
                 _withdrawn.append(current_handler(self.qualname, _SERVED_BY.get(key, key)))
             self._removable.pop(key).reset()
+            self._overrides.pop(key, None)
             self.keys.remove(key)
         self._changed()
 

@@ -88,3 +88,10 @@ def test_a_kernel_in_cpp_serves_an_op_that_a_class_defines(pair):
 
     for call in (Muladd.apply, torch.ops.half_native.muladd):
         torch.testing.assert_close(call(*pair, 1.0), pair[0] * pair[1] + 1)
+
+
+def test_a_namespace_that_a_library_brought_imports_as_classes(pair):
+    from declop.ops.native import Muladd
+
+    a, b = (tensor.detach() for tensor in pair)
+    torch.testing.assert_close(Muladd.apply(a, b, c=1.0), a * b + 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 import declop
 from declop import DefinitionError, MissingRuleError, Mut, Op, kernel
 
-from .support import compiled, gradient, ran
+from .support import Watching, compiled, gradient, ran
 
 
 def opaque(function):
@@ -304,6 +304,65 @@ def test_what_custom_op_was_not_given_counts_as_lacking(lib):
 
     assert gradient(compiled(lambda x: bare(x, 5))) == gradient(Bare(by=5)) == 5
     assert torch.func.grad(lambda x: bare(x).sum())(torch.ones(1)) == 2
+
+
+def test_kernels_from_python_survive_an_override_under_modes_and_tracers(lib):
+    """There torch looks a Python kernel up by its op and key."""
+    name, x = f"{lib.ns}::layered", torch.ones(1)
+
+    class Seven(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch._C._AutoDispatchBelowAutograd():
+                return overload(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 7
+
+    lib.define("layered(Tensor x) -> Tensor")
+    lib.impl("layered", lambda x: x * 3, "CPU")
+    lib.impl("layered", lambda x: torch.empty_like(x), "Meta")
+    lib.impl("layered", Seven.apply, "AutogradCPU")
+    overload = getattr(torch.ops, lib.ns).layered.default
+
+    def observed():
+        torch.compiler.reset()
+        with Watching():
+            watched = gradient(overload)
+        return compiled(overload)(x), watched, gradient(compiled(overload))
+
+    class Layered(Op, existing=name, override=True):
+        def forward(self, x: Tensor) -> Tensor: ...
+
+        def cpu(self, x):
+            return x * 4
+
+        def fake(self, x):
+            return torch.empty_like(x)
+
+        def jvp(self, tangents):
+            return tangents.x * 4
+
+    assert observed() == (4, 7, 7)
+    declop.unregister(Layered)
+    assert observed() == (3, 7, 7)
+
+
+def test_a_custom_op_loses_the_classs_rules_under_modes_too(lib):
+    @torch.library.custom_op(f"{lib.ns}::lent", mutates_args=())
+    def lent(x: Tensor) -> Tensor:
+        return x * 2
+
+    class Lent(Op, existing=f"{lib.ns}::lent"):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * 2
+
+    with Watching():
+        assert gradient(lent).item() == 2
+    declop.unregister(Lent)
+    with Watching(), pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient(lent)
 
 
 class TestComposite:

@@ -173,6 +173,15 @@ def test_it_shows_what_others_have_registered(lib):
     assert not has(found, "AutogradCUDA backward_cuda")
 
 
+def test_a_higher_order_op_is_explained_without_calling_its_function():
+    class Twice(declop.HigherOrderOp):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(fn(x))
+
+    for function in (torch.sin, lambda x: pytest.fail("ran")):
+        assert has(lines(Twice, function, torch.ones(1)), "This call runs forward at CPU")
+
+
 def test_an_imported_op_shows_the_dispatchers_table():
     from declop.ops.aten import Add, Linear
 
