@@ -129,7 +129,7 @@ class _Reader:
             backward=rules.get("backward"),
             backward_kernels=by_key,
             save=rules.get("save"),
-            saved=user and read_saved(title, rules["save"], user, self.site_of("save")),
+            saved=read_saved(title, rules["save"], user, self.site_of("save")) if user else None,
             jvp=rules.get("jvp"),
             sharding=functions.get("sharding"),
             samples=functions.get("samples"),

@@ -59,5 +59,5 @@ class Locals(dict[str, Any]):
 
 
 def _has_quoted_annotations(cls: type) -> bool:
-    owners = [cls, *(function for member in vars(cls).values() for function in functions_in(member))]
+    owners: list[Any] = [cls, *(function for member in vars(cls).values() for function in functions_in(member))]
     return any("'" in repr(annotation) for owner in owners for annotation in inspect.get_annotations(owner).values())

@@ -44,8 +44,6 @@ class Operator:
         """Holds the returns of a kernel against what graphs assume of them. Tracing sets it."""
         self.entrance: Callable[..., Any] = declines
         """A quicker kernel for the dispatcher, made for this op. It gives NotImplemented for a call that it leaves."""
-        self.theirs: set[str] | None = None
-        """With `existing=`: the keys at which the op's own kernels serve."""
         self.listeners: list[Callable[[], None]] = []
 
     def changed(self) -> None:
