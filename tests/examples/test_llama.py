@@ -110,3 +110,17 @@ def test_autocast(model, tokens):
         losses = FusedLlama(model).loss(tokens, tokens), model(tokens, labels=tokens).loss
     actual, expected = ([loss, *torch.autograd.grad(loss, parameters)] for loss in losses)
     assert 0 < finetune.difference(actual, expected) < 0.1
+
+
+def test_per_sample_gradients(model, tokens):
+    """One tensor is written by every norm, and attention is a random op that here draws nothing."""
+    fused = FusedLlama(model)
+
+    def loss(parameters, row):
+        logits = torch.func.functional_call(fused, parameters, row[None])
+        return torch.nn.functional.cross_entropy(logits[0, :-1], row[1:])
+
+    found = torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(fused.named_parameters()), tokens)
+    for index, row in enumerate(tokens[:, None]):
+        expected = torch.autograd.grad(model(row, labels=row).loss, list(fused.parameters()))
+        assert_close([gradient[index] for gradient in found.values()], expected)
