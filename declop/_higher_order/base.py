@@ -22,7 +22,7 @@ from .._read.definition import NO_DEFAULT, Definition, Parameter, Style
 from .._register import registry
 from .._rules import autocast
 from .._rules.operator import Operator
-from .._torch import higher_order, tracing
+from .._torch import higher_order, tracing, transforms
 from .._types.annotations import Site, Unsupported, peel
 from .._types.kind import describe
 from . import capture, carrier, rules, running
@@ -60,6 +60,21 @@ def _check(definition: Definition) -> None:
             )
 
 
+@tracing.run_while_tracing
+def _is_transformed() -> bool:
+    """Inside a torch.func transform, Dynamo cannot make the tensors that a subgraph is traced on."""
+    return transforms.active()
+
+
+@tracing.run_while_tracing
+def _is_only_forward(qualname: str) -> bool:
+    """Whether the op's `forward`, as plain code, is the op."""
+    operator = node_for(qualname).operator
+    definition, operator.was_traced = operator.definition, True
+    rules = operator.kernels, definition.has_written_derivative, definition.vmap, definition.fake, definition.residuals
+    return definition.has_body and not any(rules) and not higher_order.is_autocasting()
+
+
 class _Front:
     """A call. Dynamo traces this."""
 
@@ -67,7 +82,7 @@ class _Front:
         self.signature, self.node, self.qualname = signature, node, node.qualname
 
     @tracing.callees_never_captured
-    def call(self, op: object, function: Any, *values: object) -> Any:
+    def call(self, op: Any, function: Any, *values: object) -> Any:
         signature = self.signature
         if not callable(function):
             name = signature.arguments[0].parameter.name
@@ -80,7 +95,12 @@ class _Front:
         if signature.needs is not None:
             operands.append([])
         if torch.compiler.is_dynamo_compiling():
-            return signature.unpack(carrier.carry(self.node, self.qualname, function, operands), ())
+            if not _is_transformed():
+                return signature.unpack(carrier.carry(self.node, self.qualname, function, operands), ())
+            if _is_only_forward(self.qualname):
+                args, kwargs = signature.spread([function, *values])
+                return op.forward(*args, **kwargs)
+            higher_order.graph_break("A HigherOrderOp with kernels or rules cannot be compiled inside torch.func.")
         return signature.unpack(self._run(function, operands), ())
 
     def _run(self, function: Any, operands: list[Any]) -> Sequence[Any]:

@@ -15,6 +15,7 @@ from .._torch.distributed import DTensor, Mesh, is_dtensor
 from . import aliasing, kernels, mutation, placements, shards, spanning
 from .operator import Operator
 from .placements import Plan
+from .record import Record
 
 Gradients = Sequence[Tensor | None]
 
@@ -91,6 +92,19 @@ def gradients(
     return [grad if grad is None else _replicated(grad, mesh) for grad in found]
 
 
+def save(record: Record) -> None:
+    """Run `save`: on DTensors where it has them, or else on whole tensors."""
+
+    def run(given: Record) -> Record:
+        given.run_save()
+        return given
+
+    if not concerns(tensors_in(record.flat)):
+        record.run_save()
+    elif spanning.attempt(lambda: run(record)) is None:
+        record.saved = run(record.map(_whole, Tensor)).saved
+
+
 def concerns(grads: Gradients) -> bool:
     return any(map(is_dtensor, grads))
 
@@ -102,7 +116,9 @@ def _whole(tensor: Any) -> Any:
 
 
 def _replicated(tensor: Tensor, mesh: Mesh) -> DTensor:
-    return tensor if is_dtensor(tensor) else distributed.api().DTensor.from_local(tensor, mesh)
+    if is_dtensor(tensor):
+        return tensor
+    return distributed.api().DTensor.from_local(tensor if torch.is_grad_enabled() else tensor.detach(), mesh)
 
 
 def _distributed(operator: Operator, flat: Flat) -> Flat:

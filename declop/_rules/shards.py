@@ -79,8 +79,11 @@ def write(target: DTensor, value: DTensor) -> None:
     # Nothing can be redistributed to Partial. One term of a sum holds the value; every term of a mean or a maximum.
     whole = [distributed.api().Replicate() if each.is_partial() else each for each in target.placements]
     summed = [dim for dim, each in enumerate(target.placements) if getattr(each, "reduce_op", "") == "sum"]
-    shard = distributed.shard_of(distributed.moved(value, whole))
-    distributed.shard_of(target).copy_(_from_first(shard, target.device_mesh, summed))
+    value = distributed.moved(value, whole)
+    if torch.is_grad_enabled() and (value.requires_grad or target.requires_grad):
+        target.copy_(value)
+    else:
+        distributed.shard_of(target).copy_(_from_first(distributed.shard_of(value), target.device_mesh, summed))
 
 
 def _summed(given: Placements, dims: Sequence[int]) -> Placements:

@@ -64,6 +64,10 @@ class Node(_Base):  # type: ignore[misc]
         return track_tensor_tree(returns, proxy, constant=None, tracer=tracer)
 
 
+def graph_break(reason: str) -> None:
+    T._dynamo.graph_break(msg=reason)
+
+
 def imitation(tensor: Tensor) -> Tensor:
     """A tensor like this one, which is fake if tensors now are."""
     with unobserved([]):
@@ -78,6 +82,8 @@ def trace(function: Function, examples: Sequence[object]) -> Any:
 def wants_nodes(values: Iterable[object]) -> bool:
     """Whether a graph is being written that can hold one. Inductor has no lowering for it, and gets what is inside."""
     if export.tracer_mode() is None or C._are_functorch_transforms_active():
+        return False
+    if not all(mode.is_infra_mode() for mode in dispatch_modes()):  # such as a checkpoint's, which knows no nodes
         return False
     known = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
     inductor = sys.modules.get("torch._inductor.virtualized")
@@ -101,6 +107,7 @@ def is_faking(tensors: Iterable[Tensor]) -> bool:
     return C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None or tracing.has_no_data(tensors)
 
 
+is_autocasting: Callable[[], bool] = C._is_any_autocast_enabled
 level_of: Callable[[Tensor], int] = C._functorch.maybe_get_level
 dispatch_modes: Callable[[], list[Any]] = T.utils._python_dispatch._get_current_dispatch_mode_stack
 function_modes: Callable[[], list[Any]] = T.overrides._get_current_function_mode_stack

@@ -18,7 +18,7 @@ from torch.distributed.tensor.experimental import implicit_replication, register
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from declop import ArgumentError, ContractError, Mut, NoGrad, Op, WithResiduals
+from declop import ArgumentError, ContractError, HigherOrderOp, Mut, NoGrad, Op, WithResiduals
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 
@@ -223,6 +223,21 @@ def case_written_backward_means_the_whole(mesh):
     agree(Clip(), Clip(), mesh, (torch.randn(4, 3), S0))
 
 
+def case_save_means_the_whole(mesh):
+    class Scale(Base):
+        def forward(self, x: Tensor, by: NoGrad[Tensor]) -> Tensor:
+            return x * by.sum()
+
+        def save(self, by):
+            return by.sum().item()
+
+        def backward(self, grad, saved):
+            return grad * saved
+
+    by = torch.randn(4)
+    agree(lambda x: Scale.apply(x, spread(by, mesh, S0)), lambda x: x * by.sum(), mesh, (torch.randn(4, 3), S0))
+
+
 def case_second_derivatives(mesh):
     for op in (Plain(), Written()):
         x, weight = torch.randn(4, 6, requires_grad=True), torch.randn(6)
@@ -256,7 +271,7 @@ def case_writes_reach_the_shard(mesh):
         assert (target.placements, target.to_local().data_ptr()) == ((placement,), shard)
         assert target._version > version
         assert_close(target.full_tensor(), (x * y).sin())
-    for placement in (S0, S1, R):
+    for placement in (S0, S1, R, P):
         arguments = (torch.randn(5, 4), placement), (torch.randn(5, 4), S0)
         agree(lambda x, y: Accumulate.apply(x.clone(), y), lambda x, y: (x * y).sin(), mesh, *arguments)
 
@@ -403,6 +418,37 @@ def case_compiled(mesh):
 
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=False)
     agree(compiled, lambda x, w: model(x, w, [rms] * 4), mesh, (torch.randn(5, 6), S0), (torch.randn(6), R))
+
+
+def case_compiled_writes(mesh):
+    class Double(Base):
+        def forward(self, x: Mut[Tensor]) -> None:
+            x.mul_(2)
+
+    class DoubleForeign(Base):
+        def forward(self, x: Mut[Tensor]) -> None:
+            x.numpy()[:] *= 2
+
+    def function(x):
+        Double.apply(x)
+        DoubleForeign.apply(x)
+        return x + 1
+
+    x = torch.randn(5, 3)
+    target = spread(x, mesh, S0)
+    result = torch.compile(function, backend="aot_eager", fullgraph=True)(target)
+    assert_close((target.full_tensor(), result.full_tensor()), (4 * x, 4 * x + 1))
+
+
+def case_higher_order_op(mesh):
+    class Twice(HigherOrderOp, namespace="two_ranks"):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(fn(x))
+
+    def function(x, weight):
+        return Twice.apply(lambda t: Plain.apply(t, weight), x)
+
+    agree(function, lambda x, w: rms(rms(x, w), w), mesh, (torch.randn(4, 6), S0), (torch.randn(6), R), quiet=True)
 
 
 def case_compiled_by_inductor(mesh):

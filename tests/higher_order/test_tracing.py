@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import declop
 from declop import MissingRuleError
@@ -19,6 +20,11 @@ def compiled(function, backend="aot_eager", **options):
 def subgraph_code(graph_module, name):
     (node,) = nodes_of(graph_module, name)
     return getattr(graph_module, node.args[0].target).code
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant=False)
 
 
 class Module(nn.Module):
@@ -222,3 +228,20 @@ def test_many_operands_are_stored():
     )
     torch.export.save(program, file)
     assert_close(torch.export.load(file).module()(x)[0], x[0] + x.sum())
+
+
+@pytest.mark.parametrize("name", ["derived", "kernel"])
+def test_compiled_inside_a_checkpoint(name):
+    model, reference = pair(name)
+    assert_trains_alike(compiled(Checkpointed(model)), reference)
+
+
+def test_compiled_inside_transforms():
+    def gradients(op):
+        return torch.vmap(torch.func.grad(lambda x, weight: op(lambda t: (t * weight).sin(), x).sum(), (0, 1)))
+
+    op, plain = ORACLES["derived"]
+    x, weight = torch.randn(2, 3), torch.randn(2, 3)
+    assert_close(compiled(gradients(op))(x, weight), gradients(plain)(x, weight))
+    op, plain = ORACLES["written"]
+    assert_close(torch.compile(gradients(op), backend="aot_eager")(x, weight), gradients(plain)(x, weight))
