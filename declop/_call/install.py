@@ -15,6 +15,7 @@ from .._errors import DeclopError, DefinitionError
 from .._register import registry
 from .._rules.operator import Operator
 from .._torch import tracing
+from .._torch.functions import set_code
 from .source import Module
 
 # Each class has copies of the stand-ins, in whose globals this is its own. They are no closures, since Dynamo would
@@ -78,7 +79,7 @@ class _Functions:
         function = self.installed[name]
         if model.__defaults__ or model.__kwdefaults__:
             function.__defaults__, function.__kwdefaults__ = model.__defaults__, model.__kwdefaults__
-        function.__code__ = model.__code__
+        set_code(function, model.__code__)
 
     def retire(self) -> None:
         """A class that has been replaced checks its successor on each call."""

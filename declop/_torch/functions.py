@@ -1,7 +1,9 @@
-"""Autograd Functions, without the Python layers that torch puts around them."""
+"""Generated functions, as autograd and Dynamo see them."""
 
 from __future__ import annotations
 
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,3 +23,9 @@ def bare(
     apply.__self__._backward_cls.apply = backward
     made: Callable[..., Any] = apply
     return made
+
+
+def set_code(function: types.FunctionType, code: types.CodeType) -> None:
+    """Dynamo remembers the parameters of a function for good, so it is made to forget them."""
+    function.__code__ = code
+    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)

@@ -25,6 +25,7 @@ def parse(name: str) -> Any:
     return C.DispatchKey.__members__.get(name) or C._parse_dispatch_key(name)
 
 
+@functools.cache
 def key_set(*names: str) -> KeySet:
     return functools.reduce(lambda left, right: left | right, (C.DispatchKeySet(parse(name)) for name in names))
 
