@@ -198,8 +198,9 @@ def check(
     """
     __tracebackhide__ = True
     definition = operator_of(op).definition
-    options = {"only": only, "skip": skip, "rtol": rtol, "atol": atol, "device": device, "sample": sample}
-    options = {name: value for name, value in (options | {"backend": backend}).items() if value is not _UNSET}
+    options: dict[str, Any] = {"only": only, "skip": skip, "device": device, "sample": sample}
+    options |= {"rtol": rtol, "atol": atol, "backend": backend}
+    options = {name: value for name, value in options.items() if value is not _UNSET}
     for parameter in definition.parameters + definition.fields:
         if parameter.name in options and (args or kwargs or parameter in definition.fields):
             kwargs[parameter.name] = options.pop(parameter.name)

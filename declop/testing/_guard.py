@@ -24,7 +24,7 @@ class Guard(checking.LightMode):
     """Gives each new tensor a fence of spare memory, fills those that are left empty, and notes the dtypes in use."""
 
     def __init__(self, poison: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.poison = poison
         self.dtypes: set[torch.dtype] = set()
         self._fenced: list[tuple[Tensor, int, int]] = []

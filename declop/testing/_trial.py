@@ -191,7 +191,8 @@ class Trial:
                 return self.call(point, None, op)
         flat = self._writable(point)
         args, kwargs = self.signature.rebuild(flat)
-        return self.outputs_of((op or self.op)(*args, **kwargs), flat)
+        function: Any = op or self.op
+        return self.outputs_of(function(*args, **kwargs), flat)
 
     def caller(self, way: Way) -> Run:
         """`call`, from the same seed each time."""

@@ -28,12 +28,12 @@ class _Wrapper(torch.nn.Module):
 
 
 def _export(trial: Trial, function: Callable[..., Any]) -> torch.export.ExportedProgram:
-    # Each tensor gets a storage of just its size, since a saved program holds its example inputs.
     return torch.export.export(_Wrapper(function), tuple(tensor.clone() for tensor in trial.point.values()))
 
 
 def _reloaded(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     buffer = io.BytesIO()
+    program.example_inputs = None  # they would be pickled, and are no part of the op
     torch.export.save(program, buffer)
     buffer.seek(0)
     return torch.export.load(buffer)

@@ -233,10 +233,11 @@ def _of_gradient(trial: Trial, route: Route, gradient: Gradient) -> Iterator[Fin
                 yield _in_layout(trial, route.name, run, point, shown, f"{layout} {label}")
     if route.rule is trial.definition.backward:
         return
+    kernel = trial.runner(route.way)
     for dtype, point, same in in_other_dtypes(base):
         part = f"{route.name}, {dtype}"
         try:
-            if not (follows_route(point) and roughly_equal(*map(trial.runner(route.way), (same, point)), same)):
+            if not (follows_route(point) and roughly_equal(kernel(same), kernel(point), same)):
                 continue
             actual = run(point)
         except Exception as error:
