@@ -169,7 +169,8 @@ def _reasons(name: str, skipped: Sequence[Skipped], is_whole: bool) -> dict[str,
     for skip in skipped:
         parts.setdefault(skip.part, skip.reason)
     if is_whole:
-        return {name: "; ".join(f"{part}: {reason}".removeprefix(": ") for part, reason in parts.items())}
+        joined = "; ".join(f"{part}: {reason}".removeprefix(": ") for part, reason in parts.items())
+        return {name: joined or "the samples give it nothing to test"}
     return {f"{name}: {part or 'some samples'}": reason for part, reason in parts.items()}
 
 

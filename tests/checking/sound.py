@@ -493,6 +493,14 @@ class SparseProduct(Sound):
         yield torch.randn(3, 4, device=device).relu().to_sparse(), torch.randn(4, 2, device=device)
 
 
+class Twice(declop.HigherOrderOp, namespace="sound"):
+    def forward(self, fn, x: Tensor) -> Tensor:
+        return fn(fn(x))
+
+    def samples(self, device):
+        yield torch.sin, torch.randn(4, device=device)
+
+
 _library = torch.library.Library("sound_library", "FRAGMENT")
 _library.define("cube(Tensor x) -> Tensor")
 _library.impl("cube", lambda x: x * x * x, "CPU")
@@ -509,4 +517,4 @@ class Cube(Op, existing="sound_library::cube"):
         yield (torch.randn(4, 3),)
 
 
-OPS = [*Sound.__subclasses__(), Cube]
+OPS = [*Sound.__subclasses__(), Twice, Cube]
