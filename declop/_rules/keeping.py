@@ -9,6 +9,7 @@ from torch import Tensor
 from .._lower.signature import map_slots, pick
 from .._read.definition import Source
 from .._torch import autograd, keys
+from . import sharding
 from .gradients import Backward
 from .plan import Plan
 from .record import Record, Ref
@@ -26,7 +27,7 @@ def keep(
         named += pick(live.returns, plan.returns)
     if plan.takes_saved:
         with autograd.modes(False, False), keys.without_autocast():
-            live.run_save()
+            sharding.save(live)
         named += live.named(Source.SAVED, -1)
     kept = {id(tensor): tensor for tensor in named}
     places = {identity: index for index, identity in enumerate(kept)}
