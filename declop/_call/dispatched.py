@@ -22,7 +22,7 @@ def flatten(binding: Binding, value: object) -> list[Any]:
     if binding.parameter.kind.is_own_slot:
         return [value]
     # torch.fx does not know the value, so its graph does the flattening.
-    slots = value.tracer.create_proxy("call_function", binding.flatten, (value,), {})
+    slots: Any = value.tracer.create_proxy("call_function", binding.flatten, (value,), {})
     return [slots[index] for index in range(len(binding.slots))]
 
 

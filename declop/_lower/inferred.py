@@ -156,7 +156,7 @@ def infer(definition: Definition) -> Signature:
 
     mutates = definition.mutates
     result = Packing(definition.result, mutates)
-    residuals = definition.residuals and Packing(definition.residuals, mutates)
+    residuals = Packing(definition.residuals, mutates) if definition.residuals else None
     returns = result.schema_types(mutates) + (residuals.schema_types(mutates) if residuals else [])
     schema = definition.identity.qualname + _text(slots, bindings, returns)
     count = len(definition.parameters)

@@ -53,7 +53,7 @@ def _encode(operator: Operator, flat: Flat) -> tuple[list[Tensor], list[Any], st
 
     def spell(value: Any) -> object:
         if isinstance(value, Tensor | torch.SymInt):
-            found = tensors if isinstance(value, Tensor) else sizes
+            found: list[Any] = tensors if isinstance(value, Tensor) else sizes
             found.append(value)
             return {"tensor" if found is tensors else "size": len(found) - 1}
         if isinstance(value, torch.SymFloat | torch.SymBool):

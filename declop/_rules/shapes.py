@@ -85,6 +85,7 @@ class Shapes:
         if spare < 0 or (spare and not any(axis.variadic for axis in axes)):
             raise Undetermined(f'{name} has {len(sizes)} dimensions, which does not fit "{annotation.dim_str}"')
         self.annotated.append((annotation, tensor))
+        own: Any
         for axis in axes:
             own, sizes = (tuple(sizes[:spare]), sizes[spare:]) if axis.variadic else (sizes[0], sizes[1:])
             if axis.text == _ANONYMOUS:
@@ -144,7 +145,8 @@ class Shapes:
         for axis in _axes(annotation.dim_str):
             if axis.text == _ANONYMOUS and self._anonymous:
                 self.guessed = True
-                sizes += max(self._anonymous, key=len)
+                longest = max(self._anonymous, key=len)
+                sizes += longest
             elif axis.variadic and axis.text in self.groups:
                 sizes += self.groups[axis.text]
             elif axis.variadic or not axis.text:

@@ -86,7 +86,7 @@ def _in_a_tuple(overload: Any, /, *args: object, **kwargs: object) -> tuple[Any]
 
 @run_while_tracing
 def _allow_in_a_tuple() -> None:
-    torch.compiler.allow_in_graph(_in_a_tuple)  # type: ignore[no-untyped-call]
+    torch.compiler.allow_in_graph(_in_a_tuple)
 
 
 def call_for_number(overload: Any, /, *args: object, **kwargs: object) -> Any:

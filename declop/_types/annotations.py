@@ -166,7 +166,7 @@ def _items(annotation: object, site: Site, container: type) -> Kind:
 
 
 def _record(cls: Any, arguments: Sequence[Any], site: Site) -> Kind | None:
-    if dataclasses.is_dataclass(cls):
+    if hasattr(cls, "__dataclass_fields__"):
         names, frozen = [field.name for field in dataclasses.fields(cls)], getattr(cls, "__dataclass_params__", None)
         return Object(site.path, cls, _members(cls, arguments, names, site), bool(frozen and frozen.frozen))
     if attrs.has(cls):

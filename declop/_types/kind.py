@@ -93,7 +93,10 @@ def describe(value: object) -> str:
         return a(type(value).__name__)
     if isinstance(value, list | tuple):
         return f"{a(type(value).__name__)} of length {len(value)}"
-    return "None" if value is None else f"{reprlib.repr(value)} ({type(value).__name__})"
+    if value is None:
+        return "None"
+    is_short = isinstance(value, str) and len(value) < 40  # Not every Dynamo can trace reprlib.
+    return f"{repr(value) if is_short else reprlib.repr(value)} ({type(value).__name__})"
 
 
 class Kind(abc.ABC):

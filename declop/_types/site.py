@@ -114,7 +114,7 @@ def peel(annotation: Any, site: Site) -> tuple[Any, Site]:
         elif isinstance(annotation, typing.TypeVar):
             annotation, site = _meaning(annotation, site)
         elif type(annotation) is tuple:  # `-> (Tensor, Tensor)`
-            annotation = tuple[annotation]  # type: ignore[valid-type]
+            annotation = tuple[annotation]
         else:
             break
     return type(None) if annotation is None else annotation, site
@@ -130,7 +130,7 @@ def _evaluated(text: Any, site: Site) -> tuple[Any, Site]:
 
 
 def _meaning(variable: Any, site: Site) -> tuple[Any, Site]:
-    given = site.variables.get(variable, variable)
+    given: Any = site.variables.get(variable, variable)
     if isinstance(given, Argument):
         there = given.site
         return given.annotation, attrs.evolve(

@@ -277,3 +277,41 @@ def test_a_process_group_travels_under_its_name():
             torch.ops.signatures.sizes(t(), "gone")
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("rule", ["backward", "backward_cpu"])
+def test_structured_residuals_in_compiled_code(rule):
+    def forward(self, x):
+        return declop.WithResiduals({"y": x.sin()}, [Meta(x.cos(), x.shape[0], Mode.CEIL)])
+
+    def backward(self, grad, residuals):
+        (meta,) = residuals
+        return grad["y"] * meta.lengths * meta.longest * len(meta.mode.name)
+
+    annotations = {"x": Tensor, "return": declop.WithResiduals[dict[str, Tensor], list[Meta]]}
+    op = define("kept", forward, "signatures", annotations, **{rule: backward})
+    fast = compiled(op.apply, dynamic=True)
+    for x in (t(3), t(5)):
+        assert_same(with_gradients(fast, x)[1][0], x.cos() * len(x) * 4 + 2)
+
+
+def test_vmap_over_a_result_with_an_outline():
+    class Named(Op, namespace="signatures"):
+        def forward(self, x: Tensor) -> dict[str, Tensor]:
+            return {"a rather long key, in many sizes": torch.from_numpy(x.numpy() * 2)}
+
+    x = t(4, 3)
+    assert_same(torch.vmap(Named.apply)(x), {"a rather long key, in many sizes": x * 2})
+
+
+def test_an_op_that_writes_and_returns_a_structure():
+    class Append(Op, namespace="signatures"):
+        def forward(self, cache: Mut[Tensor], x: Tensor, keep: bool) -> Scaled | None:
+            cache.add_(x)
+            return Scaled(cache * 2, None, x.shape[0]) if keep else None
+
+    def call(function, cache, x):
+        cache = cache + 1
+        return function(cache, x, True), function(cache, x, False), cache
+
+    agree(Append, call, t(), t())
