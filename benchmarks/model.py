@@ -38,7 +38,8 @@ def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return OPS.attention.blockwise(q, k, v).result[0]
+    kernel = OPS.attention.decode if q.shape[2] == 1 else OPS.attention.blockwise
+    return kernel(q, k, v).result[0]
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
