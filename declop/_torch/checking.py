@@ -36,7 +36,7 @@ def is_pinned(size: object) -> bool:
 
 
 class Sizes:
-    """Matches the numbers that a fake gave with real ones. A data-dependent size takes the first value that it meets."""
+    """Matches the numbers of a fake with real ones. A data-dependent size takes the first value that it meets."""
 
     def __init__(self) -> None:
         self.known: dict[Any, int] = {}
