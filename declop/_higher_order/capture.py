@@ -101,9 +101,8 @@ def capture(operator: Operator, function: Function, operands: Flat) -> tuple[lis
             count, outputs = len(sample.inputs), list[Tensor]()
             swaps = dict(zip(closed, values[count:]))
             watcher = Outsiders(lambda tensor: swaps.get(id(tensor), tensor))
-            calls.split(
-                watcher.call(function, *calls.join(sample.arguments, list(values[:count])), aliased=False), outputs
-            )
+            args, kwargs = calls.join(sample.arguments, list(values[:count]))
+            calls.split(watcher.call(function, args, kwargs, aliased=False), outputs)
             return tuple(outputs)
 
         return graph

@@ -31,7 +31,8 @@ def is_plain(operator: Operator, flat: Flat) -> bool:
     if not operator.kernels:
         return True
     backend = keys.backend_of(tensors)
-    others = [*map(type, [*higher_order.dispatch_modes(), *tensors]), *keys.on_the_way(keys.of_call(tensors), backend)]
+    others: list[str | type] = [type(each) for each in (*higher_order.dispatch_modes(), *tensors)]
+    others += keys.on_the_way(keys.of_call(tensors), backend)
     return not any(kernels.candidates(operator, key) for key in others) and (
         kernels.choose_for(operator, backend, flat) is None
     )

@@ -144,7 +144,7 @@ def _distributed(operator: Operator, flat: Flat) -> Flat:
 
 def _forward(operator: Operator, flat: Flat) -> Flat | None:
     """`forward` on the DTensors. It writes to copies, since it may turn out halfway that it needs whole tensors."""
-    mutable, mesh = operator.signature.mutable, tensors_in(flat)[0].device_mesh  # type: ignore[attr-defined]
+    mutable, mesh = operator.signature.mutable, tensors_in(flat)[0].device_mesh
     operator.was_traced = True
     if mutable:
         mutation.refuse_overlap(operator, flat, [True] * len(pick(flat, mutable)), "run on DTensors")

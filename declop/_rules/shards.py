@@ -61,14 +61,11 @@ def run(operator: Operator, flat: Flat, plan: Plan) -> Flat:
             write(tensor, _assemble(shard, plan, plan.of_argument(index), tensor.shape, twins))
     results = results_of(operator, returns)
     placed = _result_placements(operator, flat, plan, results)
-    return with_results(
-        operator,
-        returns,
-        [
-            _assemble(*each, twins)
-            for each in zip(results, [plan] * len(results), placed, shapes or [None] * len(results))
-        ],
-    )
+    wholes = [
+        _assemble(result, plan, placed[index], shapes[index] if shapes else None, twins)
+        for index, result in enumerate(results)
+    ]
+    return with_results(operator, returns, wholes)
 
 
 def write(target: DTensor, value: DTensor) -> None:
