@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.fx import Proxy
 
+from .._errors import ArgumentError
 from .._lower.signature import Binding, Signature
 from .._rules import forcing
 from .._rules.operator import Operator
 from .._torch import tracing
-from .._types.kind import Arity
+from .._types.kind import Arity, Mismatch
 from .._types.leaves import Nothing
 from .._types.results import Packing
 from .source import Module, indented, keyword_argument
@@ -18,7 +19,11 @@ from .source import Module, indented, keyword_argument
 
 def flatten(binding: Binding, value: object) -> list[Any]:
     if not isinstance(value, Proxy):
-        return binding.flatten(value)
+        try:
+            return binding.parameter.kind.flatten(value)
+        except Mismatch as error:
+            problem = error.args[0]
+        raise ArgumentError(f"{binding.title}: {problem}.")  # Not every Dynamo can trace `raise ... from`.
     if binding.parameter.kind.is_own_slot:
         return [value]
     # torch.fx does not know the value, so its graph does the flattening.

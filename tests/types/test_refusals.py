@@ -131,7 +131,6 @@ def test_slots_that_make_no_value_are_refused():
         overload(t(), None, None)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo fails with an error of its own at `raise ... from`")
 def test_compiled_code_refuses_by_name():
     with pytest.raises(Exception, match=r"config must be one of .*sum.*but is .*max"):
         compiled(taking(Literal["sum", "mean"]).apply, "eager")(t(), "max")
