@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from ._errors import ArgumentError, DeclopError, suggest
-from ._imported.classes import class_for, target_of
+from ._imported import classes
 from ._op import Op, operator_of
 from ._read import marks
 from ._register import registry
@@ -56,7 +56,7 @@ def current_operator(op: object) -> Operator:
 
 def info(op: Op | type[Op]) -> Info:
     """The name, the schema, the `OpOverload` and the kernels of an op."""
-    target = target_of(op)
+    target = classes.target_of(op)
     if target is not None:
         main = target.main()
         keys = tables.registered(main.name()) if library.is_defined(main.name()) else ()
@@ -74,7 +74,7 @@ def lookup(qualname: str) -> type[Op]:
         return operator.cls
     namespace, _, name = qualname.partition("::")
     is_name = qualname.isascii() and all(word.isidentifier() for word in (namespace, *name.split(".", 1)))
-    found = class_for(qualname) if is_name else None
+    found = classes.class_for(qualname) if is_name else None
     if found is None:
         known = {*(operator.qualname for operator in registry.operators()), *library.names_in(namespace)}
         remedy = "Import the module that defines it." if is_name else "A name has the form namespace::name[.overload]."

@@ -6,13 +6,15 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from .._rules import autocast
+from .._rules import aliasing, autocast
 from .._rules.operator import Operator
-from .._torch import autograd, guards, library
+from .._torch import autograd, guards, library, memory
 from .._types.kind import Kind, all_of
-from . import layout, recorder, results, routes
-from .source import Module, indented, passing
+from .._types.records import Tuple
+from . import layout, results, routes
+from .source import Module, indented, passing, tupled
 
 
 def dispatching(operator: Operator) -> str:
@@ -47,8 +49,13 @@ def call_body(operator: Operator, module: Module) -> list[str]:
     written = [tensor for p, shortcut in zip(parameters, shortcuts) if p.kind.mutable for tensor in shortcut.tensors]
     if any(c.is_tensor and not c.mutable for p in parameters if p.kind.mutable for c in p.kind.columns):
         return [dispatch]  # a structure of which only a part is written
-    recording = recorder.recording(operator, module, values, dispatch)
-    lines += running(operator, module, values, written, ["if _d_requires_grad:", *indented(recording)])
+    lines += running(
+        operator,
+        module,
+        values,
+        written,
+        ["if _d_requires_grad:", *indented(recording(operator, module, values, dispatch))],
+    )
     result = "_d_result.result" if operator.definition.residuals else "_d_result"
     lines += results.accept(operator, module, written, [f"return {result}"])
     return [*lines, f"_d_result = {results.finishing(operator, module)}", f"return {result}"]
@@ -92,3 +99,36 @@ def _casting(operator: Operator, module: Module) -> list[str]:
             slots[argument.slots[0]] = argument.parameter.name
     targets = ", ".join("_d_" if slot == "None" else slot for slot in slots)
     return [f"[{targets}] = {module.name(autocast.cast)}({module.name(operator, 'operator')}, [{', '.join(slots)}])"]
+
+
+def recording(operator: Operator, module: Module, values: Sequence[str], otherwise: str) -> list[str]:
+    """Lines that return the op's result by way of `_d_recorder`, or run `otherwise` if that cannot take the call."""
+    definition, kind = operator.definition, operator.definition.result
+    if not layout.is_recordable(definition):
+        return [otherwise]
+    pairs = list(zip(definition.parameters, values))
+    constants = ["_d_kernel", "_d_backend", "_d_op", *(value for p, value in pairs if not p.kind.differentiable)]
+    call = f"_d_recorder({', '.join([tupled(constants), *(value for p, value in pairs if p.kind.differentiable)])})"
+    unfit = "_d_recorder is None"
+    if definition.mutates:
+        written, read = (
+            [v for p, v in pairs if p.kind.holds_tensors and p.kind.mutable is mut] for mut in (True, False)
+        )
+        unfit += f" or not {module.name(_can_copy)}({tupled(written)}, {tupled(read)})"
+    elif isinstance(kind, Tuple):
+        call += f"[:{len(kind.members)}]"
+        call = call if kind.cls is tuple else f"{module.name(kind.cls)}(*{call})"
+    elif definition.residuals or kind.exact is None:
+        call += "[0]"
+    return [f"if {unfit}:", f"    {otherwise}", f"return {call}"]
+
+
+def _can_copy(written: Sequence[Tensor | None], read: Sequence[Tensor | None]) -> bool:
+    """Whether the kernel can plainly write to copies: of floating tensors, which no other argument overlaps."""
+    copied = [tensor for tensor in written if tensor is not None]
+    tensors = copied + [tensor for tensor in read if tensor is not None]
+    if not all(map(autograd.is_inexact, copied)):
+        return False
+    if len(set(map(memory.storage_identity, tensors))) == len(tensors):
+        return True
+    return aliasing.find_overlap(tensors, [index < len(copied) for index in range(len(tensors))]) is None

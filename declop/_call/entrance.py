@@ -21,7 +21,7 @@ from .._torch import functions, guards, library
 from .._types.collections import Items
 from .._types.kind import Arity
 from .._types.records import Tuple
-from . import direct, layout, recorder, results, routes
+from . import direct, layout, results, routes
 from .source import Module, indented
 
 
@@ -88,7 +88,7 @@ def generate_entrance(operator: Operator, module: Module) -> Callable[..., Any]:
     recording = [decline]
     if (is_plain or is_tuple) and not signature.mutable:
         recording = [f"if {name(operator.traced_strides, 'traced_strides')}:", f"    {decline}"]
-        recording += recorder.recording(operator, module, values, decline)
+        recording += direct.recording(operator, module, values, decline)
     written = [
         slots[index] if signature.slots[index].column.arity is Arity.ONE else f"*{name(_present)}({slots[index]})"
         for index in signature.mutable

@@ -13,48 +13,15 @@ import torch
 from torch import Tensor
 
 from .._read.definition import Parameter, Rule, Source
-from .._rules import aliasing, gradients, replay
+from .._rules import gradients, replay
 from .._rules.forcing import may_be_forced
 from .._rules.operator import Operator
-from .._torch import autograd, functions, guards, keys, memory, tracing
+from .._torch import functions, guards, keys, tracing
 from .._types.kind import Kind
 from .._types.records import Tuple
 from . import handover, results
 from .layout import Layout, is_recordable, members, serves
 from .source import Module, indented, passing, tupled
-
-
-def recording(operator: Operator, module: Module, values: Sequence[str], otherwise: str) -> list[str]:
-    """Lines that return the op's result by way of `_d_recorder`, or run `otherwise` if that cannot take the call."""
-    definition, kind = operator.definition, operator.definition.result
-    if not is_recordable(definition):
-        return [otherwise]
-    pairs = list(zip(definition.parameters, values))
-    constants = ["_d_kernel", "_d_backend", "_d_op", *(value for p, value in pairs if not p.kind.differentiable)]
-    call = f"_d_recorder({', '.join([tupled(constants), *(value for p, value in pairs if p.kind.differentiable)])})"
-    unfit = "_d_recorder is None"
-    if definition.mutates:
-        written, read = (
-            [v for p, v in pairs if p.kind.holds_tensors and p.kind.mutable is mut] for mut in (True, False)
-        )
-        unfit += f" or not {module.name(_can_copy)}({tupled(written)}, {tupled(read)})"
-    elif isinstance(kind, Tuple):
-        call += f"[:{len(kind.members)}]"
-        call = call if kind.cls is tuple else f"{module.name(kind.cls)}(*{call})"
-    elif definition.residuals or kind.exact is None:
-        call += "[0]"
-    return [f"if {unfit}:", f"    {otherwise}", f"return {call}"]
-
-
-def _can_copy(written: Sequence[Tensor | None], read: Sequence[Tensor | None]) -> bool:
-    """Whether the kernel can plainly write to copies: of floating tensors, which no other argument overlaps."""
-    copied = [tensor for tensor in written if tensor is not None]
-    tensors = copied + [tensor for tensor in read if tensor is not None]
-    if not all(map(autograd.is_inexact, copied)):
-        return False
-    if len(set(map(memory.storage_identity, tensors))) == len(tensors):
-        return True
-    return aliasing.find_overlap(tensors, [index < len(copied) for index in range(len(tensors))]) is None
 
 
 def _are_plain(*grads: Tensor | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ from .._rules import kernels
 from .._rules.forcing import may_be_forced
 from .._rules.operator import Operator
 from .._torch import guards, keys, library
-from .recorder import Recorders
+from . import recorder
 from .source import Module, indented, passing
 
 _REMEMBERED = 8
@@ -50,9 +51,13 @@ class Routes:
     """The routes of one op. The last one used, and the last for each number of tensors, are globals of its code."""
 
     def __init__(self, operator: Operator, module: Module) -> None:
-        self.operator, self.module, self.recorders = operator, module, Recorders(operator, module)
+        self.operator, self.module = operator, module
         self.reset()
         operator.listeners.append(self.reset)
+
+    @functools.cached_property
+    def recorders(self) -> recorder.Recorders:
+        return recorder.Recorders(self.operator, self.module)
 
     def reset(self) -> None:
         self.guarded: dict[int, list[Unpacked]] = {}
@@ -108,9 +113,9 @@ class Routes:
         kernel = self._kernel(backend)
         if autocast:
             kernel = _without_autocast(autocast, kernel)
-        recorder = self.recorders.get(backend) if requires_grad else None
+        records = self.recorders.get(backend) if requires_grad else None
         casts = bool(autocast and operator.definition.options.autocast)
-        return Route(_never, kernel, foreign, requires_grad, recorder, backend, casts)
+        return Route(_never, kernel, foreign, requires_grad, records, backend, casts)
 
     def _kernel(self, backend: str) -> Callable[..., Any]:
         """One function for all of a backend's kernels, which takes the op and the caller's arguments."""

@@ -11,7 +11,7 @@ import torch
 from .. import _torch
 from .._rules import debug
 from .._rules.operator import Operator
-from .._torch import selftest
+from .._torch import guards, memory  # noqa: F401 (they add to MISSING)
 
 _DIRECT = os.environ.get("DECLOP_DIRECT", "1") != "0"
 
@@ -20,6 +20,8 @@ _DIRECT = os.environ.get("DECLOP_DIRECT", "1") != "0"
 def _torch_allows() -> bool:
     problems = [f"it lacks torch.{name}" for name in _torch.MISSING]
     if not problems and _torch.VERSION > _torch.NEWEST_TESTED:
+        from .._torch import selftest
+
         problems = selftest.failures()
     if problems:
         warnings.warn(

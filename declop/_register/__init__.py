@@ -1,1 +1,8 @@
 """Step four: put an op's rules into torch's dispatcher, and take them out again."""
+
+from typing import TYPE_CHECKING
+
+from .._lazy import modules_of
+
+if not TYPE_CHECKING:
+    __getattr__ = modules_of(__name__)

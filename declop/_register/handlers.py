@@ -71,7 +71,8 @@ def as_it_is(qualname: str, key: str) -> table.KeyRule:
 def rule_at(qualname: str, key: str) -> table.KeyRule:
     """Call this before the key is registered. The rule serves any later definition with the same schema too."""
     if key == keys.TRANSFORMS:
-        return functools.partial(transforms.at_transforms, library.current_handler(qualname, key))
+        torchs_own = library.current_handler(qualname, key)
+        return lambda *call: transforms.at_transforms(torchs_own, *call)
     return table.rule_at(key) or as_it_is(qualname, key)
 
 

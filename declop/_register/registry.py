@@ -10,15 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from .._errors import DefinitionError
 from .._read.definition import Function, Kernel
 from .._read.marks import KernelMark
-from .._rules import caches, deferred, fake
-from .._rules.companion import companion_of
+from .._rules import caches, companion, deferred, fake
 from .._rules.operator import Operator
 from .._torch import library, tracing
-from . import plugins, table
+from . import existing, plugins, table
 from .entry import Entry
-from .existing import Attachment, guard_forward
 
-_entries: dict[str, Entry | Attachment] = {}
+_entries: dict[str, Entry | existing.Attachment] = {}
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child has no other thread that could release it
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -29,7 +27,7 @@ def current(qualname: str) -> Operator | None:
     return entry.operator if entry else None
 
 
-def entry_of(operator: Operator) -> Entry | Attachment:
+def entry_of(operator: Operator) -> Entry | existing.Attachment:
     return _entries[operator.qualname]
 
 
@@ -41,8 +39,8 @@ def operators() -> list[Operator]:
 def register(operator: Operator) -> None:
     """All or nothing: after an error, whatever was registered before still is."""
     if operator.definition.identity.existing:
-        guard_forward(operator)
-    operator.companion = companion_of(operator)
+        existing.guard_forward(operator)
+    operator.companion = companion.companion_of(operator) if operator.definition.backward_kernels else None
     group = [member for member in (operator.companion, operator) if member is not None]
     origin = operator.cls.__module__, operator.cls.__qualname__
     with lock:
@@ -101,7 +99,8 @@ def _install(operator: Operator, origin: tuple[str, str]) -> None:
     entry = _entries.get(operator.qualname)
     if entry is None or not entry.swap(operator):
         _remove(operator.qualname)
-        _entries[operator.qualname] = (Attachment if operator.definition.identity.existing else Entry)(operator, origin)
+        kind = existing.Attachment if operator.definition.identity.existing else Entry
+        _entries[operator.qualname] = kind(operator, origin)
     caches.know(operator)
 
 

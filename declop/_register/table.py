@@ -16,17 +16,17 @@ from .._types.kind import Arity
 
 KeyRule: TypeAlias = Callable[[Operator, keys.KeySet, Flat], Flat]
 
+# Behind lambdas, so that the module of a rule loads when a call first reaches its key.
 _RULES: dict[str, KeyRule] = {
-    keys.DEFAULT: kernels.at_backend,
-    "Meta": fake.at_meta,
-    "BackendSelect": kernels.select_backend,
-    "Conjugate": mutation.at_lazy_view,
-    "Negative": mutation.at_lazy_view,
-    "ADInplaceOrView": mutation.at_in_place,
-    "Autograd": recording.at_autograd,
-    "FuncTorchBatched": batching.at_batched,
-    "Batched": batching.at_old_batched,
-    **dict.fromkeys(keys.AUTOCAST, autocast.at_autocast),
+    keys.DEFAULT: lambda *call: kernels.at_backend(*call),
+    "Meta": lambda *call: fake.at_meta(*call),
+    "BackendSelect": lambda *call: kernels.select_backend(*call),
+    "ADInplaceOrView": lambda *call: mutation.at_in_place(*call),
+    "Autograd": lambda *call: recording.at_autograd(*call),
+    "FuncTorchBatched": lambda *call: batching.at_batched(*call),
+    "Batched": lambda *call: batching.at_old_batched(*call),
+    **dict.fromkeys(("Conjugate", "Negative"), lambda *call: mutation.at_lazy_view(*call)),
+    **dict.fromkeys(keys.AUTOCAST, lambda *call: autocast.at_autocast(*call)),
 }
 _NESTED = ("NestedTensorCPU", "NestedTensorCUDA")
 """The alias for every backend leaves these out."""

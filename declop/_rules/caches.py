@@ -14,9 +14,7 @@ from typing import Any
 
 from .._lower.signature import Flat, tensors_in
 from .._torch import cache_keys, compilers, keys, library
-from . import functional, inlining
-from .bindings import is_constant
-from .fingerprint import NOT_HELPERS, Fingerprint, file_digest
+from . import bindings, fingerprint, functional, inlining
 from .forcing import forced_name
 from .operator import Operator
 
@@ -53,13 +51,13 @@ def _meet(operator: Operator, trains: bool) -> None:
     if inlining.is_allowed(operator):
         before = _kernels(operator)
         compilers.recompile_unless(lambda: _kernels(operator) == before, f"the kernels of {operator.qualname}")
-    baked = Fingerprint([_package(operator)])
+    baked = fingerprint.Fingerprint([_package(operator)])
     baked.add_methods(operator.cls, [rule.function for rule in _traced_rules(operator, trains)], data=False)
     bindings = {
         (id(binding.home), binding.name): binding
         for binding in baked.bindings
         if binding.name not in baked.stored
-        and (is_constant(binding.value) or isinstance(binding.value, types.FunctionType))
+        and (bindings.is_constant(binding.value) or isinstance(binding.value, types.FunctionType))
     }.values()
     if bindings:
         text = f"what the rules of {operator.qualname} read: {', '.join(binding.name for binding in bindings)}"
@@ -98,10 +96,10 @@ def describe(names: set[str]) -> list[tuple[str, str]]:
     found: dict[str, str] = {}
     while pending := [op for name, op in operators.items() if name not in found and _is_named(op, wanted, words)]:
         for operator in pending:
-            fingerprint = fingerprint_of(operator)
-            found[operator.qualname] = fingerprint.digest()
-            wanted |= fingerprint.ops
-            words |= fingerprint.names
+            mark = fingerprint_of(operator)
+            found[operator.qualname] = mark.digest()
+            wanted |= mark.ops
+            words |= mark.names
             # With a hit, nothing will be traced; but the graph depends on this op all the same.
             _meet(operator, trains)
     return [("declop", _own_code()), *sorted(found.items())] if found else []
@@ -114,18 +112,18 @@ def _is_named(operator: Operator, names: set[str], words: set[str]) -> bool:
     return not names.isdisjoint(own) or (identity.namespace in words and identity.name in words)
 
 
-def fingerprint_of(operator: Operator) -> Fingerprint:
+def fingerprint_of(operator: Operator) -> fingerprint.Fingerprint:
     """All that may end up in compiled code. It is taken anew each time, since the values that rules read can change."""
-    definition, fingerprint = operator.definition, Fingerprint([_package(operator)])
+    definition, mark = operator.definition, fingerprint.Fingerprint([_package(operator)])
     prefix = library.foreign_name(operator.qualname, "")
     foreign = tuple(sorted(name for name in list(library.FOREIGN) if name.startswith(prefix)))
-    fingerprint.add(operator.signature.schema, repr(definition.options), forced_name(operator), foreign)
+    mark.add(operator.signature.schema, repr(definition.options), forced_name(operator), foreign)
     columns = (*(slot.column for slot in operator.signature.slots), *operator.signature.returns)
-    fingerprint.add(repr(columns), *(repr(slot.stand_in) for slot in operator.signature.slots))
+    mark.add(repr(columns), *(repr(slot.stand_in) for slot in operator.signature.slots))
     kinds = [*(p.kind for p in definition.parameters + definition.fields), definition.result, definition.residuals]
     for part in (part for kind in filter(None, kinds) for part in kind.walk()):
-        fingerprint.add(type(part).__name__, part.path, getattr(part, "cls", None))
-    fingerprint.add(*_annotations(definition.forward.function))
+        mark.add(type(part).__name__, part.path, getattr(part, "cls", None))
+    mark.add(*_annotations(definition.forward.function))
 
     # A kernel for a backend runs when the graph does, so the state that it keeps is no part of the graph.
     opaque = {kernel.method.name for kernel in operator.kernels if kernel.target in keys.BACKENDS}
@@ -133,19 +131,19 @@ def fingerprint_of(operator: Operator) -> Fingerprint:
         opaque -= {kernel.method.name for kernel in operator.kernels if inlining.wraps_triton(operator, kernel.method)}
     opaque |= {rule.name for rule in definition.backward_kernels.values()}
     for kernel in operator.kernels:
-        fingerprint.add(kernel.target, kernel.priority, kernel.method.name, kernel.when is None)
-        fingerprint.add(kernel.method.function, kernel.when, data=kernel.method.name not in opaque)
+        mark.add(kernel.target, kernel.priority, kernel.method.name, kernel.when is None)
+        mark.add(kernel.method.function, kernel.when, data=kernel.method.name not in opaque)
     for key, rule in definition.backward_kernels.items():
-        fingerprint.add(key, rule.function, rule.consumes, data=False)
+        mark.add(key, rule.function, rule.consumes, data=False)
     rules = [definition.forward, definition.fake, definition.backward, definition.save, definition.jvp, definition.vmap]
-    fingerprint.add(*(rule and (rule.name, getattr(rule, "consumes", None)) for rule in rules))
-    fingerprint.add_methods(operator.cls, [rule.function for rule in rules if rule])
-    fingerprint.add(definition.sharding, *compilers.foreign_rules(operator.qualname))
+    mark.add(*(rule and (rule.name, getattr(rule, "consumes", None)) for rule in rules))
+    mark.add_methods(operator.cls, [rule.function for rule in rules if rule])
+    mark.add(definition.sharding, *compilers.foreign_rules(operator.qualname))
     # `getattr` and `super()` reach members that no code mentions.
     for cls in operator.cls.__mro__:
         if cls.__module__.partition(".")[0] not in ("declop", "builtins", "typing", "abc"):
-            fingerprint.add_class(cls, (*NOT_HELPERS, *(opaque - fingerprint.names)))
-    return fingerprint
+            mark.add_class(cls, (*fingerprint.NOT_HELPERS, *(opaque - mark.names)))
+    return mark
 
 
 def _annotations(function: object) -> list[object]:
@@ -156,6 +154,6 @@ def _annotations(function: object) -> list[object]:
 
 @functools.cache
 def _own_code() -> str:
-    fingerprint = Fingerprint()
-    fingerprint.add(*(file_digest(str(path)) for path in sorted(Path(__file__).parent.parent.rglob("*.py"))))
-    return fingerprint.digest()
+    mark = fingerprint.Fingerprint()
+    mark.add(*(fingerprint.file_digest(str(path)) for path in sorted(Path(__file__).parent.parent.rglob("*.py"))))
+    return mark.digest()

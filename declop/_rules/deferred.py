@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,8 +16,10 @@ from torch import Tensor
 from .._errors import MissingRuleError
 from .._torch import keys, library, tracing, transforms
 from . import aliasing, derived, outline
-from .nodes import Gradients
-from .record import Record, Ref
+
+if TYPE_CHECKING:
+    from .nodes import Gradients
+    from .record import Record, Ref
 
 
 def _check(key_set: object, grad: Tensor, message: str) -> Tensor:
