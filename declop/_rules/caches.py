@@ -53,15 +53,15 @@ def _meet(operator: Operator, trains: bool) -> None:
         compilers.recompile_unless(lambda: _kernels(operator) == before, f"the kernels of {operator.qualname}")
     baked = fingerprint.Fingerprint([_package(operator)])
     baked.add_methods(operator.cls, [rule.function for rule in _traced_rules(operator, trains)], data=False)
-    bindings = {
+    reads = {
         (id(binding.home), binding.name): binding
         for binding in baked.bindings
         if binding.name not in baked.stored
         and (bindings.is_constant(binding.value) or isinstance(binding.value, types.FunctionType))
     }.values()
-    if bindings:
-        text = f"what the rules of {operator.qualname} read: {', '.join(binding.name for binding in bindings)}"
-        compilers.recompile_unless(lambda: all(binding.holds() for binding in bindings), text)
+    if reads:
+        text = f"what the rules of {operator.qualname} read: {', '.join(binding.name for binding in reads)}"
+        compilers.recompile_unless(lambda: all(binding.holds() for binding in reads), text)
 
 
 def _kernels(operator: Operator) -> object:
