@@ -10,7 +10,7 @@ with without_collections():
     from ._functions import Info, info, kernel, lookup, replace, unregister, use
     from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Tangents, WithResiduals
     from ._op import Op
-    from ._rules.fake import dynamic_size
+    from ._rules.compiling.fake import dynamic_size
     from ._types.custom import register_type
 
 __all__ = [

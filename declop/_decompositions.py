@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ._errors import DeclopError
 from ._op import Op, operator_of
 from ._register import registry
-from ._rules import expansion
+from ._rules.compiling import expansion
 from ._torch.export import AnyOperator
 
 

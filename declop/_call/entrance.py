@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._lower.signature import Binding, Flat
 from .._read.definition import NO_DEFAULT
-from .._rules import strides
+from .._rules.compiling import strides
 from .._rules.operator import Operator, declines
 from .._torch import functions, guards, library
 from .._types.collections import Items

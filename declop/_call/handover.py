@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .._lower.signature import Flat, tensors_in
-from .._rules import replay
-from .._rules.gradients import Backward
-from .._rules.matching import match_gradients
-from .._rules.nodes import Gradients
-from .._rules.record import Record, Ref
+from .._rules.derivatives import replay
+from .._rules.derivatives.gradients import Backward
+from .._rules.derivatives.matching import match_gradients
+from .._rules.derivatives.nodes import Gradients
+from .._rules.derivatives.record import Record, Ref
 from .._torch import memory
 from .layout import Layout
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._read.definition import Definition, Rule, Source
-from .._rules import derived
+from .._rules.derivatives import derived
 from .._rules.operator import Operator
 from .._types.kind import Kind
 from .._types.leaves import Nothing

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._read.definition import Parameter, Rule, Source
-from .._rules import gradients, replay
+from .._rules.derivatives import gradients, replay
 from .._rules.forcing import may_be_forced
 from .._rules.operator import Operator
 from .._torch import functions, guards, keys, tracing

@@ -12,7 +12,8 @@ from torch import Tensor
 from .._errors import ArgumentError
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Kernel
-from .._rules import autocast, forcing, inlining, kernels, subclasses
+from .._rules import autocast, forcing, kernels, subclasses
+from .._rules.compiling import inlining
 from .._rules.operator import Operator
 from .._torch import compilers, keys, library, tables
 from .table import ClassTable, Row, Table, name_of

@@ -11,8 +11,10 @@ from .._errors import Place, place_of
 from .._read.definition import Kernel, Method, Rule
 from .._register import borrowed, registry, table
 from .._register.existing import Attachment
-from .._rules import derived, kernels, shapes
-from .._rules.gradients import choose_rule
+from .._rules import kernels
+from .._rules.compiling import shapes
+from .._rules.derivatives import derived
+from .._rules.derivatives.gradients import choose_rule
 from .._rules.operator import Operator
 from .._torch import keys, library, tables
 

@@ -16,7 +16,9 @@ from torch import Tensor
 from .._errors import DeclopError
 from .._lower.signature import Flat, pick, tensors_in
 from .._register import registry
-from .._rules import autocast, expansion, recording, watch
+from .._rules import autocast, watch
+from .._rules.compiling import expansion
+from .._rules.derivatives import recording
 from .._rules.operator import Operator
 from .._torch import autograd, higher_order, keys
 from . import calls, carrier, running

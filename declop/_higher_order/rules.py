@@ -11,9 +11,9 @@ from torch import Tensor
 from .._errors import ContractError
 from .._lower.signature import map_slots, tensors_in
 from .._read.definition import Definition, Method, Rule, Source, Style, Want
-from .._rules import derived
+from .._rules.derivatives import derived
+from .._rules.derivatives.record import Ref
 from .._rules.operator import Operator
-from .._rules.record import Ref
 from .._torch import autograd
 from .._types import tree
 from .._types.kind import Arity, describe

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from .._lower.signature import Flat, map_slots, pick, tensors_in
-from .._rules import autocast, derived, kernels, recording, watch
-from .._rules.graft import graft, refusing
+from .._rules import autocast, kernels, watch
+from .._rules.derivatives import derived, recording
+from .._rules.derivatives.graft import graft, refusing
 from .._rules.operator import Operator
 from .._torch import autograd, higher_order, keys, memory, transforms
 from .closure import WIDTH, Closure, closure_of, keep_for_graph

@@ -6,7 +6,7 @@ current definition on each call; a new definition with the same schema only take
 
 from __future__ import annotations
 
-from .._rules import functional
+from .._rules.compiling import functional
 from .._rules.operator import Operator
 from .._torch import library
 from . import handlers, table

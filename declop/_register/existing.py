@@ -15,7 +15,9 @@ import torch
 from .._errors import DefinitionError, MissingRuleError, Place
 from .._lower.signature import Flat, tensors_in
 from .._read.keywords import TORCH_NAMESPACES
-from .._rules import fake, forcing, functional, kernels, shapes, sharding, strides
+from .._rules import forcing, kernels
+from .._rules.compiling import fake, functional, shapes, strides
+from .._rules.dtensor import sharding
 from .._rules.operator import Operator
 from .._torch import autograd, compilers, keys, library, tables, tracing, transforms
 from . import borrowed, handlers, table

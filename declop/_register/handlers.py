@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import torch
 
 from .._lower.signature import Flat, tensors_in
-from .._rules import aliasing, fake, kernels, python, transforms
+from .._rules import aliasing, kernels, python, transforms
+from .._rules.compiling import fake
 from .._rules.operator import Operator
 from .._torch import keys, library, tables, tracing
 from . import table

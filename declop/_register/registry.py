@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from .._errors import DefinitionError
 from .._read.definition import Function, Kernel
 from .._read.marks import KernelMark
-from .._rules import caches, companion, deferred, fake
+from .._rules.compiling import caches, fake
+from .._rules.derivatives import companion, deferred
 from .._rules.operator import Operator
 from .._torch import library, tracing
 from . import existing, plugins, table

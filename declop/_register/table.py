@@ -9,7 +9,9 @@ import torch
 
 from .._lower.signature import Flat
 from .._read.definition import Kernel
-from .._rules import autocast, batching, fake, kernels, mutation, recording
+from .._rules import autocast, batching, kernels, mutation
+from .._rules.compiling import fake
+from .._rules.derivatives import recording
 from .._rules.operator import Operator
 from .._torch import keys, library
 from .._types.kind import Arity

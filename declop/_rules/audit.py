@@ -19,8 +19,8 @@ from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._read.definition import Method, Rule, Source
 from .._torch import checking, memory, transforms
 from . import aliasing, watch
+from .derivatives.record import Record, Ref
 from .operator import Operator
-from .record import Record, Ref
 
 # A false alarm would stop a whole model, so only errors well beyond rounding count.
 _TOLERANCE = Tolerance(eps=EPS32, slack=8, lenient=True)

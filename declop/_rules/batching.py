@@ -16,11 +16,12 @@ from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._markers import Dims, WithResiduals
 from .._torch import autograd, keys, tracing, transforms
 from .._types.kind import Arity, Column
-from . import derived, kernels, watch
-from .graft import graft, to_front
-from .nodes import may_differentiate
+from . import kernels, watch
+from .derivatives import derived
+from .derivatives.graft import graft, to_front
+from .derivatives.nodes import may_differentiate
+from .derivatives.record import Ref
 from .operator import Operator
-from .record import Ref
 
 
 class _Awaiting(threading.local):

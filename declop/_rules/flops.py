@@ -12,9 +12,11 @@ from torch import Tensor
 from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_slots, tensors_in
 from .._torch import autograd, compilers, guards, keys, tracing
-from . import caches, derived, inlining, outline, subclasses, watch
+from . import subclasses, watch
+from .compiling import caches, inlining
+from .derivatives import derived, outline
+from .derivatives.record import Ref
 from .operator import Operator
-from .record import Ref
 
 
 def count(operator: Operator, mode: Any, flat: Flat) -> Flat | None:

@@ -11,7 +11,8 @@ from .._errors import ArgumentError
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Kernel, Method
 from .._torch import autograd, keys, library
-from . import aliasing, debug, strides
+from . import aliasing, debug
+from .compiling import strides
 from .forcing import check_name, forced_by, forced_name
 from .operator import Operator
 

@@ -10,7 +10,9 @@ from torch import Tensor
 from .._lower.signature import Flat, tensors_in
 from .._torch import compilers, keys
 from .._types.leaves import TensorKind
-from . import aliasing, caches, carried, expansion, flops, functional, impure, inlining, kernels, sharding, subclasses
+from . import aliasing, flops, kernels, subclasses
+from .compiling import caches, carried, expansion, functional, impure, inlining
+from .dtensor import sharding
 from .operator import Operator
 
 PythonRule: TypeAlias = Callable[[Operator, Any, Flat], Flat | None]

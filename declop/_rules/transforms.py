@@ -10,8 +10,8 @@ from torch import Tensor
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._torch import autograd, keys, library, transforms
 from . import autocast, batching, kernels, mutation
+from .derivatives.recording import differentiate
 from .operator import Operator
-from .recording import differentiate
 
 
 class _Wrapped:

@@ -49,7 +49,9 @@ def _shared_memory_shows() -> bool:
 
 def _nodes_give_gradients() -> bool:
     leaf = torch.ones((), device="cpu", requires_grad=True)
-    apply = functions.bare("SelfTest", lambda ctx, x: x + torch.is_grad_enabled(), lambda ctx, grad: 3 * grad, lambda ctx: None)
+    apply = functions.bare(
+        "SelfTest", lambda ctx, x: x + torch.is_grad_enabled(), lambda ctx, grad: 3 * grad, lambda ctx: None
+    )
     result = apply(leaf)
     return bool(result == 1 and torch.autograd.grad(result, leaf)[0] == 3)
 

@@ -18,7 +18,8 @@ from .._functions import use
 from .._lower.signature import Flat, fill, tensors_in
 from .._op import Op
 from .._read.definition import Method, Style
-from .._rules import aliasing, derived, kernels
+from .._rules import aliasing, kernels
+from .._rules.derivatives import derived
 from .._rules.operator import Operator
 from .._torch import autograd, keys
 from .._types import tree

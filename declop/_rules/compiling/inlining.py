@@ -1,0 +1,72 @@
+"""`inline=True`: a compiler gets the ops inside `forward`, or inside a kernel that wraps its Triton launches.
+
+This happens where the compiler functionalizes, which is beneath autograd. So a written `backward` still holds.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..._errors import DeclopError
+from ..._lower.signature import Flat, map_slots, tensors_in
+from ..._read.definition import Method
+from ..._torch import compilers, keys, tracing
+from .. import kernels, subclasses, watch
+from ..forcing import forced_name
+from ..operator import Operator
+from .fingerprint import Fingerprint
+
+
+def is_allowed(operator: Operator) -> bool:
+    """A graph would keep none of the effects that `forward` has in Python."""
+    definition = operator.definition
+    return definition.options.inline and not definition.options.effects
+
+
+def inline(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
+    if subclasses.among(flat) or not compilers.may_look_inside_ops():
+        return None
+    method = certain_kernel(operator, flat)
+    if method is None or not (method is operator.definition.forward or wraps_triton(operator, method)):
+        return None
+    try:
+        with mode, subclasses.as_kernel(), watch.watching():
+            returns = operator.run(method, flat)
+            # The op promises results of their own. The compiler drops each copy that it can.
+            values = [index for index, column in enumerate(operator.signature.returns) if not column.structural]
+            return map_slots(torch.clone, returns, values)
+    except Exception as error:
+        if isinstance(error, DeclopError) or not (watch.leaves_torch(error) or tracing.is_data_dependent(error)):
+            raise
+        reason = f"{method.name} needs data ({watch.summary(error)})"
+        raise operator.missing("cannot be inlined", reason, "Remove inline=True") from error
+
+
+def certain_kernel(operator: Operator, flat: Flat) -> Method | None:
+    """The method that serves every call on this backend. A `when` may look at data, so it is left for run time."""
+    definition, backend, forced = operator.definition, backend_for(operator, flat), forced_name(operator)
+    if operator.is_foreign(backend, *keys.COMPOSITES) or definition.identity.existing:
+        return None
+    found = () if forced == "forward" else kernels.candidates(operator, backend)
+    if forced not in (None, "forward"):
+        return next((kernel.method for kernel in found if kernel.method.name == forced), None)
+    if found:
+        return found[0].method if found[0].when is None else None
+    return definition.forward if definition.has_body else None
+
+
+def wraps_triton(operator: Operator, method: Method) -> bool:
+    """Calling `torch.library.wrap_triton`, directly or not, is how a kernel says that it can be traced."""
+    reached = Fingerprint([operator.cls.__module__.partition(".")[0]])
+    reached.add_methods(operator.cls, [method.function], data=False)
+    return "wrap_triton" in reached.names
+
+
+def backend_for(operator: Operator, flat: Flat) -> str:
+    tensors = tensors_in(flat)
+    if tensors:
+        return keys.backend_of(tensors)
+    named = {slot.name: value for slot, value in zip(operator.signature.slots, flat) if isinstance(value, torch.device)}
+    return keys.of_device(named.get("device") or next(iter(named.values()), None) or torch.get_default_device())

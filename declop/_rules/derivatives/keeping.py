@@ -1,0 +1,67 @@
+"""What a node keeps of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..._lower.signature import map_slots, pick
+from ..._read.definition import Source
+from ..._torch import autograd, keys
+from ..dtensor import sharding
+from .gradients import Backward
+from .plan import Plan
+from .record import Record, Ref
+
+
+def keep(
+    live: Record, plan: Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], may_add_outputs: bool
+) -> tuple[Backward, list[Tensor], list[Tensor]]:
+    """The backward pass, the tensors that it needs, and those among them that must be outputs of the node."""
+    rule, flat, mutable = plan.rule, live.flat, live.operator.signature.mutable
+    named = pick(flat, plan.arguments)
+    if plan.new:
+        named += pick(live.new, plan.new)
+    if plan.returns:
+        named += pick(live.returns, plan.returns)
+    if plan.takes_saved:
+        with autograd.modes(False, False), keys.without_autocast():
+            sharding.save(live)
+        named += live.named(Source.SAVED, -1)
+    kept = {id(tensor): tensor for tensor in named}
+    places = {identity: index for index, identity in enumerate(kept)}
+    ends = {id(tensor): index for index, tensor in enumerate(outputs)}
+
+    def refer(tensor: Tensor) -> Ref:
+        return Ref.to(tensor, places.get(id(tensor), -1), ends.get(id(tensor), -1))
+
+    before = new = map_slots(refer, flat, plan.tensors)
+    if mutable:
+        new = before.copy()
+        for slot, value in zip(mutable, map_slots(refer, [live.new[slot] for slot in mutable])):
+            new[slot] = value
+            if slot not in plan.old:  # the tensor may be kept, but with its new value
+                for ref in pick(before, [slot], Ref):
+                    ref.kept = -1
+    saved = live.map_saved(refer, Tensor) if plan.takes_saved else None
+    record = Record(live.operator, before, new, map_slots(refer, live.returns), live.needs, saved)
+    backward = Backward(record, rule, [tensor.requires_grad for tensor in inputs], len(outputs))
+    backward.named_all = all(ref.kept >= 0 for ref in pick(before, plan.tensors, Ref))
+    if rule is None or not (plan.secret_new or plan.secret_returns or plan.may_hide_numbers):
+        return backward, list(kept.values()), []
+
+    secret, hides_numbers = live.hidden_tensors(plan), plan.may_hide_numbers and live.hides_numbers(rule)
+    backward.hides = bool(secret or hides_numbers)
+    if not backward.hides or (backward.named_all and plan.can_derive):
+        return backward, list(kept.values()), []
+    # Nothing can give a higher derivative, so something must notice when one is asked for.
+    if may_add_outputs:
+        hidden = [tensor.detach() for tensor in secret]
+        kept.update(zip(map(id, secret), hidden))
+        anchors = [outputs[0].new_zeros(()).detach()] if hides_numbers else []
+        hidden += anchors
+    else:  # a sum stands for an argument, which may be large, or be written to later
+        hidden, anchors = [], [tensor.sum() for tensor in inputs if autograd.is_inexact(tensor)]
+    backward.anchors = range(len(kept), len(kept) + len(anchors))
+    return backward, [*kept.values(), *anchors], hidden
