@@ -16,7 +16,7 @@ from .._read.definition import Parameter, Rule, Source
 from .._rules.derivatives import gradients, replay
 from .._rules.forcing import may_be_forced
 from .._rules.operator import Operator
-from .._torch import functions, guards, keys, tracing
+from .._torch import functions, guards, tracing
 from .._types.kind import Kind
 from .._types.records import Tuple
 from . import handover, results
@@ -25,12 +25,7 @@ from .source import Module, indented, passing, tupled
 
 
 def _are_plain(*grads: Tensor | None) -> bool:
-    tensors = [grad for grad in grads if grad is not None]
-    return (
-        all(map(guards.is_plain, tensors))
-        and not guards.is_watched()
-        and bool(keys.plain_backend(keys.of_call(tensors)))
-    )
+    return not guards.is_watched() and guards.are_plain([grad for grad in grads if grad is not None])
 
 
 class Recorders:

@@ -13,7 +13,6 @@ from .._errors import ArgumentError
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Kernel
 from .._rules import autocast, forcing, kernels, subclasses
-from .._rules.compiling import inlining
 from .._rules.operator import Operator
 from .._torch import compilers, keys, library, tables
 from .table import ClassTable, Row, Table, name_of
@@ -108,7 +107,7 @@ def of_class(table: ClassTable, op: object, args: Sequence[object], kwargs: Mapp
     flat = _flatten(operator, op, args, kwargs)
     tensors, walk = tensors_in(flat), _Walk(table, flat)
     key_set = keys.of_call(tensors)
-    backend = library.backend_in(key_set) if tensors else inlining.backend_for(operator, flat)
+    backend = library.backend_in(key_set) if tensors else kernels.backend_for(operator, flat)
     stops = list(_stops(key_set, flat, backend))
     try:
         runs = next(filter(None, map(walk.at, stops)))

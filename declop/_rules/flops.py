@@ -12,7 +12,7 @@ from torch import Tensor
 from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_slots, tensors_in
 from .._torch import autograd, compilers, guards, keys, tracing
-from . import subclasses, watch
+from . import kernels, subclasses, watch
 from .compiling import caches, inlining
 from .derivatives import derived, outline
 from .derivatives.record import Ref
@@ -28,7 +28,7 @@ def count(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
         returns = operator.call(flat)
     elif _runs_forward(operator, flat):
         with compilers.counting_flops(mode) as so_far:
-            returns = operator.redispatch(keys.key_set(inlining.backend_for(operator, flat)), flat)
+            returns = operator.redispatch(keys.key_set(kernels.backend_for(operator, flat)), flat)
         total = so_far()
     else:
         returns = operator.call(flat)

@@ -125,10 +125,16 @@ def at_backend(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     return run_backend(operator, key if key in keys.BACKENDS else keys.of_device(torch.get_default_device()), flat)
 
 
-def select_backend(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+def backend_for(operator: Operator, flat: Flat) -> str:
     """A call with no tensor dispatches on its device."""
+    tensors = tensors_in(flat)
+    if tensors:
+        return keys.backend_of(tensors)
+    named = {slot.name: value for slot, value in zip(operator.signature.slots, flat) if isinstance(value, torch.device)}
+    return keys.of_device(named.get("device") or next(iter(named.values()), None) or torch.get_default_device())
+
+
+def select_backend(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     if tensors_in(flat):
         return operator.redispatch(key_set & keys.after("BackendSelect"), flat)
-    named = {slot.name: value for slot, value in zip(operator.signature.slots, flat) if isinstance(value, torch.device)}
-    device = named.get("device") or next(iter(named.values()), None) or torch.get_default_device()
-    return operator.redispatch(keys.key_set(keys.of_device(device)), flat)
+    return operator.redispatch(keys.key_set(backend_for(operator, flat)), flat)

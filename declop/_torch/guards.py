@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
-from . import C, for_speed
+from . import C, for_speed, keys
 
 _TensorGuards = for_speed("_C._dynamo.guards.TensorGuards")
 for_speed("autograd.profiler._is_profiler_enabled")
@@ -30,6 +30,11 @@ def is_watched() -> bool:
 
 def is_plain(tensor: object) -> bool:
     return type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call with these tensors would meet nothing but autograd and autocast on the way to its kernel."""
+    return all(map(is_plain, tensors)) and keys.plain_backend(keys.of_call(tensors)) is not None
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..._errors import DeclopError
-from ..._lower.signature import Flat, map_slots, tensors_in
+from ..._lower.signature import Flat, map_slots
 from ..._read.definition import Method
 from ..._torch import compilers, keys, tracing
 from .. import kernels, subclasses, watch
@@ -46,7 +46,7 @@ def inline(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
 
 def certain_kernel(operator: Operator, flat: Flat) -> Method | None:
     """The method that serves every call on this backend. A `when` may look at data, so it is left for run time."""
-    definition, backend, forced = operator.definition, backend_for(operator, flat), forced_name(operator)
+    definition, backend, forced = operator.definition, kernels.backend_for(operator, flat), forced_name(operator)
     if operator.is_foreign(backend, *keys.COMPOSITES) or definition.identity.existing:
         return None
     found = () if forced == "forward" else kernels.candidates(operator, backend)
@@ -62,11 +62,3 @@ def wraps_triton(operator: Operator, method: Method) -> bool:
     reached = Fingerprint([operator.cls.__module__.partition(".")[0]])
     reached.add_methods(operator.cls, [method.function], data=False)
     return "wrap_triton" in reached.names
-
-
-def backend_for(operator: Operator, flat: Flat) -> str:
-    tensors = tensors_in(flat)
-    if tensors:
-        return keys.backend_of(tensors)
-    named = {slot.name: value for slot, value in zip(operator.signature.slots, flat) if isinstance(value, torch.device)}
-    return keys.of_device(named.get("device") or next(iter(named.values()), None) or torch.get_default_device())

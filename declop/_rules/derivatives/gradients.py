@@ -171,7 +171,9 @@ class Backward:
         is_kernel = rule is not operator.definition.backward
         # The companion op would work on copies, and a profiler should not change what a backward pass allocates.
         is_plain = (
-            _are_plain(tensors) if rule.consumes else is_kernel and not guards.is_watched() and _are_plain(tensors)
+            guards.are_plain(tensors)
+            if rule.consumes
+            else is_kernel and not guards.is_watched() and guards.are_plain(tensors)
         )
         if rule.consumes:
             self.check_unconsumed()
@@ -263,11 +265,7 @@ class Backward:
                     f"the new value of {name} has a gradient, which {rule.name} does not take",
                     f"Add the parameter grad_{name} to {rule.name}, or mark {name} Mut[NoGrad[...]]",
                 )
-                if not (deferred.can_wait(came) or (_are_plain(came) and not torch.is_grad_enabled())):
+                if not (deferred.can_wait(came) or (guards.are_plain(came) and not torch.is_grad_enabled())):
                     raise error
                 zero = deferred.zero_or_raise(came, error) + (0 if zero is None else zero)
         return zero
-
-
-def _are_plain(tensors: Sequence[Tensor]) -> bool:
-    return all(map(guards.is_plain, tensors)) and bool(keys.plain_backend(keys.of_call(tensors)))
