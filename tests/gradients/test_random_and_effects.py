@@ -8,7 +8,7 @@ from torch import Tensor, func
 from torch.utils.checkpoint import checkpoint
 
 from declop import ContractError, MissingRuleError, Mut, Op, WithResiduals
-from declop._rules import taped
+from declop._rules.derivatives import taped
 
 from .tools import compiled, eager_and_compiled, gradient, numbers, through_numpy
 

@@ -56,10 +56,10 @@ def test_memory_is_flat_over_200_000_forward_and_backward_calls():
                 train(calls // 20)
 
     x = torch.zeros((), requires_grad=True)
-    mixed(2_000)
-    before = blocks()
     gc.disable()
     try:
+        mixed(10_000)  # fills Python's free lists, which a collection would empty
+        before = sys.getallocatedblocks()
         mixed(200_000)
         assert sys.getallocatedblocks() - before < 1_000
     finally:
@@ -103,7 +103,7 @@ def test_the_10_000th_op_takes_no_more_work_than_the_first():
         def use(number):
             assert define(number).apply(torch.zeros(1)) == number
 
-        use(-1)
+        use(10_001)
         first = calls_made_by(lambda: use(0))
         for number in range(1, 10_000):
             define(number)

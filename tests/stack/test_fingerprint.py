@@ -8,7 +8,7 @@ import pytest
 
 import declop
 from declop._register import registry
-from declop._rules import caches
+from declop._rules.compiling import caches
 
 HELPERS = """
 FACTOR = 2
