@@ -12,6 +12,8 @@ from torch.library import custom_op
 import declop
 from declop import Mut, Op
 
+from . import floors
+
 
 class Row(NamedTuple):
     work: str
@@ -186,7 +188,9 @@ def rows():
     peers = {"declop": add, "raw_impl": raw_add, "custom_op": custom_add}
     no_gradient = {"raw impl": 0.75, "custom_op": 0.3}
     yield Row(
-        "two tensors, no gradient", _sides(x, y, **peers, plain=plain_add, Function=AddFunction.apply), no_gradient
+        "two tensors, no gradient",
+        _sides(x, y, **peers, plain=plain_add, floor=floors.call(plain_add, x, y)),
+        no_gradient,
     )
     yield Row(
         "the same, with `apply`",
@@ -195,15 +199,23 @@ def rows():
     )
     yield Row(
         "recording a gradient",
-        _sides(a, b, declop=add, custom_op=custom_add, Function=AddFunction.apply),
+        _sides(
+            a,
+            b,
+            declop=add,
+            custom_op=custom_add,
+            Function=AddFunction.apply,
+            floor=floors.recording(plain_add, None, a, b),
+        ),
         {"custom_op": 0.35, "Function": 1.0},
     )
+    mul_floor = floors.recording(lambda x, y: torch.mul(x, y), lambda grad, x, y: (grad * y, grad * x), a, b)
     yield Row(
         "recording, with both tensors saved",
-        _sides(a, b, declop=mul, custom_op=custom_mul, Function=MulFunction.apply),
+        _sides(a, b, declop=mul, custom_op=custom_mul, Function=MulFunction.apply, floor=mul_floor),
         {"custom_op": 0.35, "Function": 1.0},
     )
-    functions = {"declop": mul, "custom_op": custom_mul, "Function": MulFunction.apply}
+    functions = {"declop": mul, "custom_op": custom_mul, "Function": MulFunction.apply, "floor": mul_floor}
     yield Row(
         "forward and backward",
         {name: lambda f=f: torch.autograd.grad(f(a, b), (a, b), x) for name, f in functions.items()},

@@ -107,8 +107,9 @@ def recording(operator: Operator, module: Module, values: Sequence[str], otherwi
     if not layout.is_recordable(definition):
         return [otherwise]
     pairs = list(zip(definition.parameters, values))
-    constants = ["_d_kernel", "_d_backend", "_d_op", *(value for p, value in pairs if not p.kind.differentiable)]
-    call = f"_d_recorder({', '.join([tupled(constants), *(value for p, value in pairs if p.kind.differentiable)])})"
+    constants = layout.constants(definition, values)
+    arguments = [tupled(constants)] * bool(constants) + [value for p, value in pairs if p.kind.differentiable]
+    call = f"_d_recorder({', '.join(arguments)})"
     unfit = "_d_recorder is None"
     if definition.mutates:
         written, read = (

@@ -20,7 +20,7 @@ from .layout import Layout
 
 def needed(layout: Layout, flags: Sequence[bool]) -> list[bool]:
     """From the node's `needs_input_grad` to a flag for each argument of `forward`."""
-    by_name = dict(zip(layout.inputs, flags[1:]))
+    by_name = dict(zip(layout.inputs, flags[len(layout.no_gradient) :]))
     return [by_name.get(parameter.name, False) for parameter in layout.operator.definition.parameters]
 
 
@@ -40,12 +40,17 @@ class Recorded(NamedTuple):
 
     @staticmethod
     def of(layout: Layout, ctx: Any) -> Recorded:
-        op, *state = ctx.state
+        state = list(getattr(ctx, "state", ()))
+        op = state.pop(0) if layout.op is None else layout.op
         values = dict(zip([*layout.unsaved, *layout.described], state[len(layout.plain) :]))
         tensors = {name: value for name, value in values.items() if value is not None}
         # An argument's dtype and device matter only if it needs a gradient, and then autograd has them.
         edges = iter(memory.edge_metadata(ctx))
-        known = {name: next(edges) for name, flag in zip(layout.inputs, ctx.needs_input_grad[1:]) if flag}
+        known = {
+            name: next(edges)
+            for name, flag in zip(layout.inputs, ctx.needs_input_grad[len(layout.no_gradient) :])
+            if flag
+        }
         for name in tensors.keys() & layout.unsaved:
             tensors[name] = tensors[name], *known.get(name, (None, None))
         return Recorded(layout, op, state[: len(layout.plain)], tensors, needed(layout, ctx.needs_input_grad))
@@ -128,7 +133,7 @@ class _Call:
 
 
 def run_backward(layout: Layout, ctx: Any, grads: Gradients) -> tuple[Tensor | None, ...]:
-    return None, *Recorded.of(layout, ctx)(ctx.saved_tensors, grads)
+    return *layout.no_gradient, *Recorded.of(layout, ctx)(ctx.saved_tensors, grads)
 
 
 def prepare_replay(layout: Layout, ctx: Any) -> None:
@@ -142,4 +147,4 @@ def match(
     assert layout.rule is not None
     call = _Call(Recorded.of(layout, ctx), saved, grads)
     wanted = call.backward.wanted
-    return None, *call.spread(wanted, match_gradients(call.backward.record, layout.rule, value, wanted))
+    return *layout.no_gradient, *call.spread(wanted, match_gradients(call.backward.record, layout.rule, value, wanted))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from .._read.definition import Definition, Rule, Source
@@ -46,14 +48,25 @@ def serves(definition: Definition, rule: Rule | None) -> bool:
     return not (rule.consumes or rule.takes(Source.SAVED) or names_constant)
 
 
+def constants(definition: Definition, values: Iterable[str] | None = None) -> list[str]:
+    """What a node takes first, as one tuple, if there is any: the op if it has fields, and all that is no input."""
+    pairs = zip(definition.parameters, values or [parameter.name for parameter in definition.parameters])
+    return ["_d_op"] * bool(definition.fields) + [value for p, value in pairs if not p.kind.differentiable]
+
+
 class Layout:
-    """The node's `state` is `(op, *plain, *shapes of the unsaved, *Refs of the described)`."""
+    """The node's `state` is `(*held, *shapes of the unsaved, *the described)`. It has none if that is empty."""
 
     def __init__(self, operator: Operator, rule: Rule | None) -> None:
         definition = operator.definition
         parameters = definition.parameters
         self.operator, self.rule = operator, rule
         self.plain = [p.name for p in parameters if not p.kind.holds_tensors]
+        self.held = ["_d_op"] * bool(definition.fields) + self.plain
+        self.op = None if definition.fields else operator.with_fields({})
+        """The instance, where all are alike."""
+        self.constants = constants(definition)
+        self.no_gradient = (None,) * bool(self.constants)
         self.tensors = [p.name for p in parameters if p.kind.holds_tensors]
         self.inputs = [p.name for p in parameters if p.kind.differentiable]
         self.new = {p.name: f"_d_new_{p.name}" for p in parameters if p.kind.mutable}

@@ -1,4 +1,4 @@
-"""An autograd node that is generated for one op and one backward rule.
+"""An autograd node that is generated for one kernel of an op, and its backward rule.
 
 It takes the usual case alone: a first derivative, of real tensors, in the right shapes. Anything else is handed over.
 """
@@ -31,23 +31,27 @@ def _are_plain(*grads: Tensor | None) -> bool:
 class Recorders:
     def __init__(self, operator: Operator, module: Module) -> None:
         self.operator, self.module = operator, module
-        self.by_rule: dict[Rule | None, Callable[..., Any]] = {}
+        self.made: dict[object, Callable[..., Any]] = {}
 
-    def get(self, backend: str) -> Callable[..., Any] | None:
+    def get(self, backend: str, kernel: Callable[..., Any]) -> Callable[..., Any] | None:
         operator, definition = self.operator, self.operator.definition
         is_forced = definition.backward_kernels and may_be_forced(operator)
         if not is_recordable(definition) or is_forced or backend.startswith("NestedTensor"):
             return None
         rule = gradients.choose_rule(operator, backend)
-        if serves(definition, rule) and rule not in self.by_rule:
-            self.by_rule[rule] = _Writer(Layout(operator, rule), self.module).recorder()
-        return self.by_rule.get(rule)
+        if serves(definition, rule) and (backend, kernel) not in self.made:
+            self.made[backend, kernel] = _Writer(Layout(operator, rule), self.module, backend, kernel).recorder()
+        return self.made.get((backend, kernel))
 
 
 class _Writer:
-    def __init__(self, layout: Layout, module: Module) -> None:
+    def __init__(self, layout: Layout, module: Module, backend: str, kernel: Callable[..., Any]) -> None:
         self.layout, self.module, self.name = layout, module, module.name
         self.operator, self.definition = layout.operator, layout.operator.definition
+        self.backend, self.kernel = backend, kernel
+        self.first = ["_d_constants"] * bool(layout.constants)
+        self.nothing = ["None"] * bool(layout.constants)
+        self.op = [] if layout.op is None else [f"_d_op = {module.name(layout.op, 'op')}"]
 
     def recorder(self) -> Callable[..., Any]:
         module = self.module
@@ -68,44 +72,45 @@ class _Writer:
         """The kernel wrote to copies. `copy_` makes that an in-place op like any other."""
         layout = self.layout
         given = [layout.of(n, f"{n}.clone()") if n in layout.new and n in layout.kept else n for n in layout.inputs]
-        lines = [f"{tupled(layout.outputs + layout.hidden)} = {self.name(apply)}(_d_constants, {', '.join(given)})"]
+        lines = [f"{tupled(layout.outputs + layout.hidden)} = {self.name(apply)}({', '.join(self.first + given)})"]
         lines += [layout.of(old, f"{old}.copy_({new})") for old, new in layout.new.items()]
         arguments = {new: old for old, new in layout.new.items()}
         lines.append(f"return {self._shaped(self.definition.result, [arguments.get(n, n) for n in layout.result])}")
-        return [f"def _d_write_back(_d_constants, {', '.join(layout.inputs)}):", *indented(lines)]
+        return [f"def _d_write_back({', '.join(self.first + layout.inputs)}):", *indented(lines)]
 
     def _forward(self) -> list[str]:
         layout, definition = self.layout, self.definition
-        constants = [p.name for p in definition.parameters if not p.kind.differentiable]
         result = "_d_result.result" if definition.residuals else "_d_result"
         sources = members(definition.result, result) + members(definition.residuals, "_d_result.residuals")
-        lines = [f"{tupled(['_d_kernel', '_d_backend', '_d_op', *constants])} = _d_constants"]
+        lines = self.op + [f"{tupled(layout.constants)} = _d_constants"] * bool(layout.constants)
         lines += [f"_d_old_{old}, {old} = {old}, {layout.of(old, old + '.clone()')}" for old in layout.new]
-        lines += [f"_d_result = _d_kernel({', '.join(['_d_op', *passing(definition.parameters)])})", "while True:"]
+        arguments = ", ".join(["_d_op", *passing(definition.parameters)])
+        lines += [f"_d_result = {self.name(self.kernel)}({arguments})", "while True:"]
         lines += indented(results.accept(self.operator, self.module, list(layout.new), ["break"]))
-        lines += indented([f"_d_result = {results.finishing(self.operator, self.module)}", "break"])
+        lines += indented([f"_d_result = {results.finishing(self.operator, self.module, repr(self.backend))}", "break"])
         lines += [f"{local} = {source}" for local, (source, _) in zip(layout.result + layout.residuals, sources)]
         lines += [f"{new}, {old} = {old}, _d_old_{old}" for old, new in layout.new.items()]
-        for name in [name for name in constants if name in layout.kept]:
+        for name in [name for name in layout.constants if name in layout.kept]:
             lines += [f"if {layout.of(name, name + '.requires_grad')}:", f"    {name} = {name}.detach()"]
         if layout.kept:
             lines.append(f"_d_ctx.save_for_backward({', '.join(layout.kept)})")
         constant = [name for name in layout.returns if not layout.kinds[name].differentiable]
         if constant:
             lines.append(f"_d_ctx.mark_non_differentiable(*[t for t in {tupled(constant)} if t is not None])")
-        state = ["_d_op", *layout.plain, *(layout.of(name, f"{name}.shape") for name in layout.unsaved)]
+        state = [*layout.held, *(layout.of(name, f"{name}.shape") for name in layout.unsaved)]
         state += [layout.of(name, f"({name}.shape, {name}.dtype, {name}.device)") for name in layout.described]
-        lines += ["_d_ctx.materialize_grads = False", f"_d_ctx.state = {tupled(state)}"]
+        lines += ["_d_ctx.materialize_grads = False", *[f"_d_ctx.state = {tupled(state)}"] * bool(state)]
         lines.append(f"return {layout.outputs[0] if layout.is_bare else tupled(layout.outputs + layout.hidden)}")
-        return [f"def _d_forward({', '.join(['_d_ctx', '_d_constants', *layout.inputs])}):", *indented(lines)]
+        return [f"def _d_forward({', '.join(['_d_ctx', *self.first, *layout.inputs])}):", *indented(lines)]
 
     def _backward(self) -> list[str]:
         layout, rule, name = self.layout, self.layout.rule, self.name
         grads = [f"_d_grad{output}" for output in layout.outputs + layout.hidden]
         header = f"def _d_backward({', '.join(['_d_ctx', *grads])}):"
         general = f"return {name(handover.run_backward)}({name(layout)}, _d_ctx, {tupled(grads)})"
+        replayed = f"*{name(replay.traced)}(_d_ctx, {tupled(grads)})"
         traced = [f"if {name(torch.compiler.is_dynamo_compiling)}():"]
-        traced.append(f"    return None, *{name(replay.traced)}(_d_ctx, {tupled(grads)})")
+        traced.append(f"    return {tupled([*self.nothing, replayed])}")
         if rule is None:
             return [header, *indented([*traced, general])]
         taken = [
@@ -118,12 +123,12 @@ class _Writer:
         if rule is not self.definition.backward:
             unusual.append(f"not {name(_are_plain)}({', '.join(f'_d_grad{n}' for n in used)})")
         state = [
-            "_d_op",
-            *layout.plain,
+            *layout.held,
             *(f"_d_shape_{n}" for n in layout.unsaved),
             *(f"_d_is{n}" for n in layout.described),
         ]
-        lines = [f"if {' or '.join(unusual)}:", f"    {general}", f"{tupled(state)} = _d_ctx.state"]
+        lines = [f"if {' or '.join(unusual)}:", f"    {general}", *self.op]
+        lines += [f"{tupled(state)} = _d_ctx.state"] * bool(state)
         lines.append(f"{tupled(layout.kept)} = _d_saved = _d_ctx.saved_tensors" if layout.kept else "_d_saved = ()")
         for n in used if len(used) > 1 else ():
             zeros = f"{name(torch.zeros)}(_d_is{n}[0], dtype=_d_is{n}[1], device=_d_is{n}[2])"
@@ -142,7 +147,11 @@ class _Writer:
             f"({grad} is None or {name(type)}({grad}) is {name(Tensor)} and {grad}.shape == {shape})"
             for grad, shape in zip(found, shapes)
         ]
-        lines = [f"{', '.join(found)} = _d_value", f"if {' and '.join(tests)}:", f"    return None, {', '.join(found)}"]
+        lines = [
+            f"{', '.join(found)} = _d_value",
+            f"if {' and '.join(tests)}:",
+            f"    return {tupled(self.nothing + found)}",
+        ]
         if len(found) == 1:
             return lines
         return [

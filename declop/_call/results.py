@@ -106,7 +106,7 @@ def accept(operator: Operator, module: Module, written: Sequence[str], accepted:
     return ["try:", *indented(lines), f"except {name(NotImplementedError)}:", "    pass  # a tensor with no storage"]
 
 
-def finishing(operator: Operator, module: Module) -> str:
+def finishing(operator: Operator, module: Module, backend: str = "_d_backend") -> str:
     """Source that calls `finish`, where `forward`'s parameters are local names."""
     given = "".join(f"{parameter.name}, " for parameter in operator.definition.parameters)
-    return f"{module.name(finish)}({module.name(operator, 'operator')}, _d_backend, _d_result, _d_op, ({given}))"
+    return f"{module.name(finish)}({module.name(operator, 'operator')}, {backend}, _d_result, _d_op, ({given}))"

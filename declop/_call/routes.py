@@ -113,7 +113,7 @@ class Routes:
         kernel = self._kernel(backend)
         if autocast:
             kernel = _without_autocast(autocast, kernel)
-        records = self.recorders.get(backend) if requires_grad else None
+        records = self.recorders.get(backend, kernel) if requires_grad else None
         casts = bool(autocast and operator.definition.options.autocast)
         return Route(_never, kernel, foreign, requires_grad, records, backend, casts)
 

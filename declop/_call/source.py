@@ -26,7 +26,8 @@ class Module:
     def name(self, value: object, hint: str = "") -> str:
         """The name under which generated code sees a value."""
         if id(value) not in self._names:
-            name = "_g_" + re.sub(r"\W", "_", hint or getattr(value, "__name__", type(value).__name__.lower()))
+            word = hint or getattr(value, "__name__", type(value).__name__.lower())
+            name = "_g_" + re.sub(r"\W", "_", word).lstrip("_")
             while name in self.globals:
                 name += "_"
             self.globals[name], self._names[id(value)] = value, name

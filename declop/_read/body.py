@@ -47,6 +47,7 @@ class _Reader:
         self.statement, self.cls, self.title = statement, statement.cls, statement.cls.__name__
         self.members = methods_of(self.cls, statement.concrete)
         self.functions = {name: as_function(self.title, name, member.value) for name, member in self.members.items()}
+        self.signature = signature_of(self.title, "forward", self.functions["forward"])
         self.types: dict[type, dict[str, object]] = {}
         """For each class, the types that its body defines."""
         self.variables = _type_arguments(self.cls)
@@ -69,7 +70,7 @@ class _Reader:
     def template(self) -> Template:
         function, site = self.functions["forward"], self.site_of("forward")
         place = place_of(function)
-        written = parameters_after(self.title, "forward", function, "self")
+        written = parameters_after(self.title, "forward", function, "self", signature=self.signature)
         if self.statement.options.mutates:
             site = attrs.evolve(site, marks=frozenset({Mark.MUT}))
         with blaming(f"{self.title}.forward ({place})"):
@@ -91,8 +92,7 @@ class _Reader:
         template = self.template()
         forward = template.forward
         with blaming(f"{title}.forward ({forward.place})"):
-            annotation = signature_of(title, "forward", forward.function).return_annotation
-            result, residuals = read_result(annotation, self.site_of("forward"))
+            result, residuals = read_result(self.signature.return_annotation, self.site_of("forward"))
             check_returned_arguments(result, template.parameters)
         kernels = tuple(
             template.kernel(name, functions[name], mark, self.site_of(name))

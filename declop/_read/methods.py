@@ -56,9 +56,11 @@ def signature_of(title: str, name: str, function: Function) -> inspect.Signature
         ) from None
 
 
-def parameters_after(title: str, name: str, function: Function, *leading: str) -> list[inspect.Parameter]:
+def parameters_after(
+    title: str, name: str, function: Function, *leading: str, signature: inspect.Signature | None = None
+) -> list[inspect.Parameter]:
     """The parameters that follow `leading`, which go by position under any name."""
-    parameters = list(signature_of(title, name, function).parameters.values())
+    parameters = list((signature or signature_of(title, name, function)).parameters.values())
     if len(parameters) < len(leading) or any(p.kind not in _POSITIONAL for p in parameters[: len(leading)]):
         raise DefinitionError(
             f"{title}.{name} ({place_of(function)}) must begin with the parameters ({', '.join(leading)}), "

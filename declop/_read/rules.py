@@ -14,7 +14,7 @@ from .._types.annotations import Site, Unsupported, peel, read
 from .._types.kind import Kind
 from .._types.leaves import Nothing
 from .definition import Function, Parameter, Rule, Source, Style, Want
-from .methods import parameters_after
+from .methods import parameters_after, signature_of
 from .parameters import blaming
 
 _HINTS = {
@@ -55,7 +55,8 @@ class Vocabulary:
         takes_gradient = name.startswith("backward") and not isinstance(self.result, Nothing)
         leading = ["self"] + ["tangents"] * (name == "jvp") + ["grad"] * takes_gradient
         known, wants, consumes = self._names(name), [], False
-        for parameter in parameters_after(self.title, name, function, *leading):
+        signature = signature_of(self.title, name, function)
+        for parameter in parameters_after(self.title, name, function, *leading, signature=signature):
             if parameter.name not in known:
                 raise self._unknown(name, function, parameter.name, known)
             source, index = known[parameter.name]
@@ -72,7 +73,7 @@ class Vocabulary:
         width = None
         if takes_gradient:
             with contextlib.suppress(Unsupported):
-                first = peel(parameters_after(self.title, name, function, "self")[0].annotation, site)[0]
+                first = peel(list(signature.parameters.values())[1].annotation, site)[0]
                 width = len(get_args(first)) if get_origin(first) is tuple else None
         return Rule(name, function, place_of(function), tuple(wants), consumes, width)
 

@@ -6,6 +6,8 @@ current definition on each call; a new definition with the same schema only take
 
 from __future__ import annotations
 
+import torch
+
 from .._rules.compiling import functional
 from .._rules.operator import Operator
 from .._torch import library
@@ -19,7 +21,7 @@ class Entry:
         self.form = _form_of(operator)
         self.library = library.Library(operator.qualname, *operator.definition.place)
         try:
-            self.overload = operator.overload = self.library.define(operator.signature.schema, table.tags_of(operator))
+            self.overload = operator.overload = self.library.define(operator.signature.schema, self.form[1])
             self.library.implement_fake(handlers.for_tracers(self))
             self.library.implement_python(lambda kind: handlers.in_python(self.operator, kind))
             if operator.definition.options.effects:
@@ -53,6 +55,6 @@ class Entry:
         return wanted
 
 
-def _form_of(operator: Operator) -> object:
+def _form_of(operator: Operator) -> tuple[str, frozenset[torch.Tag], bool]:
     """What the dispatcher fixes for good when an op is defined."""
     return operator.signature.schema, table.tags_of(operator), operator.definition.options.effects

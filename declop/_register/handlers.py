@@ -95,18 +95,23 @@ def at_key(holder: Holder, key: str, rule: table.KeyRule) -> library.Handler:
 
 def with_entrance(holder: Holder, key: str, handler: library.Handler) -> library.Handler:
     """The first key of a plain call tries the kernel that is generated for the op."""
+    if key != "Autograd" and not table.is_backend(key):
+        return handler
 
     @tracing.never_captured
     def at_autograd(key_set: keys.KeySet, /, *args: object, **kwargs: object) -> Any:
         result = holder.operator.entrance(key_set, *args, **kwargs)
         return handler(key_set, *args, **kwargs) if result is NotImplemented else result
 
+    if key == "Autograd":
+        return at_autograd
+
     @tracing.never_captured
     def at_backend(key_set: keys.KeySet, /, *args: object, **kwargs: object) -> Any:
         # In inference mode a call passes no autograd key, and so it enters here.
         return (at_autograd if torch.is_inference_mode_enabled() else handler)(key_set, *args, **kwargs)
 
-    return at_autograd if key == "Autograd" else at_backend if table.is_backend(key) else handler
+    return at_backend
 
 
 def for_tracers(holder: Holder, rule: Callable[[Operator, Flat], Flat] = fake.fake) -> library.Handler:

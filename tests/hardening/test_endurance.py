@@ -58,7 +58,9 @@ def test_memory_is_flat_over_200_000_forward_and_backward_calls():
     x = torch.zeros((), requires_grad=True)
     gc.disable()
     try:
-        mixed(10_000)  # fills Python's free lists, which a collection would empty
+        mixed(2_000)
+        for _ in range(2_500):  # Each pass adds a tuple to a free list of Python's, until that holds 2,000.
+            x.clone().backward()
         before = sys.getallocatedblocks()
         mixed(200_000)
         assert sys.getallocatedblocks() - before < 1_000
