@@ -38,7 +38,7 @@ def _uses_of(variable: str, code: types.CodeType) -> tuple[set[str], bool]:
     """The attributes that code reads from a variable, and whether it also lets other code have the variable."""
     read, escapes = set(), False
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
-    for before, step, after in zip(steps, steps[1:], steps[2:]):
+    for before, step, after in zip(steps[-1:] + steps, steps, steps[1:]):
         loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
         if not (("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and variable in loaded):
             continue

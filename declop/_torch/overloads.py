@@ -81,7 +81,13 @@ def refresh(qualname: str) -> None:
     packet = vars(getattr(torch.ops, namespace)).get(name)
     if packet is not None:
         _drop(packet, variant or "default")
+        _forget_function(packet)
         T._ops._refresh_packet(packet)
+
+
+def _forget_function(packet: Any) -> None:
+    """TorchScript lists each packet's function by its address, and never takes one off the list."""
+    T.jit._builtins._get_builtin_table().pop(id(packet._op), None)
 
 
 def forget_dispatch(overload: Any) -> None:
@@ -105,6 +111,7 @@ def retire(overload: Any) -> None:
         refresh(qualname)
     else:
         _drop(packet, variant or "default")
+        _forget_function(packet)
         packet._op = _Gone(stem, packet._op)
         _drop(getattr(torch.ops, namespace), name)
     schemas = sys.modules.get("torch.fx.operator_schemas")

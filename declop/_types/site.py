@@ -111,7 +111,7 @@ def peel(annotation: Any, site: Site) -> tuple[Any, Site]:
                 annotation = alias.__value__
             except NameError as error:
                 raise Unsupported(f"{site.path}: {alias.__name__} cannot be evaluated ({error}). Correct it.") from None
-        elif isinstance(annotation, typing.TypeVar):
+        elif origin is None and isinstance(annotation, typing.TypeVar):  # on Python 3.10, Unpack[...] poses as one
             annotation, site = _meaning(annotation, site)
         elif type(annotation) is tuple:  # `-> (Tensor, Tensor)`
             annotation = tuple[annotation]

@@ -130,6 +130,14 @@ def redefine(factor, changes_schema):
     return names["Scale"]
 
 
+def lost_by_looking_up(times):
+    """Some builds of torch lose a few bytes with each function that they make for an op, as a new schema needs."""
+    before = blocks()
+    for _ in range(times):
+        torch._C._jit_get_operation("aten::alias"), torch._C._get_operation_overload("aten::alias", "")
+    return blocks() - before
+
+
 def value_and_gradient(call):
     x = torch.ones((), requires_grad=True)
     y = call(x)
@@ -153,7 +161,7 @@ def test_1_000_redefinitions_leave_nothing_behind_and_mix_nothing(changes_schema
     early = churn(range(2, 100))
     before = blocks()
     latest = churn(range(100, 1001))
-    assert blocks() - before < 3 * 900 and early() is None
+    assert blocks() - before < 900 + changes_schema * lost_by_looking_up(900) and early() is None
 
     assert torch.autograd.grad(pending, x)[0] == 1
     for call in (oldest, compiled):
