@@ -12,6 +12,9 @@ from torch import Tensor
 from torch.library import custom_op
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from declop._op import operator_of
+from declop._rules import kernels
+
 from .timing import interleaved
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
@@ -29,25 +32,40 @@ def _config(layers):
 OPS = ops_for(_config(1))
 
 
+def _choosing(op):
+    """The op's CPU kernels as one plain function. It asks the same predicates as the op, in the same order."""
+    found = [(k.when, k.method.function) for k in kernels.candidates(operator_of(op), "CPU")]
+
+    def run(*arguments):
+        for when, kernel in found:
+            if when is None or when(op, *arguments):
+                return kernel(op, *arguments)
+        return op.forward(*arguments)
+
+    return run
+
+
+_norm, _rotary, _attention, _swiglu, _cache_write = map(_choosing, OPS[:5])
+
+
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
-    return OPS.add_rms_norm.cpp(x, residual, weight).result
+    return _norm(x, residual, weight).result
 
 
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
-    OPS.rotary.cpp(q, k, cos, sin)
+    _rotary(q, k, cos, sin)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    kernel = OPS.attention.decode if q.shape[2] == 1 else OPS.attention.blockwise
-    return kernel(q, k, v).result[0]
+    return _attention(q, k, v).result[0]
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return OPS.swiglu.cpp(gate, up)
+    return _swiglu(gate, up)
 
 
 def cache_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
-    OPS.cache_write.cpp(key, value, key_cache, value_cache, slots)
+    _cache_write(key, value, key_cache, value_cache, slots)
 
 
 def _as_custom_op(function, written=()):
