@@ -1,40 +1,60 @@
-"""Print declop's costs as ratios to its peers: `python -m benchmarks [calls] [definition] [memory] [model]`."""
+"""Print declop's costs as ratios to its peers: `python -m benchmarks [PART ...]`."""
 
 import argparse
 import platform
 
 import torch
 
-from .timing import interleaved
+from .timing import Row, interleaved
 
 
 def line(work, ours, ratio, target=""):
     print(f"| {work} | {ours} | {ratio} | {target} |", flush=True)
 
 
+def table(rows, options):
+    for row in rows:
+        with row.context():
+            times = interleaved(row.contestants, options.rounds, row.calls)
+        peers = [name for name in times if name != "declop"]
+        ratios = [f"{times.ratio('declop', peer):.2f}x {peer} ({times.typical(peer):.1f})" for peer in peers]
+        targets = ", ".join(f"{target}x {peer}" for peer, target in row.targets.items())
+        line(row.work, f"{times.typical('declop'):.1f} µs", ", ".join(ratios), targets)
+        if "floor" in times:
+            ratios = [f"{times.ratio('floor', peer):.2f}x {peer}" for peer in row.targets]
+            line("its floor", f"{times.typical('floor'):.1f} µs", ", ".join(ratios))
+
+
 def calls(options):
     from . import calls
 
-    for row in calls.rows():
-        times = interleaved(row.contestants, options.rounds)
-        ours = times.pop("declop")
-        ratios = ", ".join(f"{ours / time:.2f}x {peer} ({time:.1f})" for peer, time in times.items())
-        targets = ", ".join(f"{target}x {peer}" for peer, target in row.targets.items() if target)
-        line(row.work, f"{ours:.1f} µs", ratios, targets)
+    def share(times):
+        extra = times["three kernels"] - times["one kernel"] - (times["predicates"] - times["nothing"])
+        return extra / (times["torch.add"] - times["nothing"])
+
+    table(calls.rows(), options)
     times = interleaved(calls.choosing(), options.rounds)
-    extra = times["three kernels"] - times["one kernel"] - (times["predicates"] - times["nothing"])
-    share = extra / (times["torch.add"] - times["nothing"])
-    line(
-        "three kernels with `when`", f"{times['three kernels']:.1f} µs", f"predicates + {share:.2f} `torch.add`", "0.3"
-    )
+    ratio = f"predicates + {times.over_rounds(share):.2f} `torch.add`"
+    line("three kernels with `when`", f"{times.typical('three kernels'):.1f} µs", ratio, "0.3")
+
+
+def gradients(options):
+    from . import gradients
+
+    table(gradients.rows(), options)
+
+
+def graphs(options):
+    from . import graphs
+
+    table(graphs.rows(), options)
 
 
 def definition(options):
     from . import definition
 
     sides = {"declop": definition.define_with_declop, "custom_op": definition.define_with_custom_op}
-    ours, theirs = interleaved(sides, rounds=30, calls=10).values()
-    line("defining an op", f"{ours:.0f} µs", f"{ours / theirs:.2f}x custom_op ({theirs:.0f})", "1.0x custom_op")
+    table([Row("defining an op", sides, {"custom_op": 1.0}, calls=2)], options)
     first, last = definition.growth(options.ops)
     line(f"the last tenth of {options.ops} ops", f"{last:.0f} µs", f"{last / first:.2f}x the first tenth", "linear")
     with_torch, imported, called, loaded = definition.start_up(runs=5)
@@ -52,19 +72,19 @@ def memory(options):
 def model(options):
     from . import model
 
-    times = model.decoding(options.rounds // 4, options.layers)
-    ratios = ", ".join(f"{name} {times[name] / times['plain']:.3f}x" for name in ("declop", "custom_op"))
-    line("one decoding step", f"{times['declop'] / 1000:.1f} ms", f"{ratios} plain functions", "1.03x")
+    times = model.decoding(options.rounds, options.layers)
+    ratios = ", ".join(f"{name} {times.ratio(name, 'plain'):.3f}x" for name in ("declop", "custom_op"))
+    line("one decoding step", f"{times.typical('declop') / 1000:.1f} ms", f"{ratios} plain functions", "1.03x")
     times = model.compile_times(options.compiled_layers)
     ratio = f"{times['declop'] / times['custom_op']:.2f}x custom_op ({times['custom_op']:.1f})"
     line("`torch.compile` of the model", f"{times['declop']:.1f} s", ratio, "1.1x custom_op")
 
 
 def main():
-    parts = {part.__name__: part for part in (calls, definition, memory, model)}
+    parts = {part.__name__: part for part in (calls, gradients, graphs, definition, memory, model)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
-    parser.add_argument("--rounds", type=int, default=200, help="how often each contestant is timed")
+    parser.add_argument("--rounds", type=int, default=300, help="how often each contestant is timed")
     parser.add_argument("--ops", type=int, default=10_000, help="how many ops to define")
     parser.add_argument("--layers", type=int, default=30, help="layers of the model that decodes")
     parser.add_argument("--compiled-layers", type=int, default=30, help="layers of the model that is compiled")

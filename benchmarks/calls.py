@@ -1,9 +1,8 @@
-"""The cost of one call. Every contestant runs the same kernel on tensors of four elements."""
+"""The cost of a call that needs no gradient. Every contestant runs the same kernel on tensors of four elements."""
 
 import dataclasses
 import enum
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +12,7 @@ import declop
 from declop import Mut, Op
 
 from . import floors
-
-
-class Row(NamedTuple):
-    work: str
-    contestants: dict
-    """By name. "declop" is held against the peers in `targets`."""
-    targets: dict
+from .timing import Row, sides
 
 
 class Add(Op, namespace="bench"):
@@ -28,14 +21,6 @@ class Add(Op, namespace="bench"):
 
     def backward(self, grad: Tensor) -> tuple[Tensor, Tensor]:
         return grad, grad
-
-
-class Mul(Op, namespace="bench"):
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        return torch.mul(x, y)
-
-    def backward(self, grad: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        return grad * y, grad * x
 
 
 def plain_add(x, y):
@@ -53,37 +38,8 @@ def custom_add(x: Tensor, y: Tensor) -> Tensor:
     return torch.add(x, y)
 
 
-@custom_op("peer::mul", mutates_args=())
-def custom_mul(x: Tensor, y: Tensor) -> Tensor:
-    return torch.mul(x, y)
-
-
-def mul_backward(ctx, grad):
-    x, y = ctx.saved_tensors
-    return grad * y, grad * x
-
-
+custom_add.register_fake(lambda x, y: torch.empty_like(x))
 custom_add.register_autograd(lambda ctx, grad: (grad, grad))
-custom_mul.register_autograd(mul_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
-
-
-class AddFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, y):
-        return torch.add(x, y)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, grad
-
-
-class MulFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, y):
-        ctx.save_for_backward(x, y)
-        return torch.mul(x, y)
-
-    backward = staticmethod(mul_backward)
 
 
 def wide(
@@ -173,92 +129,38 @@ class Choosing(Op, namespace="bench"):
         return torch.add(x, y)
 
 
-def _sides(*arguments, **functions):
-    return {
-        name.replace("_", " ").replace("custom op", "custom_op"): lambda f=f: f(*arguments)
-        for name, f in functions.items()
-    }
-
-
 def rows():
-    x, y = torch.ones(4), torch.ones(4)
-    a, b = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=True)
-    p, q = torch.nn.Parameter(x.clone()), torch.nn.Parameter(y.clone())
-    add, mul, rich, wide_op, many, add_into = Add(), Mul(), Rich(), Wide(), Many(), AddInto()
-    peers = {"declop": add, "raw_impl": raw_add, "custom_op": custom_add}
-    no_gradient = {"raw impl": 0.75, "custom_op": 0.3}
-    yield Row(
-        "two tensors, no gradient",
-        _sides(x, y, **peers, plain=plain_add, floor=floors.call(plain_add, x, y)),
-        no_gradient,
-    )
-    yield Row(
-        "the same, with `apply`",
-        {**_sides(x, y, **peers), "declop": lambda: Add.apply(x, y)},
-        no_gradient,
-    )
-    yield Row(
-        "recording a gradient",
-        _sides(
-            a,
-            b,
-            declop=add,
-            custom_op=custom_add,
-            Function=AddFunction.apply,
-            floor=floors.recording(plain_add, None, a, b),
-        ),
-        {"custom_op": 0.35, "Function": 1.0},
-    )
-    mul_floor = floors.recording(lambda x, y: torch.mul(x, y), lambda grad, x, y: (grad * y, grad * x), a, b)
-    yield Row(
-        "recording, with both tensors saved",
-        _sides(a, b, declop=mul, custom_op=custom_mul, Function=MulFunction.apply, floor=mul_floor),
-        {"custom_op": 0.35, "Function": 1.0},
-    )
-    functions = {"declop": mul, "custom_op": custom_mul, "Function": MulFunction.apply, "floor": mul_floor}
-    yield Row(
-        "forward and backward",
-        {name: lambda f=f: torch.autograd.grad(f(a, b), (a, b), x) for name, f in functions.items()},
-        {"Function": 1.0},
-    )
-    v = torch.ones(4)
+    x, y, v = (torch.ones(4) for _ in range(3))
+    peers = {"declop": Add(), "raw": raw_add, "custom_op": custom_add}
+    no_gradient = {"raw": 0.75, "custom_op": 0.3}
+    floor = floors.call(plain_add, x, y)
+    yield Row("two tensors, no gradient", sides(x, y, **peers, plain=plain_add, floor=floor), no_gradient)
+    yield Row("the same, with `apply`", {**sides(x, y, **peers), "declop": lambda: Add.apply(x, y)}, no_gradient)
     yield Row(
         "12 arguments, with defaults and keywords",
         {
             name: lambda f=f: f(x, y, v, None, 0.5, causal=True, splits=2)
-            for name, f in {"declop": wide_op, "custom_op": custom_wide}.items()
+            for name, f in {"declop": Wide(), "custom_op": custom_wide}.items()
         },
         {"custom_op": 0.4},
     )
     sixteen = [torch.ones(4) for _ in range(16)]
-    yield Row("a list of 16 tensors", _sides(sixteen, declop=many, custom_op=custom_many), {"custom_op": 0.4})
-    yield Row("a mutating op", _sides(v, y, declop=add_into, custom_op=custom_add_into), {"custom_op": 0.4})
+    yield Row("a list of 16 tensors", sides(sixteen, declop=Many(), custom_op=custom_many), {"custom_op": 0.4})
+    yield Row("a mutating op", sides(v, y, declop=AddInto(), custom_op=custom_add_into), {"custom_op": 0.4})
     yield Row(
         "an Enum, a tuple and a dataclass",
-        _sides(x, y, Mode.EXACT, (3, 4), Config(0.5, 8), declop=rich, custom_op=custom_rich),
+        sides(x, y, Mode.EXACT, (3, 4), Config(0.5, 8), declop=Rich(), custom_op=custom_rich),
         {"custom_op": 0.5},
     )
-    contexts = {
-        "under `inference_mode`": (torch.inference_mode, x, y),
-        "under autocast": (functools.partial(torch.autocast, "cpu"), x, y),
-        "with `Parameter`s, under `no_grad`": (torch.no_grad, p, q),
-    }
-    for work, (context, *tensors) in contexts.items():
-        sides = _sides(*tensors, **peers)
-        yield Row(work, {name: (side, context) for name, side in sides.items()}, dict.fromkeys(no_gradient))
+    yield Row("under `inference_mode`", sides(x, y, **peers), {}, torch.inference_mode)
+    yield Row("under autocast", sides(x, y, **peers), {}, functools.partial(torch.autocast, "cpu"))
+    p, q = torch.nn.Parameter(x.clone()), torch.nn.Parameter(y.clone())
+    yield Row("with `Parameter`s, under `no_grad`", sides(p, q, **peers), {}, torch.no_grad)
     pairs = [(x, y), (torch.ones(2, 2), torch.ones(2, 2)), (x.double(), y.double())]
     yield Row(
         "three calls, in alternating ranks and dtypes",
-        {
-            name: lambda side=side: [side(*pair) for pair in pairs]
-            for name, side in zip(_sides(**peers), peers.values())
-        },
-        dict.fromkeys(no_gradient),
-    )
-    yield Row(
-        "through `torch.ops`",
-        _sides(x, y, declop=torch.ops.bench.add.default, raw_impl=raw_add, custom_op=torch.ops.peer.add.default),
-        {"custom_op": 0.65, "raw impl": None},
+        {name: lambda f=f: [f(*pair) for pair in pairs] for name, f in peers.items()},
+        {},
     )
 
 

@@ -1,29 +1,56 @@
 """Timing contestants side by side, so that whatever disturbs one disturbs all."""
 
+import contextlib
 import gc
+import statistics
 import time
+from typing import NamedTuple
 
 
-def interleaved(contestants, rounds, calls=200):
-    """The best CPU time per call, in microseconds. Each round runs every contestant once, `calls` times in a row.
+class Row(NamedTuple):
+    work: str
+    contestants: dict
+    """Functions of no arguments, by name. "declop" is held against the others."""
+    targets: dict
+    context: object = contextlib.nullcontext
+    calls: int = 100
+    """How many in a row make one round."""
 
-    A contestant is a function of no arguments, or such a function paired with a context to run it in.
-    """
-    best = dict.fromkeys(contestants, float("inf"))
+
+def sides(*arguments, **functions):
+    """Contestants that each call a function with these arguments."""
+    return {name: lambda f=f: f(*arguments) for name, f in functions.items()}
+
+
+class Times(dict):
+    """For each contestant, the microseconds of one call in each round."""
+
+    def typical(self, name):
+        return statistics.median(self[name])
+
+    def over_rounds(self, figure):
+        """The median of a figure that is worked out within each round. A machine's speed drifts between rounds."""
+        return statistics.median(figure(dict(zip(self, times))) for times in zip(*self.values()))
+
+    def ratio(self, name, peer):
+        return self.over_rounds(lambda times: times[name] / times[peer])
+
+
+def interleaved(contestants, rounds, calls=100):
+    """Each round runs every contestant `calls` times in a row. Their order turns round from one to the next."""
+    times, order = Times({name: [] for name in contestants}), list(contestants)
+    for function in contestants.values():
+        _time(function, calls)
     gc.collect()
     gc.disable()
     try:
-        for _ in range(rounds + 1):
-            for name, contestant in contestants.items():
-                function, context = contestant if isinstance(contestant, tuple) else (contestant, None)
-                if context is None:
-                    best[name] = min(best[name], _time(function, calls))
-                else:
-                    with context():
-                        best[name] = min(best[name], _time(function, calls))
+        for _ in range(rounds):
+            for name in order:
+                times[name].append(_time(contestants[name], calls))
+            order.reverse()
     finally:
         gc.enable()
-    return best
+    return times
 
 
 def _time(function, calls):
