@@ -145,7 +145,9 @@ def rows():
     yield _both_passes("the same, through `torch.ops`", (x, y), weight, declop=torch.ops.bench.mul.default, **peers)
     yield _both_passes("the same, with `save`", (x, y), weight, declop=SavingMul(), **peers)
     yield _both_passes("the same, with `needs`", (x, y), weight, declop=NeedsMul(), **peers)
-    yield _both_passes("the same, with a NamedTuple", (x, y), weight, declop=lambda *p: PairMul.apply(Pair(*p)), **peers)
+    yield _both_passes(
+        "the same, with a NamedTuple", (x, y), weight, declop=lambda *p: PairMul.apply(Pair(*p)), **peers
+    )
     yield _both_passes("the same, with a derived backward", (x, y), weight, declop=DerivedMul(), **peers)
     yield _both_passes(
         "the same, with a list of 16 tensors",

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
 
-from .._rules import aliasing, autocast
+from .._rules import autocast
 from .._rules.operator import Operator
-from .._torch import autograd, guards, library, memory
-from .._types.kind import Kind, all_of
-from .._types.records import Tuple
-from . import layout, results, routes
-from .source import Module, indented, passing, tupled
+from .._torch import autograd, guards, library
+from .._types.kind import Arity, Column, all_of
+from . import results, routes
+from .arguments import calling, is_recordable, slots_in
+from .parts import Part
+from .source import Module, indented, passing
 
 
 def dispatching(operator: Operator) -> str:
@@ -23,113 +23,102 @@ def dispatching(operator: Operator) -> str:
 
 def call_body(operator: Operator, module: Module) -> list[str]:
     """The lines of a call, given `_d_op` and `forward`'s parameters."""
-    parameters, name, dispatch = operator.definition.parameters, module.name, dispatching(operator)
+    definition, name, dispatch = operator.definition, module.name, dispatching(operator)
+    parameters = definition.parameters
     found = [parameter.kind.shortcut(parameter.name, name) for parameter in parameters]
     shortcuts = [shortcut for shortcut in found if shortcut is not None]
     tensors = [tensor for shortcut in shortcuts for tensor in shortcut.tensors]
     if not tensors or len(shortcuts) < len(found):
         return [dispatch]
 
-    module.globals |= guards.NAMES
-    tests = all_of(*(shortcut.test for shortcut in shortcuts), *_signs_of_zeros(operator, module))
-    unusual = f"{name(torch.compiler.is_dynamo_compiling)}() or {guards.WATCHED_TEST}"
-    lines = [f"if {unusual}{f' or not ({tests})' * bool(tests)}:", f"    {dispatch}"]
-    if any(tensor.startswith("*") for tensor in tensors):
-        lines.append(f"_d_tensors = ({', '.join(tensors)},)")
-        listed, last = "*_d_tensors", f"_d_route_by_count.get({name(len)}(_d_tensors), {name(routes.CLOSED, 'closed')})"
-    else:
-        listed, last = ", ".join(tensors), "_d_route"
-    lines += [f"{routes.FIELDS} = {last}", f"if not _d_guard({listed}):", f"    _d_found = _d_routes.find({listed})"]
-    lines += ["    if _d_found is None:", f"        {dispatch}", f"    {routes.FIELDS} = _d_found"]
-    lines += [f"if not {name(library.FOREIGN, 'registered')}.isdisjoint(_d_foreign):", f"    {dispatch}"]
-    if operator.definition.options.autocast:
+    numbers = [(p.name, p.default, p.kind.columns) for p in parameters]
+    numbers += [(f"_d_op.{field.name}", field.default, field.kind.columns) for field in definition.fields]
+    tests = all_of(*(shortcut.test for shortcut in shortcuts), *signs_of_zeros(numbers, module))
+    lines = routing(module, f"{name(torch.compiler.is_dynamo_compiling)}()", tests, tensors, dispatch)
+    if definition.options.autocast:
         lines += ["if _d_casts:", *indented(_casting(operator, module) or [dispatch])]
 
     values = [shortcut.value or parameter.name for parameter, shortcut in zip(parameters, shortcuts)]
     written = [tensor for p, shortcut in zip(parameters, shortcuts) if p.kind.mutable for tensor in shortcut.tensors]
-    if any(c.is_tensor and not c.mutable for p in parameters if p.kind.mutable for c in p.kind.columns):
-        return [dispatch]  # a structure of which only a part is written
-    lines += running(
-        operator,
-        module,
-        values,
-        written,
-        ["if _d_requires_grad:", *indented(recording(operator, module, values, dispatch))],
-    )
-    result = "_d_result.result" if operator.definition.residuals else "_d_result"
-    lines += results.accept(operator, module, written, [f"return {result}"])
-    return [*lines, f"_d_result = {results.finishing(operator, module)}", f"return {result}"]
+    no_needs = name(operator.signature.read_needs(()), "no_needs") if definition.forward.takes_needs else ""
+    lines += running(operator, module, values, no_needs, written, _recording(operator, module, values, dispatch))
+    finishing = results.finishing(operator, module, [parameter.name for parameter in parameters])
+    lines += results.accepting(operator, module, written, finishing)
+    return [*lines, "return _d_result.result" if definition.residuals else "return _d_result"]
 
 
-def _signs_of_zeros(operator: Operator, module: Module) -> list[str]:
-    """The dispatcher puts the default in place of an equal value, and so 0.0 for -0.0. Such a call is left to it."""
-    definition, name = operator.definition, module.name
-    sources = [(p.name, p.default) for p in definition.parameters]
-    sources += [(f"_d_op.{field.name}", field.default) for field in definition.fields]
+def routing(module: Module, unusual: str, tests: str, tensors: Sequence[str], otherwise: str) -> list[str]:
+    """Lines that give the fields of a route their names, or else run `otherwise`. The arguments must pass `tests`."""
+    name = module.name
+    module.globals |= guards.NAMES
+    lines = [f"if {unusual} or {guards.WATCHED_TEST}{f' or not ({tests})' * bool(tests)}:", f"    {otherwise}"]
+    if any(tensor.startswith("*") for tensor in tensors):
+        lines.append(f"_d_tensors = ({', '.join(tensors)},)")
+        listed, last = "*_d_tensors", f"_d_route_by_count.get({name(len)}(_d_tensors), {name(routes.CLOSED, 'closed')})"
+    else:
+        listed, last = ", ".join(tensors), module.globals["_d_routes"].announce(len(tensors))
+    lines += [f"{routes.FIELDS} = {last}", f"if not _d_guard({listed}):"]
+    lines += indented([f"_d_found = _d_routes.find(_d_guard, {listed})", "if _d_found is None:", f"    {otherwise}"])
+    lines.append(f"    {routes.FIELDS} = _d_found")
+    return [*lines, f"if not {name(library.FOREIGN, 'registered')}.isdisjoint(_d_foreign):", f"    {otherwise}"]
+
+
+def signs_of_zeros(values: Iterable[tuple[str, object, Sequence[Column]]], module: Module) -> list[str]:
+    """The dispatcher puts the default in place of an equal value, and so 0.0 for -0.0. Such a call is left to it.
+
+    Each value is its source, its default and its columns.
+    """
     return [
-        f"({source} != 0 or {name(math.copysign)}(1.0, {source}) == {math.copysign(1.0, default)})"
-        for (source, default), parameter in zip(sources, definition.parameters + definition.fields)
-        if isinstance(default, int | float) and default == 0 and _may_be_float(parameter.kind)
+        f"({source} != 0 or {module.name(math.copysign)}(1.0, {source}) == {math.copysign(1.0, default)})"
+        for source, default, columns in values
+        if isinstance(default, int | float) and default == 0
+        if any(column.base in ("float", "Scalar") for column in columns)
+        if not any(column.is_tensor for column in columns)
     ]
 
 
-def _may_be_float(kind: Kind) -> bool:
-    return not kind.holds_tensors and any(column.base in ("float", "Scalar") for column in kind.columns)
-
-
 def running(
-    operator: Operator, module: Module, values: Sequence[str], written: Sequence[str], with_grad: Sequence[str]
+    operator: Operator,
+    module: Module,
+    values: Sequence[str],
+    needs: str,
+    written: Sequence[str],
+    with_grad: Sequence[str],
 ) -> list[str]:
     """Lines that run `_d_kernel` with autograd off, into `_d_result`. In grad mode, `with_grad` comes first."""
     name, parameters = module.name, operator.definition.parameters
     call = [f"{name(autograd.bump_versions, 'bump_versions')}(({', '.join(written)},))"] * bool(written)
-    call.append(f"_d_result = _d_kernel({', '.join(['_d_op', *passing(parameters, values)])})")
+    call.append(f"_d_result = _d_kernel({', '.join(['_d_op', *[needs] * bool(needs), *passing(parameters, values)])})")
     switch = name(autograd.set_grad_enabled)
     guarded = ["try:", *indented([f"{switch}(False)", *call]), "finally:", f"    {switch}(True)"]
     return [f"if {name(torch.is_grad_enabled)}():", *indented([*with_grad, *guarded]), "else:", *indented(call)]
 
 
+def wanting_gradients(parts: Iterable[Part], module: Module) -> str:
+    """Source that tells whether autograd has to know of a call with these slots."""
+    relevant = [part for part in parts if part.column.differentiable or part.column.mutable]
+    return " or ".join(part.any("{}.requires_grad", module.name) for part in relevant) or "False"
+
+
+def _recording(operator: Operator, module: Module, values: Sequence[str], otherwise: str) -> list[str]:
+    if not is_recordable(operator):
+        return ["if _d_requires_grad:", f"    {otherwise}"]
+    parameters = operator.definition.parameters
+    given = [slots_in(p.kind, p.name, module.name) if p.kind.holds_tensors else [v] for p, v in zip(parameters, values)]
+    parts = [Part(*pair) for p, own in zip(parameters, given) for pair in zip(own, p.kind.columns) if pair[1].is_tensor]
+    test = "_d_requires_grad"
+    if not all(part.column.differentiable or part.column.mutable for part in parts):
+        test += f" and ({wanting_gradients(parts, module)})"
+    lines, call = calling(operator, module, given, otherwise)
+    return [f"if {test}:", *indented([*lines, f"return {call}"])]
+
+
 def _casting(operator: Operator, module: Module) -> list[str]:
     """Apply the autocast policy, where each argument that holds a tensor is one."""
-    slots = ["None"] * len(operator.signature.slots)
-    for argument in operator.signature.arguments:
-        if argument.parameter.kind.holds_tensors:
-            if not layout.is_tensor(argument.parameter.kind):
-                return []
-            slots[argument.slots[0]] = argument.parameter.name
-    targets = ", ".join("_d_" if slot == "None" else slot for slot in slots)
-    return [f"[{targets}] = {module.name(autocast.cast)}({module.name(operator, 'operator')}, [{', '.join(slots)}])"]
-
-
-def recording(operator: Operator, module: Module, values: Sequence[str], otherwise: str) -> list[str]:
-    """Lines that return the op's result by way of `_d_recorder`, or run `otherwise` if that cannot take the call."""
-    definition, kind = operator.definition, operator.definition.result
-    if not layout.is_recordable(definition):
-        return [otherwise]
-    pairs = list(zip(definition.parameters, values))
-    constants = layout.constants(definition, values)
-    arguments = [tupled(constants)] * bool(constants) + [value for p, value in pairs if p.kind.differentiable]
-    call = f"_d_recorder({', '.join(arguments)})"
-    unfit = "_d_recorder is None"
-    if definition.mutates:
-        written, read = (
-            [v for p, v in pairs if p.kind.holds_tensors and p.kind.mutable is mut] for mut in (True, False)
-        )
-        unfit += f" or not {module.name(_can_copy)}({tupled(written)}, {tupled(read)})"
-    elif isinstance(kind, Tuple):
-        call += f"[:{len(kind.members)}]"
-        call = call if kind.cls is tuple else f"{module.name(kind.cls)}(*{call})"
-    elif definition.residuals or kind.exact is None:
-        call += "[0]"
-    return [f"if {unfit}:", f"    {otherwise}", f"return {call}"]
-
-
-def _can_copy(written: Sequence[Tensor | None], read: Sequence[Tensor | None]) -> bool:
-    """Whether the kernel can plainly write to copies: of floating tensors, which no other argument overlaps."""
-    copied = [tensor for tensor in written if tensor is not None]
-    tensors = copied + [tensor for tensor in read if tensor is not None]
-    if not all(map(autograd.is_inexact, copied)):
-        return False
-    if len(set(map(memory.storage_identity, tensors))) == len(tensors):
-        return True
-    return aliasing.find_overlap(tensors, [index < len(copied) for index in range(len(tensors))]) is None
+    given = [p for p in operator.definition.parameters if p.kind.holds_tensors]
+    if not all(p.kind.is_own_slot and p.kind.columns[0].arity is not Arity.MANY for p in given):
+        return []
+    tensors = f"[{', '.join(p.name for p in given)}]"
+    read = [index for index, parameter in enumerate(given) if not parameter.kind.mutable]
+    policy = module.name(operator.definition.options.autocast, "policy")
+    return [f"{tensors} = {module.name(autocast.cast_slots)}({policy}, {tensors}, {tuple(read)})"]

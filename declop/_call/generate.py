@@ -10,7 +10,7 @@ import attrs
 from .._errors import ArgumentError
 from .._rules.operator import Operator, declines
 from .._torch import tracing
-from . import switches
+from . import entrance, switches
 from .construct import generate_init
 from .direct import call_body, dispatching
 from .dispatched import generate_dispatched
@@ -23,13 +23,12 @@ def _add_routes(operator: Operator, module: Module) -> None:
         module.globals["_d_routes"] = Routes(operator, module)
 
 
-def entrance(operator: Operator, module: Module) -> Callable[..., Any]:
-    from .entrance import generate_entrance
-
-    if not switches.specialises(operator):
+def for_slots(operator: Operator, module: Module, name: str) -> Callable[..., Any]:
+    """The `entrance` or the `bypass`."""
+    if not (switches.goes_direct if name == "bypass" else switches.specialises)(operator):
         return declines
     _add_routes(operator, module)
-    return generate_entrance(operator, module)
+    return (entrance.generate_bypass if name == "bypass" else entrance.generate_entrance)(operator, module)
 
 
 def function(operator: Operator, module: Module, name: str) -> Any:

@@ -2,138 +2,195 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._lower.signature import Flat, tensors_in
-from .._rules.derivatives import replay
+from .._lower.signature import Flat, map_slots, tensors_in
+from .._rules.derivatives import derived, record, replay
 from .._rules.derivatives.gradients import Backward
 from .._rules.derivatives.matching import match_gradients
 from .._rules.derivatives.nodes import Gradients
 from .._rules.derivatives.record import Record, Ref
-from .._torch import memory
+from .._torch import autograd, memory
+from . import saving
 from .layout import Layout
+from .parts import Part, split
 
-
-def needed(layout: Layout, flags: Sequence[bool]) -> list[bool]:
-    """From the node's `needs_input_grad` to a flag for each argument of `forward`."""
-    by_name = dict(zip(layout.inputs, flags[len(layout.no_gradient) :]))
-    return [by_name.get(parameter.name, False) for parameter in layout.operator.definition.parameters]
-
-
-def _is_inexact(ref: Ref) -> bool:
-    return ref.dtype.is_floating_point or ref.dtype.is_complex
+Form: TypeAlias = tuple[Any, ...]
+"""The shape, dtype and device of a tensor. Of an argument that needs no gradient, the last two are None."""
 
 
 class Recorded(NamedTuple):
     """What a generated node holds of a call, beside its saved tensors. Calling it runs the general backward pass."""
 
     layout: Layout
-    op: object
-    plain: Sequence[object]
-    tensors: dict[str, tuple[Any, ...]]
-    """The shape, dtype and device of each tensor that is not saved. Of an argument, the last two may be unknown."""
-    needs: Sequence[bool]
+    values: dict[str, Any]
+    forms: dict[str, list[Form | None]]
+    """For each entry of the parts that the node measured."""
+    flags: tuple[bool, ...]
+    """For each entry of the inputs, whether it needs a gradient."""
+    saving: saving.Saving | None
 
     @staticmethod
     def of(layout: Layout, ctx: Any) -> Recorded:
-        state = list(getattr(ctx, "state", ()))
-        op = state.pop(0) if layout.op is None else layout.op
-        values = dict(zip([*layout.unsaved, *layout.described], state[len(layout.plain) :]))
-        tensors = {name: value for name, value in values.items() if value is not None}
-        # An argument's dtype and device matter only if it needs a gradient, and then autograd has them.
-        edges = iter(memory.edge_metadata(ctx))
-        known = {
-            name: next(edges)
-            for name, flag in zip(layout.inputs, ctx.needs_input_grad[len(layout.no_gradient) :])
-            if flag
+        state = dict(zip(layout.state, ctx.state if layout.state else ()))
+        flags = ctx.needs_input_grad[len(layout.no_gradient) :]
+        forms = {
+            part.name: _entries(part, state[layout.measure(part).name]) for part in layout.shaped + layout.described
         }
-        for name in tensors.keys() & layout.unsaved:
-            tensors[name] = tensors[name], *known.get(name, (None, None))
-        return Recorded(layout, op, state[: len(layout.plain)], tensors, needed(layout, ctx.needs_input_grad))
+        recorded = Recorded(layout, {name: state[name] for name in layout.values}, forms, flags, state.get("_d_saving"))
+        edges = iter(memory.edge_metadata(ctx))  # autograd has the dtype and the device wherever they matter
+        known = recorded.split(layout.inputs, [next(edges) if flag else (None, None) for flag in flags])
+        for part in layout.shaped:
+            rests = known.get(part.name) or [(None, None)] * len(forms[part.name])
+            forms[part.name] = [
+                None if shape is None else (shape, *rest) for shape, rest in zip(forms[part.name], rests)
+            ]
+        return recorded
+
+    def split(self, parts: Iterable[Part], entries: Iterable[Any]) -> dict[str, list[Any]]:
+        return split(parts, entries, lambda part: len(self.forms[part.name]))
 
     def __call__(self, saved: Sequence[Tensor | None], grads: Gradients) -> Gradients:
-        layout = self.layout
         if all(grad is None for grad in grads):
-            return [None] * len(layout.inputs)
-        call, by_name = _Call(self, saved, grads), dict(zip(layout.outputs + layout.hidden, grads))
-        hidden = [name for name in layout.hidden if name in call.refs and _is_inexact(call.refs[name])]
-        return call.spread(call.backward.inputs, call.backward(call.kept, [by_name[n] for n in call.outputs + hidden]))
+            return [None] * len(self.flags)
+        call = _Call(self, saved, grads)
+        return call.spread(call.backward.inputs, call.backward(call.kept, call.grads))
 
     def pattern(self) -> tuple[Hashable, Sequence[int]]:
-        layout, described = self.layout, self.tensors.items()
-        plain = repr([layout.kinds[name].flatten(value) for name, value in zip(layout.plain, self.plain)])
-        forms = tuple((name, len(shape), *rest) for name, (shape, *rest) in described)
-        sizes = [size for _, (shape, *_) in described for size in shape]
-        return (layout, self.op, plain, forms, tuple(self.needs)), sizes
+        layout, values = self.layout, dict(self.values)
+        op = values.pop("_d_op", None)
+        values |= {p.name: p.kind.flatten(values[p.name]) for p in layout.parameters if not p.kind.holds_tensors}
+        forms = [form for entries in self.forms.values() for form in entries]
+        ranks = tuple(form and (len(form[0]), *form[1:]) for form in forms)
+        lengths = tuple(map(len, self.forms.values()))
+        pattern = layout, op, repr(values), lengths, ranks, self.flags, record.describe(self.saving, {})
+        return pattern, [size for form in forms if form for size in form[0]]
 
     def resized(self, sizes: Sequence[int]) -> Recorded:
         left = iter(sizes)
-        tensors = {n: (torch.Size(next(left) for _ in shape), *rest) for n, (shape, *rest) in self.tensors.items()}
-        return self._replace(tensors=tensors)
+        forms = {
+            name: [form and (torch.Size(next(left) for _ in form[0]), *form[1:]) for form in entries]
+            for name, entries in self.forms.items()
+        }
+        return self._replace(forms=forms)
+
+
+def _entries(part: Part, slot: Any) -> list[Any]:
+    return slot if part.is_list else [slot]
 
 
 class _Call:
+    """All that `keeping.keep` would have made when the call was recorded."""
+
     def __init__(self, recorded: Recorded, saved: Sequence[Tensor | None], grads: Gradients) -> None:
-        layout, op, needs = recorded.layout, recorded.op, recorded.needs
-        self.layout, signature = layout, layout.operator.signature
-        values = dict(zip(layout.plain, recorded.plain))
-        some = next(grad for grad in grads if grad is not None)
-        self.kept = [tensor for tensor in saved if tensor is not None]
-        self.refs = refs = self._refer(recorded, saved, some)
-        self.outputs = [
-            name
-            for name in layout.outputs
-            if name in refs and layout.kinds[name].differentiable and _is_inexact(refs[name])
-        ]
-        for position, name in enumerate(self.outputs):
-            refs[name].output = position
+        self.recorded, self.layout = recorded, recorded.layout
+        layout, signature, extra = self.layout, self.layout.operator.signature, recorded.saving
+        self.kept: list[Tensor] = []
+        self.refs, leaves = self._refer(saved, next(grad for grad in grads if grad is not None))
 
-        names = [argument.parameter.name for argument in signature.arguments]
-        flat = signature.flatten(op, [values[n] if n in layout.plain else some if n in refs else None for n in names])
-        flat = self._with(flat, {name: name for name in layout.tensors})
-        new = self._with(flat, layout.new) if layout.new else flat
-        returns = [refs.get(name) for name in layout.returns + layout.residuals]
-        wanted = [need for name, need in zip(names, needs) if name in layout.inputs and name in refs]
-        self.backward = Backward(
-            Record(layout.operator, flat, new, returns, needs), layout.rule, wanted, len(self.outputs)
-        )
-        self.backward.named_all = all(ref.kept >= 0 for ref in tensors_in(flat, Ref))
-        self.backward.hides = any(n in layout.kept and n in refs and _is_inexact(refs[n]) for n in layout.residuals)
-        self.backward.is_transformed = False
+        incoming = zip(self._all(layout.outputs + layout.hidden), grads)
+        given = {ref: grad for ref, grad in incoming if ref is not None and autograd.is_inexact(ref)}
+        outputs = [ref for ref in self._all(layout.outputs) if ref in given]
+        for position, ref in enumerate(outputs):
+            ref.output = position
+        self.grads = [*given.values(), *grads[len(self._all(layout.outputs + layout.hidden)) :]]
 
-    def _refer(self, recorded: Recorded, saved: Sequence[Tensor | None], some: Tensor) -> dict[str, Ref]:
-        """A `Ref` for each tensor that is not absent."""
-        layout, described = self.layout, recorded.tensors.items()
-        refs = {
-            name: Ref(shape, dtype or some.dtype, device or some.device) for name, (shape, dtype, device) in described
+        flags = recorded.split(layout.inputs, recorded.flags)
+        needs = [any(any(flags.get(part.name, ())) for part in slots) for slots in layout.slots]
+        flat = self._flat(needs)
+        new = flat.copy() if layout.written else flat
+        for slot, part in zip(signature.mutable, layout.written):
+            new[slot] = self._slot(layout.new[part] if part in layout.copied else part)
+            if part not in layout.copied and new[slot] is not None:
+                new[slot] = Ref(new[slot].shape, new[slot].dtype, new[slot].device)
+        tree = extra and saving.restored(extra, leaves)
+        wanted = [flag for ref, flag in zip(self._all(layout.inputs), recorded.flags) if ref is not None]
+        call = Record(layout.operator, flat, new, self._returns(), needs, tree)
+        backward = self.backward = Backward(call, layout.rule, wanted, len(outputs))
+        backward.named_all = all(ref.kept >= 0 for ref in tensors_in(flat, Ref))
+        backward.hides = any(ref and autograd.is_inexact(ref) for ref in self._all(layout.secret))
+        backward.is_transformed = False
+        if extra is not None:
+            backward.hides = extra.hides
+            backward.anchors = [len(self.kept) - 1] * extra.has_anchor
+
+    def _all(self, parts: Iterable[Part]) -> list[Any]:
+        """A `Ref`, or None, for each of their entries."""
+        return [ref for part in parts for ref in self.refs[part.name]]
+
+    def _keep(self, tensor: Tensor | None) -> Ref | None:
+        if tensor is None:
+            return None
+        self.kept.append(tensor)
+        return Ref.to(tensor, len(self.kept) - 1)
+
+    def _refer(self, saved: Sequence[Tensor | None], some: Tensor) -> tuple[dict[str, list[Any]], list[Any]]:
+        """The entries of each part as `Ref`s, and likewise the tensors from `save`."""
+        layout, recorded = self.layout, self.recorded
+        refs: dict[str, list[Any]] = {
+            name: [form and Ref(form[0], form[1] or some.dtype, form[2] or some.device) for form in forms]
+            for name, forms in recorded.forms.items()
         }
-        if layout.is_bare:
-            refs[layout.outputs[0]] = Ref.to(some)
-        present = [(name, tensor) for name, tensor in zip(layout.kept, saved) if tensor is not None]
-        for index, (name, tensor) in enumerate(present):
-            refs[name] = Ref.to(tensor)
-            refs[name].kept = index
-        return refs
+        if layout.is_single:
+            refs[layout.outputs[0].name] = [Ref.to(some)]
+        remaining = map(self._keep, saved)
+        refs |= recorded.split(layout.kept, remaining)
+        leaves: list[Any] = list(remaining)
+        unnamed = [ref for part in layout.unnamed for ref in refs[part.name]]
+        for ref, place in zip(unnamed, recorded.saving.unnamed if recorded.saving else ()):
+            if place is not None:
+                ref.kept, ref.dtype, ref.device = leaves[place].kept, leaves[place].dtype, leaves[place].device
+        return refs, leaves
 
-    def _with(self, flat: Flat, names: dict[str, str]) -> Flat:
-        changed = list(flat)
-        for argument in self.layout.operator.signature.arguments:
-            if argument.parameter.name in names:
-                changed[argument.slots[0]] = self.refs.get(names[argument.parameter.name])
-        return changed
+    def _slot(self, part: Part) -> Any:
+        if not part.column.is_tensor:
+            return self.recorded.values[part.name]
+        return self.refs[part.name] if part.is_list else self.refs[part.name][0]
+
+    def _flat(self, needs: list[bool]) -> Flat:
+        layout, values = self.layout, self.recorded.values
+        signature, op = layout.operator.signature, values.get("_d_op")
+        flat: Flat = [needs] * len(signature.slots)
+        slots = [
+            list(map(self._slot, parts)) if parts else argument.flatten(values[argument.parameter.name])
+            for argument, parts in zip(signature.arguments, layout.slots)
+        ]
+        slots += [field.flatten(getattr(op, field.parameter.name)) for field in signature.fields]
+        for binding, own in zip(signature.arguments + signature.fields, slots):
+            for index, slot in zip(binding.slots, own):
+                flat[index] = slot
+        return flat
+
+    def _returns(self) -> Flat:
+        """Residuals that the rule does not take are None."""
+        layout, signature = self.layout, self.layout.operator.signature
+        returns = signature.result.returns([None if p.column.mutable else self._slot(p) for p in layout.result])
+        if signature.residuals and layout.residuals:
+            returns += signature.residuals.returns(list(map(self._slot, layout.residuals)))
+        return map_slots(Ref.to, returns) + [None] * (len(signature.returns) - len(returns))
 
     def spread(self, refs: Sequence[Ref], found: Gradients) -> Gradients:
-        """One gradient for each tensor argument of the node."""
-        by_ref: dict[Ref | None, Tensor | None] = dict(zip(refs, found))
-        return [by_ref.get(self.refs.get(name)) for name in self.layout.inputs]
+        """One gradient for each entry of the node's inputs."""
+        by_ref = dict(zip(refs, found))
+        return [by_ref.get(ref) for ref in self._all(self.layout.inputs)]
 
 
 def run_backward(layout: Layout, ctx: Any, grads: Gradients) -> tuple[Tensor | None, ...]:
-    return *layout.no_gradient, *Recorded.of(layout, ctx)(ctx.saved_tensors, grads)
+    return resume(layout, ctx, ctx.saved_tensors, grads)
+
+
+def resume(layout: Layout, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients) -> tuple[Tensor | None, ...]:
+    """A checkpoint lets each saved tensor be read only once."""
+    return *layout.no_gradient, *Recorded.of(layout, ctx)(saved, grads)
+
+
+def probe(layout: Layout, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients) -> None:
+    call = _Call(Recorded.of(layout, ctx), saved, grads)
+    derived.probe(call.backward.record, call.kept, call.grads, call.backward.wanted)
 
 
 def prepare_replay(layout: Layout, ctx: Any) -> None:

@@ -6,6 +6,7 @@ stays the same function, so that one which was stored before then is as quick.
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._errors import DeclopError, DefinitionError
 from .._register import registry
-from .._rules.operator import Operator
+from .._rules.operator import Operator, declines
 from .._torch import tracing
 from .._torch.functions import set_code
 from .source import Module
@@ -88,13 +89,13 @@ class _Functions:
             for name in ("__call__", "apply"):
                 self.become(name, self._stand_in(name))
 
-    def first_entrance(self, /, *args: object, **kwargs: object) -> Any:
+    def first_call(self, name: str, /, *args: object, **kwargs: object) -> Any:
         from . import generate  # as in `_d_prepare`
 
         operator = self.cls._declop
         with registry.lock:
-            operator.entrance = generate.entrance(operator, self.module)
-        return operator.entrance(*args, **kwargs)
+            setattr(operator, name, generate.for_slots(operator, self.module, name))
+        return declines() if name == "bypass" else operator.entrance(*args, **kwargs)
 
 
 def install(cls: Any) -> None:
@@ -102,7 +103,8 @@ def install(cls: Any) -> None:
     cls.__init__, cls.__call__ = functions.installed["__init__"], functions.installed["__call__"]
     set_apply(cls, functions.installed["apply"])
     if cls._declop is not None:
-        cls._declop.entrance = functions.first_entrance
+        cls._declop.entrance = functools.partial(functions.first_call, "entrance")
+        cls._declop.bypass = functools.partial(functions.first_call, "bypass")
         cls._declop.listeners.append(functions.retire)
 
 

@@ -1,108 +1,88 @@
-"""Which tensors a generated autograd node takes, gives and keeps. Each goes by its name in the generated code."""
+"""Which tensors a generated autograd node takes, gives and keeps. Each slot goes by its name in the generated code."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from torch import Tensor
-
-from .._read.definition import Definition, Rule, Source
+from .._read.definition import Rule, Source
 from .._rules.derivatives import derived
 from .._rules.operator import Operator
-from .._types.kind import Kind
-from .._types.leaves import Nothing
-from .._types.records import Tuple
+from .arguments import Arguments
+from .parts import Part, names, tensors
 
 
-def members(kind: Kind | None, source: str = "") -> list[tuple[str, Kind]]:
-    """The parts of a result, each with the source that picks it."""
-    if isinstance(kind, Tuple):
-        return [(f"{source}[{index}]", member) for index, member in enumerate(kind.members)]
-    return [] if kind is None or isinstance(kind, Nothing) else [(source, kind)]
+class Layout(Arguments):
+    """A node for one backward rule; or, with None, for the derived one.
 
-
-def is_tensor(kind: Kind) -> bool:
-    """A Tensor, or an optional one."""
-    return kind.exact is Tensor or (len(kind.columns) == 1 and [m.exact for m in kind.members] == [Tensor, None])
-
-
-def is_recordable(definition: Definition) -> bool:
-    """Whether every tensor of the op is an argument of its own, or a member of the result or the residuals."""
-    arguments = [parameter.kind for parameter in definition.parameters if parameter.kind.holds_tensors]
-    returned = [kind for _, kind in members(definition.result) + members(definition.residuals)]
-    return (
-        all(map(is_tensor, arguments + returned))
-        and all(kind.differentiable for kind in arguments if kind.mutable)
-        and (definition.result.differentiable or definition.mutates)
-        and not (definition.forward.takes_needs or definition.options.mutates or definition.options.effects)
-    )
-
-
-def serves(definition: Definition, rule: Rule | None) -> bool:
-    """Whether a generated node can keep what this rule needs."""
-    if rule is None:
-        return not definition.draws
-    names_constant = rule.takes(Source.RESULT) and not all(
-        kind.differentiable for _, kind in members(definition.result)
-    )
-    return not (rule.consumes or rule.takes(Source.SAVED) or names_constant)
-
-
-def constants(definition: Definition, values: Iterable[str] | None = None) -> list[str]:
-    """What a node takes first, as one tuple, if there is any: the op if it has fields, and all that is no input."""
-    pairs = zip(definition.parameters, values or [parameter.name for parameter in definition.parameters])
-    return ["_d_op"] * bool(definition.fields) + [value for p, value in pairs if not p.kind.differentiable]
-
-
-class Layout:
-    """The node's `state` is `(*held, *shapes of the unsaved, *the described)`. It has none if that is empty."""
+    It gives the entries of `outputs` and `hidden`, and saves those of `kept`. What `save` returned follows each.
+    """
 
     def __init__(self, operator: Operator, rule: Rule | None) -> None:
+        super().__init__(operator)
         definition = operator.definition
-        parameters = definition.parameters
         self.operator, self.rule = operator, rule
-        self.plain = [p.name for p in parameters if not p.kind.holds_tensors]
-        self.held = ["_d_op"] * bool(definition.fields) + self.plain
         self.op = None if definition.fields else operator.with_fields({})
         """The instance, where all are alike."""
-        self.constants = constants(definition)
         self.no_gradient = (None,) * bool(self.constants)
-        self.tensors = [p.name for p in parameters if p.kind.holds_tensors]
-        self.inputs = [p.name for p in parameters if p.kind.differentiable]
-        self.new = {p.name: f"_d_new_{p.name}" for p in parameters if p.kind.mutable}
-        self.kinds = {p.name: p.kind for p in parameters}
-        self.kinds |= {new: self.kinds[old] for old, new in self.new.items()}
+        self.saves = rule is not None and rule.takes(Source.SAVED)
+        self.can_derive = not derived.obstacle(operator)
+        self.new = {part: part.prefixed("new") for part in self.written}
+        self.copied = [part for part in self.written if part.column.differentiable]
+        """The kernel writes to copies of these."""
 
-        returned = iter(self.new.values())
-        self.result: list[str] = []
-        """For each member of the result. A `Mut` one is the new value of its argument."""
-        for index, (_, kind) in enumerate(members(definition.result)):
-            self.result.append(next(returned) if kind.mutable else f"_d_out{index}")
-            self.kinds.setdefault(self.result[-1], kind)
-        self.residuals = [f"_d_residual{index}" for index in range(len(members(definition.residuals)))]
-        self.kinds |= {name: kind for name, (_, kind) in zip(self.residuals, members(definition.residuals))}
-        self.returns = [name for name in self.result if name not in self.new.values()]
-        self.outputs = [*self.returns, *self.new.values()]
+        echoed = iter(self.new.values())
+        columns = enumerate(definition.result.columns)
+        self.result = [next(echoed) if column.mutable else Part(f"_d_out{index}", column) for index, column in columns]
+        columns = enumerate(definition.residuals.columns if definition.residuals and self._takes_residuals() else ())
+        self.residuals = [Part(f"_d_residual{index}", column) for index, column in columns]
+        self.returned = [part for part in self.result if not part.column.mutable]
+        self.outputs = [part for part in [*self.returned, *self.new.values()] if part.column.differentiable]
 
-        named = [] if rule or derived.obstacle(operator) else self.tensors
-        for want in rule.wants if rule else ():
-            if want.source is not Source.GRAD:
-                named = named + [name for name in self.behind(want.source, want.argument) if name not in self.plain]
+        named = self.tensors * self.can_derive if rule is None else self.named_by(rule)
         self.kept = list(dict.fromkeys(named))
-        self.unsaved = [name for name in self.tensors if name not in self.kept]
-        # As outputs of the node, residuals show it when a higher derivative passes through them.
-        can_derive = not self.unsaved and not derived.obstacle(operator)
-        self.hidden = [name for name in self.residuals if name in self.kept and not can_derive]
-        self.is_bare = definition.result.exact is Tensor and not (definition.residuals or self.new)
+        self.secret = [part for part in self.kept if part not in self.tensors and not part.column.differentiable]
+        """What the rule takes that may depend on the arguments in ways that autograd does not know."""
+        self.unnamed = [part for part in self.tensors if part not in self.kept]
+        self.hidden = self.secret if self.unnamed or not self.can_derive else []
+        """As outputs of the node, these show it when a higher derivative passes through them."""
+        self.is_single = operator.signature.result.is_plain and not (self.copied or self.hidden or self.saves)
         """The node gives one tensor, and not a tuple."""
-        self.described = [] if self.is_bare else self.outputs + [n for n in self.residuals if n not in self.kept]
 
-    def behind(self, source: Source, argument: int) -> list[str]:
+        self.shaped = [part for part in self.tensors if part.is_list or part not in self.kept]
+        made = [] if self.is_single else [*tensors(self.returned), *(self.new[part] for part in self.copied)]
+        self.described = made + [part for part in tensors(self.residuals) if part.is_list]
+        self.values = self.held + [part.name for part in self.returned + self.residuals if not part.column.is_tensor]
+        self.state = self.values + names(map(self.measure, self.shaped + self.described)) + ["_d_saving"] * self.saves
+        """The items of the node's `state`."""
+
+    def _takes_residuals(self) -> bool:
+        return self.rule is not None and self.rule.takes(Source.RESIDUALS)
+
+    def measure(self, part: Part) -> Part:
+        """Holds the shape of each tensor of an argument; and of all others, the shape, dtype and device."""
+        return part.prefixed("shape" if part in self.tensors else "form")
+
+    def behind(self, source: Source, argument: int) -> Sequence[Part]:
         if argument < 0:
             return {Source.RESULT: self.result, Source.RESIDUALS: self.residuals}.get(source, [])
-        name = self.operator.definition.parameters[argument].name
-        return [name if source is Source.ARGUMENT else self.new[name]]
+        return [part if source is Source.ARGUMENT else self.new[part] for part in self.slots[argument]]
 
-    def of(self, name: str, expression: str) -> str:
-        """Source for something about a tensor, or None where an optional tensor is absent."""
-        return expression if self.kinds[name].exact else f"(None if {name} is None else {expression})"
+    def named_by(self, rule: Rule) -> list[Part]:
+        wants = [want for want in rule.wants if want.source is not Source.GRAD]
+        return tensors(part for want in wants for part in self.behind(want.source, want.argument))
+
+    def is_served(self) -> bool:
+        """Whether a generated node can keep what the rule needs, and know what that hides."""
+        definition, rule = self.operator.definition, self.rule
+        if rule is None:
+            return not (definition.draws or definition.options.effects)
+        if rule.consumes or (self.saves and (self.written or self.secret)):
+            return False
+        taken = [
+            part
+            for source in (Source.RESULT, Source.RESIDUALS)
+            if rule.takes(source)
+            for part in self.behind(source, -1)
+        ]
+        has_floats = any(part.column.base in ("float", "Scalar") for part in taken)
+        return not has_floats and not any(part.column.mutable for part in self.secret)

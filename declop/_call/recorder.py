@@ -1,7 +1,4 @@
-"""An autograd node that is generated for one kernel of an op, and its backward rule.
-
-It takes the usual case alone: a first derivative, of real tensors, in the right shapes. Anything else is handed over.
-"""
+"""An autograd node that is generated for one kernel of an op, and for its backward rule."""
 
 from __future__ import annotations
 
@@ -9,187 +6,159 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from .._read.definition import Parameter, Rule, Source
-from .._rules.derivatives import gradients, replay
+from .._read.definition import Source
+from .._rules.derivatives import gradients, record
 from .._rules.forcing import may_be_forced
 from .._rules.operator import Operator
-from .._torch import functions, guards, tracing
-from .._types.kind import Kind
-from .._types.records import Tuple
-from . import handover, results
-from .layout import Layout, is_recordable, members, serves
-from .source import Module, indented, passing, tupled
-
-
-def _are_plain(*grads: Tensor | None) -> bool:
-    return not guards.is_watched() and guards.are_plain([grad for grad in grads if grad is not None])
+from .._torch import autograd, functions, guards, keys, tracing
+from .._types.kind import tupled
+from . import backward, handover, results, saving
+from .arguments import is_recordable, slots_in
+from .layout import Layout
+from .parts import Part, names, packing, unpacking
+from .source import Module, indented, passing
 
 
 class Recorders:
+    """A recorder takes a call as `Arguments` says, and gives its result. A `whole` one gives the residuals too."""
+
     def __init__(self, operator: Operator, module: Module) -> None:
         self.operator, self.module = operator, module
-        self.made: dict[object, Callable[..., Any]] = {}
+        self.made: dict[object, Callable[..., Any] | None] = {}
 
-    def get(self, backend: str, kernel: Callable[..., Any]) -> Callable[..., Any] | None:
-        operator, definition = self.operator, self.operator.definition
-        is_forced = definition.backward_kernels and may_be_forced(operator)
-        if not is_recordable(definition) or is_forced or backend.startswith("NestedTensor"):
+    def get(self, backend: str, kernel: Callable[..., Any], whole: bool = False) -> Callable[..., Any] | None:
+        operator = self.operator
+        if operator.definition.backward_kernels and may_be_forced(operator):
             return None
-        rule = gradients.choose_rule(operator, backend)
-        if serves(definition, rule) and (backend, kernel) not in self.made:
-            self.made[backend, kernel] = _Writer(Layout(operator, rule), self.module, backend, kernel).recorder()
-        return self.made.get((backend, kernel))
+        if (backend, kernel, whole) not in self.made:
+            self.made[backend, kernel, whole] = self._make(backend, kernel, whole)
+        return self.made[backend, kernel, whole]
+
+    def _make(self, backend: str, kernel: Callable[..., Any], whole: bool) -> Callable[..., Any] | None:
+        if not is_recordable(self.operator) or backend.startswith("NestedTensor"):
+            return None
+        layout = Layout(self.operator, gradients.choose_rule(self.operator, backend))
+        return _Writer(layout, self.module, backend, kernel, whole).recorder() if layout.is_served() else None
 
 
 class _Writer:
-    def __init__(self, layout: Layout, module: Module, backend: str, kernel: Callable[..., Any]) -> None:
+    def __init__(self, layout: Layout, module: Module, backend: str, kernel: Callable[..., Any], whole: bool) -> None:
         self.layout, self.module, self.name = layout, module, module.name
         self.operator, self.definition = layout.operator, layout.operator.definition
-        self.backend, self.kernel = backend, kernel
+        self.backend, self.kernel, self.whole = backend, kernel, whole
+        self.own = "_d_result.result" if self.definition.residuals else "_d_result"
         self.first = ["_d_constants"] * bool(layout.constants)
-        self.nothing = ["None"] * bool(layout.constants)
-        self.op = [] if layout.op is None else [f"_d_op = {module.name(layout.op, 'op')}"]
+        self.has_lists = any(part.is_list for part in layout.inputs)
+        self.parameters = ", ".join(self.first + (["*_d_inputs"] if self.has_lists else names(layout.inputs)))
+        is_outputs = self.operator.signature.result.is_tensors and layout.outputs == layout.result
+        self.is_bare = not whole and (layout.is_single or (is_outputs and not (layout.hidden or layout.saves)))
+        """The node gives the result itself. Otherwise its last output is a tuple that begins with the result."""
 
     def recorder(self) -> Callable[..., Any]:
-        module = self.module
+        module, layout = self.module, self.layout
         module.globals |= functions.NAMES | guards.NAMES
         forward = module.define("_d_forward", self._forward())
-        backward = tracing.never_captured(module.define("_d_backward", self._backward()))
-        apply = functions.bare(
-            self.operator.title, forward, backward, functools.partial(handover.prepare_replay, self.layout)
-        )
-        return module.define("_d_write_back", self._write_back(apply)) if self.layout.new else apply
+        pull = tracing.never_captured(module.define("_d_backward", backward.lines(layout, module, self.is_bare)))
+        apply = functions.bare(self.operator.title, forward, pull, functools.partial(handover.prepare_replay, layout))
+        return apply if self.is_bare else module.define("_d_record", self._record(apply))
 
-    def _shaped(self, kind: Kind | None, items: Sequence[str]) -> str:
-        if not isinstance(kind, Tuple):
-            return items[0] if items else "None"
-        return ("" if kind.cls is tuple else self.name(kind.cls)) + tupled(items)
-
-    def _write_back(self, apply: Callable[..., Any]) -> list[str]:
-        """The kernel wrote to copies. `copy_` makes that an in-place op like any other."""
+    def _unpacking(self) -> list[str]:
+        """Lines that give each slot its name."""
         layout = self.layout
-        given = [layout.of(n, f"{n}.clone()") if n in layout.new and n in layout.kept else n for n in layout.inputs]
-        lines = [f"{tupled(layout.outputs + layout.hidden)} = {self.name(apply)}({', '.join(self.first + given)})"]
-        lines += [layout.of(old, f"{old}.copy_({new})") for old, new in layout.new.items()]
-        arguments = {new: old for old, new in layout.new.items()}
-        lines.append(f"return {self._shaped(self.definition.result, [arguments.get(n, n) for n in layout.result])}")
-        return [f"def _d_write_back({', '.join(self.first + layout.inputs)}):", *indented(lines)]
+        lines = [f"{tupled(layout.constants)} = _d_constants"] * bool(layout.constants)
+        return lines + self._each_input(layout.inputs, "_d_inputs") * self.has_lists
+
+    def _each_input(self, parts: Sequence[Part], source: str) -> list[str]:
+        lengths = {part: own.prefixed("length").name for part, own in zip(parts[::-1], self.layout.inputs[::-1])}
+        return unpacking(parts, source, lengths.__getitem__, self.name)
+
+    def _record(self, apply: Callable[..., Any]) -> list[str]:
+        """Where the kernel wrote to copies, `copy_` makes that an in-place op like any other."""
+        layout, name = self.layout, self.name
+        if not layout.copied:
+            return [f"def _d_record({self.parameters}):", f"    return {name(apply)}({self.parameters})[-1][0]"]
+        old = [part for part in layout.copied if part in layout.kept]
+        given = [part.each("{}.clone()") if part in old else part.spread for part in layout.inputs]
+        new = [layout.new[part].name for part in layout.copied]
+        lines = [
+            *self._unpacking(),
+            f"_d_result, {', '.join(new)} = {name(apply)}({', '.join(self.first + given)})[-1]",
+        ]
+        lines += [part.each(f"{{}}.copy_({value})") for part, value in zip(layout.copied, new)]
+        result, kind = "_d_result.result" if self.whole else "_d_result", self.definition.result
+        if kind.mutable:
+            echoed, slots = iter(layout.written), zip(kind.columns, slots_in(kind, result, name))
+            lines.append(
+                f"{result} = {kind.rebuilding([next(echoed).name if c.mutable else s for c, s in slots], name)}"
+            )
+        return [f"def _d_record({self.parameters}):", *indented([*lines, "return _d_result"])]
 
     def _forward(self) -> list[str]:
-        layout, definition = self.layout, self.definition
-        result = "_d_result.result" if definition.residuals else "_d_result"
-        sources = members(definition.result, result) + members(definition.residuals, "_d_result.residuals")
-        lines = self.op + [f"{tupled(layout.constants)} = _d_constants"] * bool(layout.constants)
-        lines += [f"_d_old_{old}, {old} = {old}, {layout.of(old, old + '.clone()')}" for old in layout.new]
-        arguments = ", ".join(["_d_op", *passing(definition.parameters)])
-        lines += [f"_d_result = {self.name(self.kernel)}({arguments})", "while True:"]
-        lines += indented(results.accept(self.operator, self.module, list(layout.new), ["break"]))
-        lines += indented([f"_d_result = {results.finishing(self.operator, self.module, repr(self.backend))}", "break"])
-        lines += [f"{local} = {source}" for local, (source, _) in zip(layout.result + layout.residuals, sources)]
-        lines += [f"{new}, {old} = {old}, _d_old_{old}" for old, new in layout.new.items()]
-        for name in [name for name in layout.constants if name in layout.kept]:
-            lines += [f"if {layout.of(name, name + '.requires_grad')}:", f"    {name} = {name}.detach()"]
-        if layout.kept:
-            lines.append(f"_d_ctx.save_for_backward({', '.join(layout.kept)})")
-        constant = [name for name in layout.returns if not layout.kinds[name].differentiable]
-        if constant:
-            lines.append(f"_d_ctx.mark_non_differentiable(*[t for t in {tupled(constant)} if t is not None])")
-        state = [*layout.held, *(layout.of(name, f"{name}.shape") for name in layout.unsaved)]
-        state += [layout.of(name, f"({name}.shape, {name}.dtype, {name}.device)") for name in layout.described]
-        lines += ["_d_ctx.materialize_grads = False", *[f"_d_ctx.state = {tupled(state)}"] * bool(state)]
-        lines.append(f"return {layout.outputs[0] if layout.is_bare else tupled(layout.outputs + layout.hidden)}")
-        return [f"def _d_forward({', '.join(['_d_ctx', *self.first, *layout.inputs])}):", *indented(lines)]
+        layout = self.layout
+        lines = self._unpacking() + [f"_d_op = {self.name(layout.op, 'op')}"] * (layout.op is not None)
+        lines += self._running()
+        read = layout.kept + (layout.named_by(self.definition.save) if layout.saves and self.definition.save else [])
+        for part in dict.fromkeys(part for part in read if part in layout.tensors and not part.column.differentiable):
+            lines.append(f"{part.name} = {part.each('({0}.detach() if {0}.requires_grad else {0})')}")
+        shown = [part for part in layout.hidden if self.whole or part in layout.returned]
+        lines += [f"{part.name} = {part.each('{}.detach()')}" for part in shown]  # the caller's stay out of the graph
+        if layout.saves:
+            lines += self._saving()
+        if layout.kept or layout.saves:
+            lines.append(functions.SAVING.format(packing(layout.kept, *["*_d_leaves"] * layout.saves)))
+        state = {layout.measure(part).name: part.each("{}.shape") for part in layout.shaped}
+        state |= {
+            layout.measure(part).name: part.each("({0}.shape, {0}.dtype, {0}.device)") for part in layout.described
+        }
+        lines.append(functions.NOT_FILLING)
+        lines += [f"_d_ctx.state = {tupled([state.get(item, item) for item in layout.state])}"] * bool(layout.state)
+        result = "_d_result" if self.whole else self.own
+        if not self.is_bare:
+            last = tupled([result, *(layout.new[part].name for part in layout.copied)])
+            result = packing(layout.outputs + layout.hidden, *["*_d_hidden"] * layout.saves, last)
+        return [f"def _d_forward(_d_ctx, {self.parameters}):", *indented([*lines, f"return {result}"])]
 
-    def _backward(self) -> list[str]:
-        layout, rule, name = self.layout, self.layout.rule, self.name
-        grads = [f"_d_grad{output}" for output in layout.outputs + layout.hidden]
-        header = f"def _d_backward({', '.join(['_d_ctx', *grads])}):"
-        general = f"return {name(handover.run_backward)}({name(layout)}, _d_ctx, {tupled(grads)})"
-        replayed = f"*{name(replay.traced)}(_d_ctx, {tupled(grads)})"
-        traced = [f"if {name(torch.compiler.is_dynamo_compiling)}():"]
-        traced.append(f"    return {tupled([*self.nothing, replayed])}")
-        if rule is None:
-            return [header, *indented([*traced, general])]
-        taken = [
-            n for want in rule.wants if want.source is Source.GRAD for n in layout.behind(want.source, want.argument)
+    def _running(self) -> list[str]:
+        """Lines that run the kernel, and give each slot of what it returned its name."""
+        layout, definition, name = self.layout, self.definition, self.name
+        lines = []
+        if definition.forward.takes_needs or (layout.saves and definition.save and definition.save.takes(Source.NEEDS)):
+            lines += backward.reading_needs(layout, name, self._each_input)
+        for part in layout.written:
+            old = part.prefixed("old").name
+            if part in layout.copied:
+                lines.append(f"{old}, {part.name} = {part.name}, {part.each('{}.clone()')}")
+            else:
+                lines.append(f"{old} = {part.each('{}.clone()') if part in layout.kept else part.name}")
+                lines.append(part.each(f"{name(autograd.bump_versions, 'bump_versions')}(({{}},))"))
+        values = [layout.value(index, name) for index in range(len(layout.parameters))]
+        arguments = ["_d_op", *["_d_needs"] * definition.forward.takes_needs, *passing(layout.parameters, values)]
+        lines.append(f"_d_result = {name(self.kernel)}({', '.join(arguments)})")
+        finishing = results.finishing(self.operator, self.module, values, repr(self.backend))
+        lines += results.accepting(self.operator, self.module, names(layout.written), finishing, is_recorded=True)
+        used = [*layout.kept, *layout.described, *layout.outputs * (not self.is_bare or layout.saves)]
+        slots = [
+            *slots_in(definition.result, self.own, name),
+            *slots_in(definition.residuals, "_d_result.residuals", name),
         ]
-        used = [n for n in layout.outputs if n in layout.result + taken and layout.kinds[n].differentiable]
-        unusual = [f"{name(torch.is_grad_enabled)}()", "_d_forward_ad._current_level >= 0", "_d_transforms_active()"]
-        unusual += ["_d_any_autocast()", " and ".join(f"_d_grad{n} is None" for n in used) or "True"]
-        unusual += [f"_d_grad{n} is not None" for n in [*layout.new.values(), *layout.hidden] if n not in used]
-        if rule is not self.definition.backward:
-            unusual.append(f"not {name(_are_plain)}({', '.join(f'_d_grad{n}' for n in used)})")
-        state = [
-            *layout.held,
-            *(f"_d_shape_{n}" for n in layout.unsaved),
-            *(f"_d_is{n}" for n in layout.described),
-        ]
-        lines = [f"if {' or '.join(unusual)}:", f"    {general}", *self.op]
-        lines += [f"{tupled(state)} = _d_ctx.state"] * bool(state)
-        lines.append(f"{tupled(layout.kept)} = _d_saved = _d_ctx.saved_tensors" if layout.kept else "_d_saved = ()")
-        for n in used if len(used) > 1 else ():
-            zeros = f"{name(torch.zeros)}(_d_is{n}[0], dtype=_d_is{n}[1], device=_d_is{n}[2])"
-            lines += [f"if _d_grad{n} is None and _d_is{n} is not None:", f"    _d_grad{n} = {zeros}"]
-        lines.append(
-            f"_d_value = {name(rule.function)}({', '.join(['_d_op', *self._first(rule), *self._wanted(rule)])})"
-        )
-        matched = f"return {name(handover.match)}({name(layout)}, _d_ctx, _d_saved, {tupled(grads)}, _d_value)"
-        return [header, *indented([*traced, *lines, *self._accept_gradients(), matched])]
+        for part, slot in zip(layout.result + layout.residuals, slots):
+            if not part.column.mutable and (part in used or not part.column.is_tensor):
+                lines.append(f"{part.name} = {slot}")
+        for part, new in layout.new.items():
+            lines.append(f"{new.name}, {part.name} = {part.name}, {part.prefixed('old').name}")
+        return lines
 
-    def _accept_gradients(self) -> list[str]:
-        layout, name = self.layout, self.name
-        found = [f"_d_for_{argument}" for argument in layout.inputs]
-        shapes = [f"_d_shape_{n}" if n in layout.unsaved else layout.of(n, f"{n}.shape") for n in layout.inputs]
-        tests = [
-            f"({grad} is None or {name(type)}({grad}) is {name(Tensor)} and {grad}.shape == {shape})"
-            for grad, shape in zip(found, shapes)
-        ]
-        lines = [
-            f"{', '.join(found)} = _d_value",
-            f"if {' and '.join(tests)}:",
-            f"    return {tupled(self.nothing + found)}",
-        ]
-        if len(found) == 1:
-            return lines
+    def _saving(self) -> list[str]:
+        layout, name, save = self.layout, self.name, self.definition.save
+        assert save is not None
+        made = {Source.RESULT: self.own, Source.RESIDUALS: "_d_result.residuals"}
+        call = f"{name(save.function)}({', '.join(['_d_op', *backward.wanted(layout, save, name, made)])})"
+        if self.definition.saved is not None:
+            call = f"{name(record.as_kept)}({name(self.definition, 'definition')}, {call})"
+        named = [part for part in layout.tensors if part in layout.kept]
+        known = ", ".join([*map(packing, (layout.unnamed, named, layout.outputs)), tupled(layout.held)])
         return [
-            f"if {name(type)}(_d_value) is {name(tuple)} and {name(len)}(_d_value) == {len(found)}:",
-            *indented(lines),
+            f"with {name(keys.without_autocast)}():",
+            f"    _d_saved = {call}",
+            f"_d_saving, _d_leaves, _d_hidden = {name(saving.Splitter(layout), 'split')}(_d_saved, {known})",
         ]
-
-    def _first(self, rule: Rule) -> list[str]:
-        """The gradient in the result's shape, as `matching.result_shaped` makes it."""
-        layout, kind = self.layout, self.definition.result
-        items = [f"_d_grad{n}" if layout.kinds[n].differentiable else "None" for n in layout.result]
-        if not kind.differentiable:
-            return ["None"] * bool(items)
-        if isinstance(kind, Tuple) and kind.cls is tuple and rule.width != len(items):
-            kept = [item for item in items if item != "None"]
-            return kept if len(kept) == 1 < len(items) and rule.width != 1 else [tupled(kept)]
-        return [self._shaped(kind, items)]
-
-    def _wanted(self, rule: Rule) -> list[str]:
-        shapes = {Source.RESULT: self.definition.result, Source.RESIDUALS: self.definition.residuals}
-        arguments = []
-        for want in rule.wants:
-            names = [
-                f"_d_grad{n}" if want.source is Source.GRAD else n
-                for n in self.layout.behind(want.source, want.argument)
-            ]
-            value = self._shaped(shapes.get(want.source), names)
-            if want.source is Source.NEEDS:
-                value = f"{self.name(_Needs(self.layout), 'needs')}[_d_ctx.needs_input_grad]"
-            arguments += passing([Parameter(want.parameter, self.definition.result, want.style)], [value])
-        return arguments
-
-
-class _Needs(dict[tuple[bool, ...], object]):
-    """`needs`, for each value of the node's `needs_input_grad`."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-
-    def __missing__(self, flags: tuple[bool, ...]) -> object:
-        return self.setdefault(flags, self.layout.operator.signature.read_needs(handover.needed(self.layout, flags)))

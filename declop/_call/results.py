@@ -14,10 +14,11 @@ from .._rules import aliasing, kernels
 from .._rules.operator import Operator
 from .._torch import autograd, memory
 from .._types.collections import Items
-from .._types.kind import Kind, all_of
+from .._types.kind import Kind, all_of, tupled
 from .._types.leaves import Nothing
-from .._types.records import Tuple
+from .._types.records import Object, Tuple
 from .._types.unions import Union
+from .parts import Part
 from .source import Module, indented
 
 
@@ -43,15 +44,20 @@ def finish(operator: Operator, backend: str, value: object, op: object, values: 
     return WithResiduals(result, signature.unpack_residuals(returns)) if signature.residuals else result
 
 
-def _fresh(source: str, module: Module) -> str:
+def _fresh(source: str, module: Module, may_require_grad: bool = False) -> str:
     """A plain tensor that nothing else refers to, and whose memory nothing else uses."""
     lone = memory.LONE_LOCAL if source.isidentifier() else memory.LONE_MEMBER
     return all_of(
         f"{module.name(type)}({source}) is {module.name(Tensor)}",
         f"_d_references({source}) == {lone}",
-        f"not {source}.requires_grad",
+        "" if may_require_grad else f"not {source}.requires_grad",
         memory.SOLE_OWNER_TEST.format(source),
     )
+
+
+def _without_view(tensor: Tensor) -> Tensor:
+    is_plain_view = type(tensor) is Tensor and memory.is_view(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    return tensor.detach() if is_plain_view else tensor
 
 
 def _test(kind: Kind, source: str, module: Module, written: Iterator[str]) -> str | None:
@@ -61,9 +67,9 @@ def _test(kind: Kind, source: str, module: Module, written: Iterator[str]) -> st
             return _fresh(source, module)
         argument = next(written, "*")
         return None if "*" in argument else f"{source} is {argument}"
-    if isinstance(kind, Tuple):
-        tests = [_test(member, f"{source}[{index}]", module, written) for index, member in enumerate(kind.members)]
-        shape = f"{name(type)}({source}) is {name(kind.cls)} and {name(len)}({source}) == {len(tests)}"
+    if isinstance(kind, Tuple | Object):
+        shape, sources = kind.sources(source, name)
+        tests = [_test(member, inner, module, written) for member, inner in zip(kind.members, sources)]
         return None if None in tests else all_of(shape, *filter(None, tests))
     if kind.mutable:
         return None
@@ -79,34 +85,57 @@ def _test(kind: Kind, source: str, module: Module, written: Iterator[str]) -> st
     return shortcut.test if shortcut and shortcut.test and not shortcut.value else None
 
 
-def accept(operator: Operator, module: Module, written: Sequence[str], accepted: Sequence[str]) -> list[str]:
-    """Lines that run `accepted` if `_d_result` needs nothing done to it, and else fall through.
+def _unviewing(kind: Kind, source: str, module: Module) -> tuple[str, str] | None:
+    """A test for the type of a value, and source for that value with no view in it."""
+    inline, name = kind.inline(source, module.name), module.name
+    if inline is None:
+        return None
+    slots = [
+        Part(slot, column).each(name(_without_view) + "({})") if column.is_tensor and not column.mutable else slot
+        for slot, column in zip(inline.slots, kind.columns)
+    ]
+    return inline.test, kind.rebuilding(slots, name)
+
+
+def accepting(
+    operator: Operator, module: Module, written: Sequence[str], otherwise: str, is_recorded: bool = False
+) -> list[str]:
+    """Lines that run `otherwise`, unless `_d_result` needs nothing done to it.
 
     `written` are the sources of the `Mut` tensors.
     """
-    signature, name = operator.signature, module.name
+    definition, name = operator.definition, module.name
     module.globals |= memory.NAMES
-    if signature.residuals is None:
-        tests = [_test(signature.result.kind, "_d_result", module, iter(written))]
-    else:
-        tests = [
-            f"{name(type)}(_d_result) is {name(WithResiduals)}",
-            _test(signature.result.kind, "_d_result.result", module, iter(written)),
-            _test(signature.residuals.kind, "_d_result.residuals", module, iter(())),
-        ]
+    kinds = {"_d_result": definition.result}
+    if definition.residuals is not None:
+        kinds = {"_d_result.result": definition.result, "_d_result.residuals": definition.residuals}
+    outer = f"{name(type)}(_d_result) is {name(WithResiduals)}" * (len(kinds) - 1)
+    remaining = iter(written)
+    tests = [_test(kind, source, module, remaining) for source, kind in kinds.items()]
+    if is_recorded and operator.signature.result.is_plain and definition.result.differentiable and not outer:
+        tests = [_fresh("_d_result", module, may_require_grad=True)]  # the node replaces whatever history it has
     if None in tests:
-        return []
-    test = [f"if {all_of(*filter(None, tests))}:", *indented(accepted)]
-    lines = test
-    if signature.result.is_plain and signature.residuals is None:
-        # Kernels often end with a reshape of a temporary. Without the view, that is a tensor of its own.
-        view = f"{name(type)}(_d_result) is {name(Tensor)} and {name(memory.is_view)}(_d_result)"
-        view += " and not (_d_result.is_conj() or _d_result.is_neg())"
-        lines = [*test, f"if {view}:", *indented(["_d_result = _d_result.detach()", *test])]
-    return ["try:", *indented(lines), f"except {name(NotImplementedError)}:", "    pass  # a tensor with no storage"]
+        return [otherwise]
+    test = all_of(outer, *filter(None, tests))
+    if not any(column.is_tensor for column in operator.signature.returns):
+        return [f"if not ({test}):", f"    {otherwise}"]
+    lines = [
+        "try:",
+        f"    if {test}:",
+        "        break",
+        f"except {name(NotImplementedError)}:",
+        "    pass  # no storage",
+    ]
+    # Kernels often end with a reshape of a temporary. Without the view, that is a tensor of its own.
+    found = [again for source, kind in kinds.items() if (again := _unviewing(kind, source, module))]
+    if len(found) == len(kinds):
+        value = f"{name(WithResiduals)}({found[0][1]}, {found[1][1]})" if outer else found[0][1]
+        lines.append(f"if {all_of('_d_may_retry', outer, *(fits for fits, _ in found))}:")
+        lines += indented([f"_d_result, _d_may_retry = {value}, False", "continue"])
+    return ["_d_may_retry = True", "while True:", *indented([*lines, otherwise, "break"])]
 
 
-def finishing(operator: Operator, module: Module, backend: str = "_d_backend") -> str:
-    """Source that calls `finish`, where `forward`'s parameters are local names."""
-    given = "".join(f"{parameter.name}, " for parameter in operator.definition.parameters)
-    return f"{module.name(finish)}({module.name(operator, 'operator')}, {backend}, _d_result, _d_op, ({given}))"
+def finishing(operator: Operator, module: Module, values: Sequence[str], backend: str = "_d_backend") -> str:
+    """A line that applies `finish`, given the source of each argument."""
+    arguments = f"{module.name(operator, 'operator')}, {backend}, _d_result, _d_op, {tupled(values)}"
+    return f"_d_result = {module.name(finish)}({arguments})"

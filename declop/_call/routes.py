@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
 
 from .._rules import kernels
 from .._rules.forcing import may_be_forced
 from .._rules.operator import Operator
-from .._torch import guards, keys, library
+from .._torch import guards, keys
 from . import recorder
 from .source import Module, indented, passing
 
@@ -25,7 +24,7 @@ class Route(NamedTuple):
     guard: Callable[..., bool]
     """Holds for tensors that may take the route."""
     kernel: Callable[..., Any]
-    """Takes the op and the arguments."""
+    """Takes the op, `needs` if `forward` does, and the arguments."""
     foreign: frozenset[str]
     """Registrations of others that would change the call."""
     requires_grad: bool
@@ -48,10 +47,11 @@ FIELDS = ", ".join(f"_d_{field}" for field in Route._fields)
 
 
 class Routes:
-    """The routes of one op. The last one used, and the last for each number of tensors, are globals of its code."""
+    """The routes of one op. For each number of tensors, the last one used is among the globals of its code."""
 
     def __init__(self, operator: Operator, module: Module) -> None:
         self.operator, self.module = operator, module
+        self.names: dict[int, str] = {}
         self.reset()
         operator.listeners.append(self.reset)
 
@@ -59,19 +59,35 @@ class Routes:
     def recorders(self) -> recorder.Recorders:
         return recorder.Recorders(self.operator, self.module)
 
+    def announce(self, count: int) -> str:
+        """The global for calls that always have this many tensors."""
+        name = self.names[count] = f"_d_route_{count}"
+        self.module.globals.setdefault(name, CLOSED)
+        return name
+
     def reset(self) -> None:
         self.guarded: dict[int, list[Unpacked]] = {}
+        self.following: dict[object, Unpacked] = {}
+        """For a guard, the route that was taken when it last failed. A model makes its calls in a fixed order."""
         self.by_keys: dict[tuple[int, bool], Route | None] = {}
-        self.module.globals.update(_d_route=CLOSED, _d_route_by_count={}, _d_route_by_keys={})
+        self.module.globals.update(
+            dict.fromkeys(self.names.values(), CLOSED), _d_route_by_count={}, _d_route_by_keys={}
+        )
 
-    def find(self, *tensors: Any) -> Unpacked | None:
-        guarded, names, count = self.guarded, self.module.globals, len(tensors)
-        for route in guarded.get(count, ()):
-            if route[0](*tensors):
-                break
-        else:
-            return self._learn(tensors, guarded)
-        names["_d_route"] = names["_d_route_by_count"][count] = route
+    def find(self, failed: object, *tensors: Any) -> Unpacked | None:
+        guarded, following, count = self.guarded, self.following, len(tensors)
+        route = following.get(failed, CLOSED)
+        if not route[0](*tensors):
+            for route in guarded.get(count, ()):
+                if route[0] is not failed and route[0](*tensors):
+                    break
+            else:
+                distinct = {id(tensor): tensor for tensor in tensors}.values()  # a guard takes no tensor twice
+                return self.find(None, *distinct) if len(distinct) < count else self._learn(tensors, guarded)
+            if failed not in (None, _never):
+                following[failed] = route
+        names = self.module.globals
+        names[self.names.get(count, "_d_route")] = names["_d_route_by_count"][count] = route
         if guarded is not self.guarded:  # another thread has changed the op meanwhile
             self.reset()
         return route
@@ -83,10 +99,7 @@ class Routes:
         key = key_set.raw_repr(), any(tensor.requires_grad for tensor in tensors)
         route = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._plan(key_set, key[1]))
         known = guarded.get(len(tensors), ())
-        if route is None or len(known) >= _REMEMBERED or len(guarded) > _REMEMBERED:
-            return route
-        # A guard fails on a tensor that is passed twice, and cannot describe every layout.
-        if len(set(map(id, tensors))) == len(tensors) and all(map(_is_dense, tensors)):
+        if route is not None and max(len(known), len(guarded)) < _REMEMBERED and guards.can_guard(tensors):
             route = route._replace(guard=guards.tensor_guard(tensors))
             guarded[len(tensors)] = [*known, tuple(route)]
         return route
@@ -104,12 +117,9 @@ class Routes:
         backend, autocast = keys.plain_backend(key_set), keys.autocast_device(key_set)
         if backend is None or not operator.is_current or not (entered or keys.is_at_the_top(key_set)):
             return None
-        above = keys.on_the_way(key_set, backend)
-        if any(kernels.candidates(operator, key) for key in above):
+        foreign = kernels.in_the_way(operator, keys.on_the_way(key_set, backend), backend)
+        if foreign is None:
             return None
-        if not keys.registered_natively(operator.qualname).isdisjoint([*above, backend, *keys.COMPOSITES]):
-            return None  # Asking is slow, so each call looks only for what Python code has registered since.
-        foreign = frozenset(library.foreign_name(operator.qualname, key) for key in [*above, backend, *keys.COMPOSITES])
         kernel = self._kernel(backend)
         if autocast:
             kernel = _without_autocast(autocast, kernel)
@@ -118,7 +128,7 @@ class Routes:
         return Route(_never, kernel, foreign, requires_grad, records, backend, casts)
 
     def _kernel(self, backend: str) -> Callable[..., Any]:
-        """One function for all of a backend's kernels, which takes the op and the caller's arguments."""
+        """One function for all of a backend's kernels, as a route holds it."""
         operator, module = self.operator, self.module
         definition, name = operator.definition, module.name
         found = kernels.candidates(operator, backend)
@@ -128,7 +138,7 @@ class Routes:
             if not found and definition.has_body:
                 return definition.forward.function
         given = ", ".join(["_d_op", *passing(definition.parameters)])
-        needs = f"needs={name(operator.signature.read_needs(()), 'no_needs')}" if definition.forward.takes_needs else ""
+        needs = "needs=_d_needs" * definition.forward.takes_needs
         lines = []
         if may_be_forced(operator):
             arguments = f"*{name(operator.signature.spread)}([{', '.join(p.name for p in definition.parameters)}])"
@@ -145,13 +155,10 @@ class Routes:
         if needs:
             lines += ["if _d_method.takes_needs:", f"    return _d_method.function({given}, {needs})"]
         lines.append(f"return _d_method.function({given})")
-        header = f"def _d_choose_kernel({module.header(definition.parameters, '_d_op')}):"
+        first = ["_d_op", *["_d_needs"] * bool(needs)]
+        header = f"def _d_choose_kernel({module.header(definition.parameters, *first)}):"
         chooser: Callable[..., Any] = module.define("_d_choose_kernel", [header, *indented(lines)])
         return chooser
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _without_autocast(device: str, kernel: Callable[..., Any]) -> Callable[..., Any]:

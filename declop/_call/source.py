@@ -35,7 +35,7 @@ class Module:
 
     def define(self, name: str, lines: Iterable[str]) -> Any:
         """Compile a function, so that tracebacks and debuggers can show it."""
-        text = "\n".join(lines) + "\n"
+        text = "\n".join(map(_wrapped, lines)) + "\n"
         file = f"<declop {self.title} {name} {hash(text) & 0xFFFFFF:06x}>"
         linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
         made: dict[str, Any] = {}
@@ -57,6 +57,23 @@ class Module:
         return ", ".join(words)
 
 
+def _wrapped(line: str) -> str:
+    """A long condition gets a line for each of its clauses."""
+    long = len(line) > _WIDTH and re.fullmatch(r"( *)if (.*):", line)
+    if not long:
+        return line
+    margin, condition, depth = long[1], long[2], 0
+
+    def replace(token: re.Match[str]) -> str:
+        nonlocal depth
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        return f"\n{margin}   {token[0]}" if token[0][0] == " " and not depth else token[0]
+
+    return f"{margin}if (\n{margin}    {re.sub(_TOKENS, replace, condition)}\n{margin}):"
+
+
+_WIDTH = 120
+_TOKENS = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[][(){}]| and | or """
 _STARS = {Style.VAR_POSITIONAL: "*", Style.VAR_KEYWORD: "**"}
 
 
@@ -72,10 +89,6 @@ def passing(parameters: Sequence[Parameter], values: Iterable[str] | None = None
 
 def keyword_argument(name: str, value: str) -> str:
     return f"**{{{name!r}: {value}}}" if keyword.iskeyword(name) else f"{name}={value}"
-
-
-def tupled(items: Sequence[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def indented(lines: Iterable[str]) -> list[str]:

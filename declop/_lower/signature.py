@@ -144,6 +144,7 @@ class Signature:
     _styles: list[tuple[str, Style]] = attrs.field(init=False)
     _positions: dict[str, int] = attrs.field(init=False)
     _stand_ins: list[int] = attrs.field(init=False)
+    _needs: dict[tuple[bool, ...], Needs] = attrs.field(init=False, factory=dict)
 
     def __attrs_post_init__(self) -> None:
         self.keywords = tuple(slot.name for slot in self.slots if slot.keyword)
@@ -188,7 +189,11 @@ class Signature:
         return spread(self._styles, values)
 
     def read_needs(self, flags: Sequence[bool]) -> Needs:
-        return Needs(**{name: bool(flags and flags[index]) for index, (name, _) in enumerate(self._styles)})
+        key = tuple(flags)
+        if key not in self._needs:
+            values = {name: bool(key and key[index]) for index, (name, _) in enumerate(self._styles)}
+            self._needs[key] = Needs(**values)
+        return self._needs[key]
 
     def pack(self, value: object, flat: Flat | None, method: str) -> Flat:
         """The returns for what a method gave. With `flat`, a returned `Mut` tensor is held against its argument."""

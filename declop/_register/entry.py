@@ -10,7 +10,7 @@ import torch
 
 from .._rules.compiling import functional
 from .._rules.operator import Operator
-from .._torch import library
+from .._torch import library, overloads
 from . import handlers, table
 
 
@@ -22,6 +22,7 @@ class Entry:
         self.library = library.Library(operator.qualname, *operator.definition.place)
         try:
             self.overload = operator.overload = self.library.define(operator.signature.schema, self.form[1])
+            overloads.intercept(self.overload, handlers.with_bypass, self)
             self.library.implement_fake(handlers.for_tracers(self))
             self.library.implement_python(lambda kind: handlers.in_python(self.operator, kind))
             if operator.definition.options.effects:

@@ -114,6 +114,18 @@ def with_entrance(holder: Holder, key: str, handler: library.Handler) -> library
     return at_backend
 
 
+@tracing.never_captured
+def with_bypass(holder: Holder, dispatch: library.Handler, /, *args: object, **kwargs: object) -> Any:
+    """What a call to `torch.ops` runs in place of `dispatch`."""
+    try:
+        result = holder.operator.bypass(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        result = NotImplemented  # The arguments do not fit the parameters, and torch has its own error for that.
+    return dispatch(*args, **kwargs) if result is NotImplemented else result
+
+
 def for_tracers(holder: Holder, rule: Callable[[Operator, Flat], Flat] = fake.fake) -> library.Handler:
     @tracing.never_captured
     def handler(*args: object, **kwargs: object) -> Any:

@@ -93,6 +93,17 @@ def replaces_autograd(operator: Operator, backend: str) -> bool:
     return operator.is_foreign("Autograd", key) or bool(operator.kernels and candidates(operator, key))
 
 
+def in_the_way(operator: Operator, above: Sequence[str], backend: str) -> frozenset[str] | None:
+    """For going past the keys `above` straight to a backend's kernel: the names that `library.FOREIGN` must not hold.
+
+    None if a written kernel or one in C++ is in the way. Asking for those is slow, so callers do it once.
+    """
+    passed = [*above, backend, *keys.COMPOSITES]
+    if any(candidates(operator, key) for key in above) or keys.registered_natively(operator.qualname) & set(passed):
+        return None
+    return frozenset(library.foreign_name(operator.qualname, key) for key in passed)
+
+
 def choose_for(operator: Operator, key: str | type, flat: Flat) -> Method | None:
     if any(kernel.when for kernel in candidates(operator, key)):
         return choose(operator, key, operator.instance(flat), *operator.signature.rebuild(flat))

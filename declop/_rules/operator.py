@@ -44,6 +44,8 @@ class Operator:
         """Holds the returns of a kernel against what graphs assume of them. Tracing sets it."""
         self.entrance: Callable[..., Any] = declines
         """A quicker kernel for the dispatcher, made for this op. It gives NotImplemented for a call that it leaves."""
+        self.bypass: Callable[..., Any] = declines
+        """Likewise, but it takes a call to `torch.ops` before the dispatcher does."""
         self.listeners: list[Callable[[], None]] = []
 
     def changed(self) -> None:

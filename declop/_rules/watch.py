@@ -130,4 +130,9 @@ def generators(tensors: Sequence[Tensor]) -> list[torch.Generator]:
 
 def random_state(tensors: Sequence[Tensor], others: Sequence[torch.Generator] = ()) -> list[bytes]:
     with tracing.real_tensors():
-        return [tracing.as_bytes(generator.get_state()) for generator in (*generators(tensors), *others)]
+        return states([*generators(tensors), *others])
+
+
+def states(generators: Sequence[torch.Generator]) -> list[bytes]:
+    """No tracer or transform may be active."""
+    return [tracing.as_bytes(generator.get_state()) for generator in generators]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -97,5 +97,11 @@ def has_tangent(tensor: Tensor) -> bool:
     return unpack_dual(tensor)[1] is not None
 
 
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+class _Typed(Protocol):
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
+def is_inexact(tensor: _Typed) -> bool:
+    dtype = tensor.dtype
+    return dtype.is_floating_point or dtype.is_complex

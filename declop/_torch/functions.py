@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -15,12 +16,24 @@ NAMES: dict[str, object] = {
 }
 
 
+SAVING = "_d_ctx.to_save = {}"
+"""As source: `save_for_backward`, for a tuple."""
+NOT_FILLING = "_d_ctx.materialize_grads = False"
+
+
 def bare(
     name: str, forward: Callable[..., Any], backward: Callable[..., Any], prepare: Callable[[Any], None]
 ) -> Callable[..., Any]:
-    """Like `autograd.node`, but the engine calls `backward` directly."""
+    """Like `autograd.node`, but the engine calls `backward` directly, and the node has a slot called `state`."""
     apply: Any = autograd.node(name, prepare, forward=forward, backward=backward)
-    apply.__self__._backward_cls.apply = backward
+    function = apply.__self__
+    node = function._backward_cls
+    function._backward_cls = type(node.__name__, (node,), {"__slots__": ("state",), "apply": backward})
+    function._backward_cls.__module__ = node.__module__
+    # torch looks these up on each call, by names that Python's cache of attributes never holds.
+    for word in ("setup_context", "clear_saved_tensors_on_access", "boxed_grads_call"):
+        if hasattr(function, word):
+            setattr(function, word, inspect.getattr_static(function, word))
     made: Callable[..., Any] = apply
     return made
 

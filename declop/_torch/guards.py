@@ -15,17 +15,24 @@ for_speed("autograd.profiler._is_profiler_enabled")
 
 NAMES: dict[str, object] = {
     "_d_function_mode": C._is_torch_function_mode_enabled,
+    "_d_dispatch_modes": C._len_torch_dispatch_stack,
     "_d_profiler": profiler,
     "_d_forward_ad": forward_ad,
 }
 
-WATCHED_TEST = "_d_function_mode() or _d_profiler._is_profiler_enabled or _d_forward_ad._current_level >= 0"
-"""As source, over `NAMES`: something is active that dispatch keys do not show."""
+WATCHED_TEST = (
+    "_d_function_mode() or _d_dispatch_modes() or _d_profiler._is_profiler_enabled or _d_forward_ad._current_level >= 0"
+)
+"""As source, over `NAMES`: something is active that a `tensor_guard` may not see.
+
+It overlooks torch's own dispatch modes, those that ignore compiled code, and any that another thread has entered.
+"""
 
 
 def is_watched() -> bool:
     is_profiled = getattr(profiler, "_is_profiler_enabled", True)
-    return bool(C._is_torch_function_mode_enabled() or is_profiled or forward_ad._current_level >= 0)
+    has_mode = C._is_torch_function_mode_enabled() or C._len_torch_dispatch_stack()
+    return bool(has_mode or is_profiled or forward_ad._current_level >= 0)
 
 
 def is_plain(tensor: object) -> bool:
@@ -45,3 +52,29 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     free = [[None] * tensor.dim() for tensor in tensors]
     check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
     return check
+
+
+def can_guard(tensors: Sequence[Tensor]) -> bool:
+    """A guard fails on a tensor that is passed twice, and cannot describe every layout."""
+    is_dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in tensors)
+    return is_dense and len(set(map(id, tensors))) == len(tensors)
+
+
+class Plain:
+    """`are_plain` and not `is_watched`, for one place in the code. It remembers the first tensors that passed."""
+
+    def __init__(self) -> None:
+        self.known: tuple[int, Callable[..., bool]] = -1, bool
+
+    def holds(self, *tensors: Tensor | None) -> bool:
+        if is_watched():
+            return False
+        count, guard = self.known
+        if count == len(tensors) and guard(*tensors):
+            return True
+        present = [tensor for tensor in tensors if tensor is not None]
+        if not are_plain(present):
+            return False
+        if count < 0 and can_guard(present):
+            self.known = len(present), tensor_guard(present)
+        return True

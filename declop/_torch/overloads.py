@@ -8,7 +8,9 @@ while the name is free, and becomes the new op once there is one.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -41,6 +43,21 @@ def find(qualname: str) -> Any:
     old.__init__(packet, vars(found).get("_cpp_dispatch_handle", found._op), found._op_dk, found._schema, found._tags)
     setattr(packet, variant or "default", old)
     return old
+
+
+def intercept(overload: Any, function: Callable[..., Any], *first: object) -> None:
+    """Let `function` take each call from Python, after `first` and the function that leads into the dispatcher.
+
+    Do this before anything has hashed the overload. A packet loses it again when it gets another overload.
+    """
+    packet = overload._overloadpacket
+    for owner in [overload, packet] if len(packet._overload_names) == 1 else [overload]:
+        front = functools.partial(function, *first, owner._op)
+        vars(front).update(__module__=packet.__module__, __name__=owner._op.__name__)
+        if owner is packet:
+            _forget_function(packet)
+            T.jit._builtins._register_builtin(front, packet._qualified_op_name)
+        owner._op = front
 
 
 class _Gone:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 
 from . import functions, guards, keys, library, memory, tracing
@@ -23,7 +24,7 @@ def _guards_tell_tensors_apart() -> bool:
 def _guards_see_the_thread() -> bool:
     plain = torch.ones(2, device="cpu")
     guard, seen = guards.tensor_guard([plain]), []
-    contexts: list[Any] = [torch.inference_mode(), torch.autocast("cpu"), tracing.DispatchMode()]
+    contexts: list[Any] = [torch.inference_mode(), torch.autocast("cpu")]
     for context in contexts:
         with context:
             seen.append(not guard(plain))
@@ -31,8 +32,11 @@ def _guards_see_the_thread() -> bool:
 
 
 def _watchers_show() -> bool:
-    with torch.overrides.BaseTorchFunctionMode():
-        seen = eval(guards.WATCHED_TEST, dict(guards.NAMES))
+    seen = True
+    modes: list[Any] = [torch.overrides.BaseTorchFunctionMode(), tracing.DispatchMode(), FakeTensorMode()]
+    for mode in modes:
+        with mode:
+            seen = seen and eval(guards.WATCHED_TEST, dict(guards.NAMES))
     if guards.is_watched():  # a profiler, or another thread's forward mode
         return bool(seen)
     with forward_ad.dual_level():
@@ -49,9 +53,12 @@ def _shared_memory_shows() -> bool:
 
 def _nodes_give_gradients() -> bool:
     leaf = torch.ones((), device="cpu", requires_grad=True)
-    apply = functions.bare(
-        "SelfTest", lambda ctx, x: x + torch.is_grad_enabled(), lambda ctx, grad: 3 * grad, lambda ctx: None
-    )
+
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        exec(functions.SAVING.format("(x,)"), {"_d_ctx": ctx, "x": x})
+        return x + torch.is_grad_enabled()
+
+    apply = functions.bare("SelfTest", forward, lambda ctx, grad: grad * 3 * ctx.saved_tensors[0], lambda ctx: None)
     result = apply(leaf)
     return bool(result == 1 and torch.autograd.grad(result, leaf)[0] == 3)
 
@@ -65,8 +72,8 @@ def _registrations_show() -> bool:
 
 ASSUMPTIONS: dict[str, Callable[[], bool]] = {
     "guards do not tell tensors apart": _guards_tell_tensors_apart,
-    "guards do not see modes": _guards_see_the_thread,
-    "function modes or forward mode do not show": _watchers_show,
+    "guards do not see the thread's keys": _guards_see_the_thread,
+    "modes do not show": _watchers_show,
     "shared memory does not show": _shared_memory_shows,
     "autograd nodes work differently": _nodes_give_gradients,
     "other registrations do not show": _registrations_show,

@@ -88,6 +88,11 @@ class Items(Kind):
             return super().rebuild(slots, gradient)
         return self.container(slots[0])
 
+    def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
+        if not self.is_own_slot:
+            return None
+        return f"[*{slots[0]}]" if self.container is list else f"{name(self.container)}({slots[0]})"
+
     def normalise(self, value: Any) -> Any:
         if not is_sequence(value):
             self.refuse(value)
@@ -125,6 +130,9 @@ class OptionalItems(Leaf):
 
     def inline(self, source: str, name: Namer) -> Inline | None:
         return self.items.inline(source, name)
+
+    def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
+        return self.items.rebuilding(slots, name)
 
     def normalise(self, value: Any) -> Any:
         return self.items.normalise(value)

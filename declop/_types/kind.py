@@ -131,6 +131,18 @@ class Kind(abc.ABC):
     def inline(self, source: str, name: Namer) -> Inline | None:
         return None
 
+    def rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool = False) -> str:
+        """`rebuild`, as source. For slots that make no value, that raises Mismatch or KeyError."""
+        if gradient and not self.differentiable:
+            return "None"
+        return self._rebuilding(slots, name, gradient) or (
+            f"{name(self, 'kind')}.rebuild([{', '.join(slots)}]{', gradient=True' * gradient})"
+        )
+
+    def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
+        """A quicker form of it, if there is one."""
+        return slots[0] if self.exact is not None else None
+
     def normalise(self, value: Any) -> Any:
         """The value as a kernel would get it."""
         return self.rebuild(self.flatten(value))
@@ -206,6 +218,10 @@ def has_type(source: str, cls: type, name: Namer) -> str:
     if cls is torch.Tensor:
         return f"{name(isinstance)}({source}, {name(cls)})"
     return f"{name(type)}({source}) is {name(cls)}"
+
+
+def tupled(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def all_of(*tests: str) -> str:

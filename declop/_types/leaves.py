@@ -249,6 +249,7 @@ class Choice(Leaf):
         base = {str: "str", int: "SymInt", bool: "bool"}[type(slots[0])]
         super().__init__(path, label, Column("", base, arity))
         self.values, self.slots = tuple(values), tuple(slots)
+        self.by_slot = dict(zip(slots, values))
 
     def _index(self, value: object) -> int | None:
         for index, known in enumerate(self.values):
@@ -284,6 +285,9 @@ class Choice(Leaf):
             return Inline(quick.test, (source,))
         is_by_name = self.slots == tuple(getattr(value, "name", None) for value in self.values)
         return Inline(quick.test, (f"{source}.name",)) if quick is not None and is_by_name else None
+
+    def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
+        return f"{name(self.by_slot, 'choices')}[{slots[0]}]"
 
 
 def enumeration(path: str, arity: Arity, cls: Any) -> Choice:
@@ -340,3 +344,6 @@ class Nothing(Kind):
 
     def inline(self, source: str, name: Namer) -> Inline | None:
         return Inline(f"{source} is None", ())
+
+    def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
+        return "None"

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .collections import is_mapping
-from .kind import Columns, Inline, Kind, Namer, Shortcut, a, all_of, has_type, nest
+from .kind import Columns, Inline, Kind, Namer, Shortcut, a, all_of, has_type, nest, tupled
 
 
 class Record(Kind):
@@ -61,6 +61,14 @@ class Record(Kind):
             return None
         return Inline(all_of(test, *(part.test for part in parts)), tuple(s for part in parts for s in part.slots))
 
+    def rebuilding_members(self, slots: Sequence[str], name: Namer, gradient: bool) -> list[str]:
+        pairs = zip(self.members, self.offsets)
+        return [member.rebuilding(slots[at : at + len(member.columns)], name, gradient) for member, at in pairs]
+
+    def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
+        parts = ", ".join(self.rebuilding_members(slots, name, gradient))
+        return f"{name(self.join)}([{parts}]{', gradient=True' * gradient})"
+
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
         if not writes_all_or_none(self):
             return None
@@ -103,6 +111,9 @@ class Tuple(Record):
     def sources(self, source: str, name: Namer) -> tuple[str, list[str]]:
         test = f"{has_type(source, self.cls, name)} and {name(len)}({source}) == {len(self.members)}"
         return test, [f"{source}[{index}]" for index in range(len(self.members))]
+
+    def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
+        return ("" if self.cls is tuple else name(self.cls)) + tupled(self.rebuilding_members(slots, name, gradient))
 
 
 def assemble(cls: type, values: Mapping[str, object]) -> Any:

@@ -66,6 +66,10 @@ class Packing:
         for index, argument in zip(self.aliases, mutated or ()):
             if slots[index] is not argument:
                 raise Mismatch(f"a Mut tensor in {self.kind.path} must be the next Mut argument itself, but is another")
+        return self.returns(slots)
+
+    def returns(self, slots: Sequence[Any]) -> list[Any]:
+        """The inverse of `slots`."""
         returns = [slots[index] for index in self.returned]
         if self.spelled:
             sizes = [0]

@@ -4,29 +4,39 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import attrs
+from torch import Tensor
 
 from .records import assemble
+
+_COMMON_LEAVES = frozenset({Tensor, int, float, bool, str, type(None)})
 
 
 def children(node: Any) -> dict[Any, Any] | None:
     """The parts of a container by index, key or attribute name. None for anything else."""
-    if isinstance(node, list | tuple):
+    cls = type(node)
+    if cls in _COMMON_LEAVES:
+        return None
+    if isinstance(node, (list, tuple)):
         return dict(enumerate(node))
     if isinstance(node, dict):
         return node
-    if dataclasses.is_dataclass(type(node)):
+    if hasattr(node, "__dataclass_fields__") and dataclasses.is_dataclass(cls):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    if attrs.has(type(node)):
-        return {field.name: getattr(node, field.name) for field in attrs.fields(type(node))}
+    if hasattr(node, "__attrs_attrs__") and attrs.has(cls):
+        return {field.name: getattr(node, field.name) for field in attrs.fields(cls)}
     return None
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     """A container in which nothing changes is kept, not copied."""
+    if type(node) is tuple:
+        parts = [function(part) if type(part) in _COMMON_LEAVES else map_leaves(function, part) for part in node]
+        return node if all(map(operator.is_, parts, node)) else tuple(parts)
     before = children(node)
     if before is None:
         return function(node)

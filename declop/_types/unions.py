@@ -29,8 +29,8 @@ class Union(Kind):
             self.witness = len(self.columns)
             self.columns += (Column("_option", "SymInt", arity, structural=True),)
         self.options = tuple(option for option in options if not isinstance(option, Nothing | Absent))
-        is_optional = len(options) == 2 and isinstance(options[1], Nothing) and not self.tagged
-        self.plain = options[0].exact if is_optional else None
+        self.is_optional = len(options) == 2 and isinstance(options[1], Nothing) and not self.tagged
+        self.plain = options[0].exact if self.is_optional else None
         """None, and a value of exactly this type, are their own single slot."""
 
     @property
@@ -79,6 +79,12 @@ class Union(Kind):
         if self.plain is not None and (slots[0] is None or type(slots[0]) is self.plain) and not gradient:
             return slots[0]
         return super().rebuild(slots, gradient)
+
+    def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
+        if not (self.is_optional and len(slots) == 1 and self.columns[0].arity is Arity.MAYBE):
+            return None
+        present = self.members[0].rebuilding(slots, name, gradient)
+        return present if present == slots[0] else f"(None if {slots[0]} is None else {present})"
 
     def normalise(self, value: Any) -> Any:
         return self.members[self._option_of(value)].normalise(value)

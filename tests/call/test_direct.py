@@ -9,7 +9,9 @@ import traceback
 import pytest
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import declop
@@ -53,8 +55,16 @@ def test_plain_tensors_go_direct(mode):
             assert not Probe.apply(x) and not Probe()(x, x, x)
 
 
+class Ignoring(Passing):
+    """Dynamo's guards overlook such a mode, as they do torch's own."""
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+
 @pytest.mark.parametrize(
-    "watcher", [Passing, torch.overrides.BaseTorchFunctionMode, torch.profiler.profile, forward_ad.dual_level]
+    "watcher", [Passing, Ignoring, torch.overrides.BaseTorchFunctionMode, torch.profiler.profile, forward_ad.dual_level]
 )
 def test_a_watcher_sends_the_call_through_the_dispatcher(watcher):
     x = torch.ones(1)
@@ -62,6 +72,44 @@ def test_a_watcher_sends_the_call_through_the_dispatcher(watcher):
     with watcher():
         assert Probe.apply(x)
     assert not Probe.apply(x)
+
+
+class Doubles(Op, namespace="direct"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * 2
+
+    def cpu(self, x):
+        return torch.from_numpy(x.detach().numpy() * 2)
+
+
+CALLERS = pytest.mark.parametrize(
+    "call",
+    [Doubles.apply, torch.ops.direct.doubles, torch.ops.direct.doubles.default],
+    ids=["class", "packet", "overload"],
+)
+
+
+@CALLERS
+def test_a_fake_mode_gets_a_call_on_real_tensors_that_have_gone_direct(call):
+    x = torch.ones(2)
+    assert [call(x).tolist() for _ in range(3)] == [[2, 2]] * 3
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(call(x), FakeTensor)
+
+
+@CALLERS
+def test_the_policy_of_a_selective_checkpoint_sees_an_op_that_has_gone_direct(call):
+    x, seen = torch.ones(2, requires_grad=True), set()
+
+    def policy(context, func, *args, **kwargs):
+        seen.add(func)
+        return checkpoint.CheckpointPolicy.MUST_SAVE
+
+    for _ in range(3):
+        call(x)
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, policy)
+    checkpoint.checkpoint(call, x, use_reentrant=False, context_fn=contexts)
+    assert torch.ops.direct.doubles.default in seen
 
 
 @pytest.mark.parametrize("wrap", [torch.conj, torch._neg_view, lambda x: x.as_subclass(Subclass)])

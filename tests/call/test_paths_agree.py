@@ -1,4 +1,4 @@
-"""The direct path, the generated dispatcher kernel and the general rules give one result, gradient and error."""
+"""The direct path, the bypass, the entrance and the general rules give one result, gradient and error."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import declop
 from declop import Mut, Needs, NoGrad, Op, WithResiduals
+from declop._rules.derivatives import recording
 
 from ..support import generally, through_dispatcher
 
@@ -187,18 +188,195 @@ class Rich(Base):
         return pair[0] * pair[1] * mode.value * config.scale
 
 
+class Complex(Written):
+    def backward(self, grad):
+        return grad * 1j, grad
+
+
+class Gradients(NamedTuple):
+    y: Tensor
+    x: Tensor
+
+
+class Reordered(Written):
+    def backward(self, grad, x, y, k):
+        return Gradients(y=grad * x.conj() * k, x=grad * y.conj() * k)
+
+
+class Unused(Base):
+    def forward(self, x: Tensor, y: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        note()
+        return x * x, torch.ones(2)
+
+
+class Opaque(Base):
+    def forward(self, x: Tensor, y: Tensor, k: int) -> Tensor:
+        return x * torch.from_numpy(y.detach().resolve_conj().resolve_neg().numpy().copy())
+
+
+class Draws(Base):
+    def forward(self, x: Tensor, y: Tensor, k: int) -> Tensor:
+        return x * y * torch.rand(())
+
+
+class Lists(Base):
+    def forward(self, xs: list[Tensor], y: Tensor, ws: list[Tensor | None], k: list[int]) -> tuple[list[Tensor], int]:
+        k.append(1)
+        return [x * y for x in xs] + [w * k[0] for w in ws if w is not None], len(xs)
+
+    def backward(self, grad, xs, y, k, result, needs):
+        note(grad, xs, y, k, result, needs)
+        own, last = grad[0][: len(xs)], grad[0][-1]
+        for_y = sum(g * x.conj() for g, x in zip(own, xs))
+        return [g * y.conj() for g in own] if needs.xs else None, for_y, (None, last * k[0])
+
+
+class ListsByKernel(Lists):
+    backward_cpu = Lists.backward
+
+
+class ListsDerived(Lists):
+    backward = None
+
+
+@dataclasses.dataclass
+class Layer:
+    weight: Tensor
+    bias: Tensor | None
+    mask: NoGrad[Tensor]
+    mode: Mode
+
+
+@dataclasses.dataclass
+class Output:
+    value: Tensor
+    sign: NoGrad[Tensor]
+    mode: Mode
+
+
+class Structured(Base):
+    def forward(self, x: Tensor, layer: Layer, extra: list[Tensor] | None) -> Output:
+        note(layer.mode, extra)
+        value = x * layer.weight * layer.mask + (0 if layer.bias is None else layer.bias)
+        return Output((value + sum(extra or ())).flatten().view(x.shape), value * 2, layer.mode)
+
+    def backward(self, grad, x, layer, result):
+        note(vars(grad), vars(layer), vars(result))
+        inner = grad.value * layer.mask.conj()
+        return inner * layer.weight.conj(), Layer(inner * x.conj(), grad.value, None, None), None
+
+
+def structured(x, y, k):
+    found = Structured.apply(x, Layer(y, x if k == 1 else None, y, Mode.UP), None if k == 2 else [y.detach()])
+    return found.value, found.sign
+
+
+class Signed(Base):
+    def forward(self, x: Tensor, y: Tensor, k: int) -> tuple[Tensor, NoGrad[Tensor]]:
+        return x * x + y, 2 * x
+
+    def backward(self, grad, result):
+        return grad * result[1].conj(), grad
+
+
+class Saves(Base):
+    gain: float = 1.5
+
+    def forward(self, x: Tensor, y: Tensor, k: int) -> WithResiduals[Tensor, Tensor]:
+        return WithResiduals(x * y, x + 0)
+
+    def save(self, x, y, k, result, residuals, needs):
+        note(x, y, result, residuals, needs)
+        return [
+            (x, y, self.gain),
+            {"x": residuals, "y": y, "result": result},
+            (x + 0, y, x.abs().sum().item()),
+        ][int(k)]
+
+    def backward(self, grad, saved):
+        note(saved)
+        x, y, _ = saved.values() if isinstance(saved, dict) else saved
+        return grad * y.conj(), grad * x.conj()
+
+
+class SavesAndNames(Saves):
+    def backward(self, grad, saved, x):
+        return super().backward(grad, saved)
+
+
+class SavesForKernel(Written):
+    def save(self, x, y, k) -> tuple[Tensor, Tensor, float]:
+        return (x, y, k) if k < 2 else (x, y)
+
+    def backward_cpu(self, grad, saved):
+        note(saved)
+        return grad * saved[1].conj() * saved[2], grad * saved[0].conj() * saved[2]
+
+
+class Skips(Base):
+    def forward(
+        self, x: Tensor, y: NoGrad[Tensor], z: Tensor, *, needs: Needs = Needs()
+    ) -> WithResiduals[Tensor, Tensor | None]:
+        note(needs)
+        return WithResiduals(x * y + z, y + 0 if needs.x else None)
+
+    def backward(self, grad, residuals):
+        return None if residuals is None else grad * residuals.conj(), grad
+
+
+class Counts(Base):
+    def forward(self, count: Mut[NoGrad[Tensor]], y: Tensor, k: int) -> Tensor:
+        return count.add_(k) * y
+
+    def backward(self, grad, count, k):
+        note(count)
+        return grad * (count + k).conj()
+
+
+class CountsDerived(Counts):
+    backward = None
+
+
+class Logs(Written, effects=True):
+    pass
+
+
+PLAIN = Written, ByName, Misshapen, Complex, Reordered, Kernel, Cast, Chosen, Hidden, Revealed, Unused, Opaque, Draws
 CALLS = {
-    **{cls.__name__: cls.apply for cls in (Written, ByName, Misshapen, Kernel, Cast, Chosen, Hidden, Revealed)},
+    **{cls.__name__: cls.apply for cls in (*PLAIN, Signed, Saves, SavesAndNames, SavesForKernel, Logs)},
+    **{
+        cls.__name__: lambda x, y, k, cls=cls: cls.apply([x, y, x][: 1 + (k == 1)], y, [None, x], [k])[0]
+        for cls in (Lists, ListsByKernel, ListsDerived)
+    },
+    "Structured": structured,
+    "Skips": lambda x, y, k: Skips.apply(x, y, x.detach() if k == 1 else y),
     "Derived": lambda x, y, k: Derived(gain=3)(x, y, k),
     "Hidden, with None": lambda x, y, k: Hidden.apply(x, None, k),
     "Revealed, with None": lambda x, y, k: Revealed.apply(x, None, k),
     "Several": Several(),
     "Named": lambda x, y, k: Named.apply(x, y=y, k=k),
     "Listed": lambda x, y, k: Listed.apply((x, y), [k]),
-    **{cls.__name__: writing(cls()) for cls in (Writes, Accumulates, Scales, Forgets)},
+    **{cls.__name__: writing(cls()) for cls in (Writes, Accumulates, Scales, Forgets, Counts, CountsDerived)},
     "Noisy": Noisy(),
     "Rich": lambda x, y, k: Rich.apply((x, y), Mode.DOWN, Config(k, [1, 2])),
 }
+
+BY_SLOTS = {
+    **{cls: lambda op, x, y, k: op(x, y, k) for cls in (Written, Cast, Chosen, Hidden, Several, Signed, Saves)},
+    Derived: lambda op, x, y, k: op(x, y=y, k=k, gain=3.0),
+    Named: lambda op, x, y, k: op(x, y, k) if k == 2 else op(x, y=y, k=k),
+    Listed: lambda op, x, y, k: op((x, y), [k]),
+    Lists: lambda op, x, y, k: op([x, y], y, [None, x], [k]),
+    Structured: lambda op, x, y, k: op(x, y, None, y, "UP" if k != 2 else "SIDEWAYS", [x], 1),
+    Skips: lambda op, x, y, k: op(x, y, y, needs=[True, False, False] if k == 1 else []),
+    Rich: lambda op, x, y, k: op(x, y, "DOWN", k, [1, 2]),
+    **{cls: lambda op, x, y, k: writing(op)(x, y, k) for cls in (Writes, Accumulates, Scales, Counts)},
+}
+for cls, call in BY_SLOTS.items():
+    packet = getattr(torch.ops.paths, declop.info(cls).qualname.partition("::")[2])
+    CALLS[f"{cls.__name__}, by overload"] = functools.partial(call, packet.default)
+    if cls in (Written, Named):
+        CALLS[f"{cls.__name__}, by packet"] = functools.partial(call, packet)
 
 FORMS = {
     "dense": lambda t: t,
@@ -228,7 +406,8 @@ def observe(call, dtype, forms, same, k, mode, order):
     try:
         with mode():
             value = call(x, y, k)
-        results = [tensor for tensor in tree_leaves(value) if tensor is not None]
+        results = [tensor for tensor in tree_leaves(value) if isinstance(tensor, Tensor)]
+        found += [[repr(leaf) for leaf in tree_leaves(value) if not isinstance(leaf, Tensor)]]
         found += [type(value), [(describe(t), t.requires_grad, t._is_view(), t.is_inference()) for t in results]]
         inputs = [tensor for tensor in (x, y) if tensor.requires_grad]
         results = [tensor for tensor in results if tensor.requires_grad][-1 if same else 0 :]
@@ -250,7 +429,7 @@ def observe(call, dtype, forms, same, k, mode, order):
     dtype=st.sampled_from([torch.float32, torch.float32, torch.float64, torch.complex64, torch.int64]),
     forms=st.tuples(*[st.sampled_from([*FORMS, "tracked", "tracked"])] * 2),
     same=st.sampled_from([False, False, True]),
-    k=st.sampled_from([1, 1, 2, 2, 2.0, True, True, 2**70, None, "2"]),
+    k=st.sampled_from([0, 1, 1, 2, 2, 2.0, True, True, 2**70, None, "2"]),
     mode=st.sampled_from(MODES + MODES[:1] * 2),
     order=st.sampled_from([1, 2]),
 )
@@ -259,4 +438,23 @@ def test_paths_agree(name, **case):
         expected = observe(CALLS[name], **case)
     with through_dispatcher():
         assert observe(CALLS[name], **case) == expected
-    assert observe(CALLS[name], **case) == expected
+    for _ in range(2):  # the first call may only learn its route
+        assert observe(CALLS[name], **case) == expected
+
+
+REFUSED = ("ByName", "Misshapen", "Complex", "Opaque", "Draws", "Forgets")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_call_has_a_case_that_generated_code_takes(name, monkeypatch):
+    """Paths would also agree if every call failed, or if the general rules took them all."""
+    k = {"Hidden": True, "Revealed": True, "Derived": 2.0, "Writes": 2.0, "Rich": 2.0, "Listed": 2.0}.get(
+        name.partition(",")[0], 1 if name in ("Saves", "SavesAndNames", "SavesForKernel") else 0
+    )
+    forms = "dense" if name.startswith("Counts") else "tracked", "tracked"
+    monkeypatch.setattr(recording, "_record", None)
+    found = observe(CALLS[name], torch.float32, forms, False, k, contextlib.nullcontext, 1)[0]
+    if name in REFUSED:
+        assert issubclass(found[-1][0], declop.DeclopError)
+    else:
+        assert isinstance(found[-1], list) and any(isinstance(grad, list) for grad in found[-1]), found

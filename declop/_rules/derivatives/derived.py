@@ -57,6 +57,18 @@ def plainly(operator: Operator, flat: Flat) -> Flat:
     )
 
 
+@contextlib.contextmanager
+def explaining(operator: Operator, purpose: tuple[str, str]) -> Iterator[None]:
+    """Turn torch's complaints about a run of `forward` into the error that names the method to write."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, DeclopError) or not (watch.leaves_torch(error) or watch.needs_data(error)):
+            raise
+        reason = f"forward is not differentiable torch code ({watch.summary(error)})"
+        raise operator.missing(purpose[0], reason, purpose[1]) from error
+
+
 class Reference:
     """`forward` as a pure function from all the tensors of one call to the outputs that have gradients."""
 
@@ -110,7 +122,7 @@ class Reference:
         flat = map_slots(torch.clone, given, self.operator.signature.mutable)
         pairs = zip(pick(given, self.written), pick(flat, self.written))
         copies = [(old, new, new.grad_fn, memory.version(new)) for old, new in pairs if new.requires_grad]
-        with self._explaining():
+        with explaining(self.operator, self.purpose):
             returns = plainly(self.operator, flat)
         self.unseen = {
             id(new) for old, new, node, version in copies if new.grad_fn is node and differs(old, new, version)
@@ -127,15 +139,6 @@ class Reference:
         self.unseen = unseen
         return draws.drew
 
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, DeclopError) or not (watch.leaves_torch(error) or watch.needs_data(error)):
-                raise
-            raise self.refuse(f"forward is not differentiable torch code ({watch.summary(error)})") from error
-
     def _check_writes(self, outputs: Sequence[Tensor]) -> None:
         if any(id(output) in self.unseen for output in outputs):
             raise self.operator.missing(
@@ -144,7 +147,7 @@ class Reference:
                 self.purpose[1].partition(",")[0] + ", or mark that argument Mut[NoGrad[...]]",
             )
 
-    def _probe(self, tensors: Sequence[Tensor], used: Sequence[bool], wanted: Sequence[bool]) -> None:
+    def probe(self, tensors: Sequence[Tensor], used: Sequence[bool], wanted: Sequence[bool]) -> None:
         """A derivative looks wrong. Is it really zero, or did values go by way of code that autograd cannot see?
 
         `used` flags the outputs that matter, and `wanted` the arguments.
@@ -177,10 +180,10 @@ class Reference:
             return outputs
 
         pull = linearise(run, tensors, wanted)
-        with self._explaining():
+        with explaining(self.operator, self.purpose):
             found = pull(grads)
         if is_constant or any(want and grad is None for want, grad in zip(wanted, found)):
-            self._probe(tensors, used, wanted)
+            self.probe(tensors, used, wanted)
         return found
 
     def push(self, flat: Flat) -> Gradients:
@@ -189,7 +192,7 @@ class Reference:
         tangents = [autograd.unpack_dual(output)[1] for output in self(*tensors, watched=True)]
         if self.written or self.watcher.raw or any(tangent is None for tangent in tangents):
             primals = [autograd.unpack_dual(tensor)[0] for tensor in tensors]
-            self._probe(primals, [True] * len(tangents), [autograd.has_tangent(tensor) for tensor in tensors])
+            self.probe(primals, [True] * len(tangents), [autograd.has_tangent(tensor) for tensor in tensors])
         return tangents
 
 
@@ -227,3 +230,10 @@ def gradients(
     chosen = set(wanted)
     found = dict(zip(refs, reference.pull([kept[ref.kept] for ref in refs], [ref in chosen for ref in refs], grads)))
     return [found[ref] for ref in wanted]
+
+
+def probe(record: Record, kept: Sequence[Tensor], grads: Gradients, wanted: Sequence[Ref]) -> None:
+    """Raise if gradients that are missing from such a call are not really zero."""
+    refs: list[Ref] = tensors_in(record.flat, Ref)
+    used, flags = [grad is not None for grad in grads], list(map(set(wanted).__contains__, refs))
+    Reference(record.operator, record.flat, REVERSE).probe([kept[ref.kept] for ref in refs], used, flags)

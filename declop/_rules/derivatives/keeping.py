@@ -12,7 +12,7 @@ from ..._torch import autograd, keys
 from ..dtensor import sharding
 from .gradients import Backward
 from .plan import Plan
-from .record import Record, Ref
+from .record import Record, Ref, anchor
 
 
 def keep(
@@ -25,18 +25,22 @@ def keep(
         named += pick(live.new, plan.new)
     if plan.returns:
         named += pick(live.returns, plan.returns)
+    from_save: list[Tensor] = []
     if plan.takes_saved:
         with autograd.modes(False, False), keys.without_autocast():
             sharding.save(live)
-        named += live.named(Source.SAVED, -1)
-    kept = {id(tensor): tensor for tensor in named}
+        from_save = live.named(Source.SAVED, -1)
+    kept = {id(tensor): tensor for tensor in named + from_save}
     places = {identity: index for index, identity in enumerate(kept)}
     ends = {id(tensor): index for index, tensor in enumerate(outputs)}
 
     def refer(tensor: Tensor) -> Ref:
         return Ref.to(tensor, places.get(id(tensor), -1), ends.get(id(tensor), -1))
 
-    before = new = map_slots(refer, flat, plan.tensors)
+    # An argument is not kept merely because the caller passed the same tensor for another that is.
+    unnamed = {id(tensor): places[id(tensor)] for tensor in from_save}
+    before = map_slots(lambda tensor: Ref.to(tensor, unnamed.get(id(tensor), -1)), flat, plan.unnamed)
+    before = new = map_slots(refer, before, plan.arguments)
     if mutable:
         new = before.copy()
         for slot, value in zip(mutable, map_slots(refer, [live.new[slot] for slot in mutable])):
@@ -59,7 +63,7 @@ def keep(
     if may_add_outputs:
         hidden = [tensor.detach() for tensor in secret]
         kept.update(zip(map(id, secret), hidden))
-        anchors = [outputs[0].new_zeros(()).detach()] if hides_numbers else []
+        anchors = [anchor(outputs[0])] if hides_numbers else []
         hidden += anchors
     else:  # a sum stands for an argument, which may be large, or be written to later
         hidden, anchors = [], [tensor.sum() for tensor in inputs if autograd.is_inexact(tensor)]

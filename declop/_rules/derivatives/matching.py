@@ -11,7 +11,7 @@ from ..._errors import ContractError, suggest
 from ..._lower.signature import Binding, Flat, Signature
 from ..._read.definition import Rule
 from ..._types import tree
-from ..._types.kind import describe
+from ..._types.kind import Kind, describe
 from ..._types.records import Tuple
 from .record import Record, Ref
 
@@ -21,10 +21,18 @@ def result_shaped(signature: Signature, returns: Flat, new: Flat, width: int | N
     packing, kind = signature.result, signature.result.kind
     slots = packing.slots(returns[: len(packing.columns)], [new[index] for index in signature.mutable])
     value = kind.rebuild(slots, gradient=True)
-    if value is None or not isinstance(kind, Tuple) or kind.cls is not tuple or width == len(kind.members):
+    places = gradient_places(kind, width)
+    if places is None:
         return value
-    kept = [part for part, member in zip(value, kind.members) if member.differentiable or not member.holds_tensors]
-    return kept[0] if len(kept) == 1 < len(value) and width != 1 else tuple(kept)
+    return value[places] if isinstance(places, int) else tuple(value[place] for place in places)
+
+
+def gradient_places(kind: Kind, width: int | None) -> int | list[int] | None:
+    """The members of a plain tuple that its gradient has, or the one that stands alone. None for all other results."""
+    if not (kind.differentiable and isinstance(kind, Tuple) and kind.cls is tuple) or width == len(kind.members):
+        return None
+    places = [index for index, member in enumerate(kind.members) if member.differentiable or not member.holds_tensors]
+    return places[0] if len(places) == 1 < len(kind.members) and width != 1 else places
 
 
 class Matcher:

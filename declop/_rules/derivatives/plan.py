@@ -32,6 +32,7 @@ class Plan:
         self.by_argument = [[s for s in arg.slots if s in signature.differentiable] for arg in signature.arguments]
 
         self.arguments = named(Source.ARGUMENT) if rule else tensors * self.can_derive
+        self.unnamed = [slot for slot in tensors if slot not in self.arguments]
         self.new = named(Source.NEW) + list(returned) * takes(Source.RESULT)
         count = len(signature.result.columns)
         self.returns = [

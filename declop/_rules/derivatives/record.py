@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._errors import ContractError
 from ..._lower.signature import Flat, map_slots, pick, spread
 from ..._markers import Needs
-from ..._read.definition import Rule, Source
+from ..._read.definition import Definition, Rule, Source
 from ..._torch import autograd
 from ..._types import tree
 from ..._types.kind import Mismatch
@@ -76,17 +76,7 @@ class Record:
     def describe(self) -> tuple[list[Ref], Hashable]:
         """The `Ref`s, and a value that is equal for records that differ only in the sizes of those."""
         refs: dict[Ref, None] = {}
-
-        def describe(node: Any) -> Any:
-            if isinstance(node, Ref):
-                refs[node] = None
-                return node.shape and len(node.shape), node.dtype, node.device, node.kept, node.output
-            parts = tree.children(node)
-            if parts is not None:
-                return type(node), *((key, describe(part)) for key, part in parts.items())
-            return type(node), repr(node) if isinstance(node, (float, complex, *_HIDES_NOTHING)) else id(node)
-
-        description = describe([self.flat, self.new, self.returns, self.needs, self.saved])
+        description = describe([self.flat, self.new, self.returns, self.needs, self.saved], refs)
         return list(refs), description
 
     def named(self, source: Source, argument: int, kind: type = Tensor) -> list[Any]:
@@ -132,15 +122,7 @@ class Record:
     def run_save(self) -> None:
         definition = self.operator.definition
         assert definition.save is not None
-        self.saved = self.call(definition.save)
-        if definition.saved is not None:
-            try:
-                self.saved = definition.saved.flatten(self.saved)
-            except Mismatch as error:
-                raise ContractError(
-                    f"{definition.title}.save did not return what it declares: {error}.\n"
-                    "Correct the method, or its annotation."
-                ) from None
+        self.saved = as_kept(definition, self.call(definition.save))
 
     def hidden_tensors(self, plan: Plan) -> list[Tensor]:
         """Tensors that a rule takes, which may depend on the arguments in ways that autograd does not know."""
@@ -164,6 +146,36 @@ class Record:
         save = definition.save
         if save and rule.takes(Source.SAVED) and any(self.named(want.source, want.argument) for want in save.wants):
             values.append(self.saved)
-        unknown = [leaf for leaf in tree.leaves(values) if not isinstance(leaf, _HIDES_NOTHING)]
-        given = tree.leaves(self.flat) if unknown else ()
-        return any(not any(leaf is value for value in given) for leaf in unknown)
+        return hides_numbers(tree.leaves(values), self.flat)
+
+
+def as_kept(definition: Definition, saved: object) -> Any:
+    """What `save` returned; as slots, where a backward kernel takes it."""
+    try:
+        return saved if definition.saved is None else definition.saved.flatten(saved)
+    except Mismatch as error:
+        raise ContractError(
+            f"{definition.title}.save did not return what it declares: {error}.\nCorrect the method, or its annotation."
+        ) from None
+
+
+def hides_numbers(leaves: Iterable[object], arguments: object) -> bool:
+    """Whether any leaf may be a number that was computed from tensors. One that is among the arguments is not."""
+    unknown = [leaf for leaf in leaves if not isinstance(leaf, _HIDES_NOTHING)]
+    return bool(unknown) and not set(map(id, tree.leaves(arguments))).issuperset(map(id, unknown))
+
+
+def anchor(output: Tensor) -> Tensor:
+    """A tensor that stands for such numbers among the outputs of a node."""
+    return output.new_zeros(()).detach()
+
+
+def describe(node: Any, refs: dict[Ref, None]) -> tuple[Any, ...]:
+    """A value that is equal for trees that differ only in the sizes of their `Ref`s, which are added to `refs`."""
+    if isinstance(node, Ref):
+        refs[node] = None
+        return node.shape and len(node.shape), node.dtype, node.device, node.kept, node.output
+    parts = tree.children(node)
+    if parts is not None:
+        return type(node), *((key, describe(part, refs)) for key, part in parts.items())
+    return type(node), repr(node) if isinstance(node, (float, complex, *_HIDES_NOTHING)) else id(node)

@@ -59,13 +59,8 @@ def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Fla
     """The rest of the dispatcher's way. Where only declop's own rules lie on it, they are called directly."""
     backend = keys.plain_backend(key_set)
     if _DIRECT and backend is not None and operator.theirs is None and pick(flat, plan_for(operator, None).tensors):
-        others = operator.cache.get((_ON_THE_WAY, backend))
-        if others is None:
-            on_the_way = (*_ON_THE_WAY, backend, *library.ALIASES)
-            names = [library.foreign_name(operator.qualname, key) for key in on_the_way]
-            is_direct = not any(kernels.candidates(operator, key) for key in _ON_THE_WAY)
-            is_direct &= keys.registered_natively(operator.qualname).isdisjoint(on_the_way)
-            others = operator.cache[_ON_THE_WAY, backend] = names * is_direct
+        cache, key = operator.cache, (_ON_THE_WAY, backend)
+        others = cache[key] if key in cache else cache.setdefault(key, kernels.in_the_way(operator, *key))
         if others and library.FOREIGN.isdisjoint(others):
             if operator.signature.mutable:
                 autograd.bump_versions(pick(flat, operator.signature.mutable))
