@@ -75,9 +75,9 @@ def model(options):
     times = model.decoding(options.rounds, options.layers)
     ratios = ", ".join(f"{name} {times.ratio(name, 'plain'):.3f}x" for name in ("declop", "custom_op"))
     line("one decoding step", f"{times.typical('declop') / 1000:.1f} ms", f"{ratios} plain functions", "1.03x")
-    times = model.compile_times(options.compiled_layers)
-    ratio = f"{times['declop'] / times['custom_op']:.2f}x custom_op ({times['custom_op']:.1f})"
-    line("`torch.compile` of the model", f"{times['declop']:.1f} s", ratio, "1.1x custom_op")
+    times = model.compiling(options.compiles, options.layers)
+    ratio = f"{times.ratio('declop', 'custom_op'):.2f}x custom_op ({times.typical('custom_op') / 1e6:.1f})"
+    line("`torch.compile` of the model", f"{times.typical('declop') / 1e6:.1f} s", ratio, "1.1x custom_op")
 
 
 def main():
@@ -86,8 +86,8 @@ def main():
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=300, help="how often each contestant is timed")
     parser.add_argument("--ops", type=int, default=10_000, help="how many ops to define")
-    parser.add_argument("--layers", type=int, default=30, help="layers of the model that decodes")
-    parser.add_argument("--compiled-layers", type=int, default=30, help="layers of the model that is compiled")
+    parser.add_argument("--layers", type=int, default=30, help="layers of the model")
+    parser.add_argument("--compiles", type=int, default=7, help="how often each contestant compiles it")
     options = parser.parse_args()
     if not set(options.parts) <= set(parts):
         parser.error(f"the parts are: {', '.join(parts)}")

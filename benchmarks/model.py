@@ -3,8 +3,8 @@
 The model has the shape of SmolLM2-135M and random weights, so nothing is downloaded.
 """
 
+import functools
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -122,14 +122,14 @@ def decoding(rounds, layers):
 
 
 @torch.no_grad()
-def compile_times(layers):
-    """Seconds to compile the step with Inductor. Graph caches are off; the first round fills that of C++ kernels."""
+def compiling(rounds, layers):
+    """With Inductor. The graph caches are off, and the round that is not counted fills that of C++ kernels."""
     steps = _steps(layers, lambda model: torch.compile(model, fullgraph=True))
-    best = dict.fromkeys(("declop", "custom_op"), float("inf"))
+
+    def afresh(step):
+        torch.compiler.reset()
+        step()
+
+    contestants = {name: functools.partial(afresh, steps[name]) for name in ("declop", "custom_op")}
     with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
-        for name in [*best] * 3:
-            torch.compiler.reset()
-            start = time.perf_counter()
-            steps[name]()
-            best[name] = min(best[name], time.perf_counter() - start)
-    return best
+        return interleaved(contestants, rounds, calls=1)

@@ -11,9 +11,9 @@ from .._lower.signature import Binding, Signature
 from .._rules import forcing
 from .._rules.operator import Operator
 from .._torch import tracing
-from .._types.kind import Arity, Mismatch
-from .._types.leaves import Nothing
+from .._types.kind import Arity, Kind, Mismatch
 from .._types.results import Packing
+from .._types.unions import Union
 from .source import Module, indented, keyword_argument
 
 
@@ -41,6 +41,11 @@ def unpack(result: Packing, returns: list[Any], written: list[Any]) -> Any:
     return returns[0].tracer.create_proxy("call_function", result.unpack, (returns, written), {})
 
 
+def _looks_at_types(kind: Kind) -> bool:
+    """To pick an option. A field that holds a symbolic number would pass for none."""
+    return isinstance(kind, Union) and len(kind.options) > 1
+
+
 def _lowering(signature: Signature, module: Module) -> tuple[list[str], dict[int, str]]:
     """The lines that flatten the arguments and fields, and an expression for each slot."""
     name = module.name
@@ -55,6 +60,9 @@ def _lowering(signature: Signature, module: Module) -> tuple[list[str], dict[int
             values[binding.slots[0]] = source
             if not is_field:  # a field was checked when the instance was made
                 lines += [f"if not ({quick.test}):", f"    [{source}] = {slowly}"]
+            continue
+        if quick is not None and is_field and not any(map(_looks_at_types, parameter.kind.walk())):
+            values.update(zip(binding.slots, quick.slots))
             continue
         slots = [f"_d_slot{index}" for index in binding.slots]
         values.update(zip(binding.slots, slots))
@@ -78,25 +86,28 @@ def _call(operator: Operator, module: Module, values: dict[int, str]) -> str:
     return f"{overload}({', '.join(arguments)})"
 
 
+def _returning(signature: Signature, call: str, values: dict[int, str], module: Module) -> list[str]:
+    result, name = signature.result, module.name
+    count = len(signature.returns) + len(signature.echoed)
+    if result.is_plain and count == 1:
+        return [f"return {call}"]
+    positions = [index for index in range(count) if index not in dict(signature.echoed)][: len(result.columns)]
+    returns = ["_d_returns" if count == 1 else f"_d_returns[{index}]" for index in positions]
+    written = [values[index] for index in signature.mutable[: len(result.aliases)]]
+    lines = [f"_d_returns = {call}"]
+    slowly = f"return {name(unpack)}({name(result, 'result')}, [{', '.join(returns)}], [{', '.join(written)}])"
+    if not all(column.is_tensor for column in result.kind.columns):
+        return [*lines, slowly]
+    if any(column.arity is not Arity.ONE for column in result.kind.columns):
+        lines += [f"if {name(isinstance)}(_d_returns, {name(Proxy)}):", f"    {slowly}"]
+    return [*lines, f"return {result.kind.rebuilding(result.slots(returns, written), name)}"]
+
+
 def generate_dispatched(operator: Operator, module: Module) -> Any:
     signature, name = operator.signature, module.name
     body, values = _lowering(signature, module)
     if forcing.is_fixed_by_tracing(operator):
-        body.append(f"{name(forcing.guard)}({operator.qualname!r})")
-    call, result = _call(operator, module, values), signature.result
-    count = len(signature.returns) + len(signature.echoed)
-    if result.is_plain and count == 1:
-        body.append(f"return {call}")
-    else:
-        positions = [index for index in range(count) if index not in dict(signature.echoed)][: len(result.columns)]
-        returns = ", ".join("_d_returns" if count == 1 else f"_d_returns[{index}]" for index in positions)
-        written = ", ".join(values[index] for index in signature.mutable[: len(result.aliases)])
-        if result.is_plain or (result.is_tensors and returns):
-            value = returns + "," * result.is_tensors
-        elif isinstance(result.kind, Nothing):
-            value = "None"
-        else:
-            value = f"{name(unpack)}({name(result, 'result')}, [{returns}], [{written}])"
-        body += [f"_d_returns = {call}", f"return {value}"]
+        body += forcing.guarding(operator, name)
+    body += _returning(signature, _call(operator, module, values), values, module)
     names = ", ".join(["_d_op", *(parameter.name for parameter in operator.definition.parameters)])
     return module.define("_d_dispatched", [f"def _d_dispatched({names}):", *indented(body)])

@@ -11,6 +11,7 @@ import torch
 
 from .._errors import ArgumentError, suggest
 from .._torch import library
+from .._types.kind import Namer
 from .operator import Operator
 
 
@@ -53,10 +54,9 @@ def is_fixed_by_tracing(operator: Operator) -> bool:
     return bool(operator.definition.backward_kernels) or operator.definition.options.inline
 
 
-def guard(qualname: str) -> None:
-    """Where Dynamo traces this, it keeps the graph for calls under the same forced name only."""
-    if _forced.names.get(qualname) == "forward":
-        return
+def guarding(operator: Operator, name: Namer) -> list[str]:
+    """Lines that do nothing. Where Dynamo traces them, it keeps the graph for calls under the same forced name only."""
+    return [f"if {name(_forced, 'forced')}.names.get({operator.qualname!r}) == 'forward':", "    pass"]
 
 
 def kernel_names(operator: Operator) -> tuple[str, ...]:

@@ -169,3 +169,18 @@ def apart_from_modes(tensors: Iterable[Tensor]) -> Iterator[Callable[[Tensor], T
     private = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
     with T.utils._python_dispatch._disable_current_modes(), mode, private:
         yield imitate
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake ones."""
+    return C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None
+
+
+def static_form(tensor: Tensor) -> tuple[Any, ...] | None:
+    """All that there is to a fake tensor, if that is dense, with no symbolic size and no known value."""
+    fake: Any = tensor
+    if type(fake) is not FakeTensor or fake._has_symbolic_sizes_strides or fake.constant is not None:
+        return None
+    if fake.layout is not torch.strided or fake.is_nested or fake.is_quantized or fake.is_conj() or fake.is_neg():
+        return None
+    return fake.shape, fake.stride(), fake.dtype, fake.fake_device, fake.storage_offset(), fake.requires_grad

@@ -16,7 +16,7 @@ from ..._torch import autograd, keys, tracing
 from ..._types import results
 from .. import aliasing, watch
 from ..operator import Operator
-from . import assumptions, carried, shapes
+from . import assumptions, carried, memo, shapes
 
 _REMEDY = "Write a `fake` method that returns empty tensors of the right shapes, such as torch.empty_like(x)"
 
@@ -37,7 +37,7 @@ def dynamic_size(*, min: int = 0, max: int | None = None) -> int:
 
 def fake(operator: Operator, flat: Flat) -> Flat:
     operator.was_traced = True
-    returns = imitated(operator, flat)
+    returns = memo.once_per_compile(imitated, operator, flat)
     if any(isinstance(value, torch.SymFloat | torch.SymBool) and tracing.hint(value) is None for value in returns):
         raise operator.missing(
             "cannot be traced",
