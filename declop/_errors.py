@@ -6,7 +6,7 @@ import difflib
 import inspect
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class DeclopError(Exception):
@@ -49,8 +49,13 @@ class Place(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
+def unwrapped(function: Any) -> Any:
+    """`inspect.unwrap`, which is slow to find that there is nothing to do."""
+    return inspect.unwrap(function) if hasattr(function, "__wrapped__") else function
+
+
 def place_of(function: object) -> Place:
-    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+    code = getattr(unwrapped(function), "__code__", None) if callable(function) else None
     return Place(code.co_filename, code.co_firstlineno) if code else Place("<unknown>", 0)
 
 

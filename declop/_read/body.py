@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from .._errors import DefinitionError, Place, place_of
+from .._errors import DefinitionError, Place, place_of, unwrapped
 from .._markers import Mark
 from .._torch import keys
 from .._types.annotations import Site
@@ -50,11 +50,12 @@ class _Reader:
         self.signature = signature_of(self.title, "forward", self.functions["forward"])
         self.types: dict[type, dict[str, object]] = {}
         """For each class, the types that its body defines."""
+        self.sites: dict[object, Site] = {}
         self.variables = _type_arguments(self.cls)
 
     def site(self, owner: type, function: Function | None = None) -> Site:
         module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
-        inner = inspect.unwrap(function) if function else None
+        inner = unwrapped(function) if function else None
         parameters = (*getattr(owner, "__type_params__", ()), *getattr(inner, "__type_params__", ()))
         if owner not in self.types:
             members = ((name, value) for name, value in vars(owner).items() if type(value) is not types.FunctionType)
@@ -65,7 +66,11 @@ class _Reader:
         return Site("", scope, self.variables, has_schema=has_schema)
 
     def site_of(self, name: str) -> Site:
-        return self.site(self.members[name].owner, self.functions[name])
+        owner, function = self.members[name].owner, unwrapped(self.functions[name])
+        key = owner, id(getattr(function, "__globals__", None)), getattr(function, "__type_params__", ())
+        if key not in self.sites:
+            self.sites[key] = self.site(owner, function)
+        return self.sites[key]
 
     def template(self) -> Template:
         function, site = self.functions["forward"], self.site_of("forward")

@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from .._errors import unwrapped
 from .definition import Function
 
 
@@ -53,9 +54,27 @@ def names_in(code: types.CodeType) -> set[str]:
     return names
 
 
+def _header(function: Any) -> tuple[object, ...] | None:
+    if type(function) is not types.FunctionType or {"__wrapped__", "__signature__"} & vars(function).keys():
+        return None
+    code = function.__code__
+    stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + stars.bit_count()]
+    return names, code.co_argcount, code.co_posonlyargcount, stars
+
+
+def repeats_header(function: Any, model: Any) -> bool:
+    """Whether a function plainly has the parameters of another, with no default and no annotation of its own."""
+    header = _header(function)
+    if header is None or header != _header(model) or function.__defaults__ or function.__kwdefaults__:
+        return False
+    theirs = model.__annotations__
+    return all(theirs.get(name) == own for name, own in function.__annotations__.items() if name != "return")
+
+
 def only_raises(function: Function) -> bool:
     """Whether the body is `raise NotImplementedError`."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    code = getattr(unwrapped(function), "__code__", None)
     if code is None or code.co_names[:1] != ("NotImplementedError",):
         return False
     return not any(instruction.opname.startswith("RETURN") for instruction in dis.get_instructions(code))
@@ -63,7 +82,7 @@ def only_raises(function: Function) -> bool:
 
 def is_empty(function: Function) -> bool:
     """Whether the body is `...`, `pass` or a docstring."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    code = getattr(unwrapped(function), "__code__", None)
     if code is None or len(code.co_code) > 8:
         return False
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("RESUME", "NOP")]

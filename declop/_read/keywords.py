@@ -65,7 +65,7 @@ def read_identity(cls: type, keywords: Mapping[str, Any], inherited_namespace: s
     given = {key: value for key, value in keywords.items() if value is not None} | named
     return Identity(
         check_name(title, "namespace", given.get("namespace", inherited_namespace or package_of(cls))),
-        check_name(title, "name", given.get("name", snake_case(title))),
+        check_name(title, "name", given["name"] if "name" in given else snake_case(title)),
         check_name(title, "overload", given["overload"]) if given.get("overload") else "",
         schema and schema[schema.find("(") :],
     )

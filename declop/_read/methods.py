@@ -12,10 +12,11 @@ from typing import Any
 
 import attrs
 
-from .._errors import DefinitionError, place_of
+from .._errors import DefinitionError, place_of, unwrapped
 from .._torch import tracing
 from .._types.annotations import Site, Unsupported
 from .._types.kind import Mismatch
+from . import code
 from .definition import NO_DEFAULT, Function, Kernel, Method, Parameter, Style
 from .marks import KernelMark
 from .parameters import read_parameter
@@ -91,6 +92,8 @@ class Template:
         self, name: str, function: Function, site: Site | None = None, *leading: str, allows_mode: bool = False
     ) -> Method:
         """With a `site`, annotations and defaults are compared too."""
+        if not leading and code.repeats_header(function, self.forward.function):
+            return Method(name, function, place_of(function), self.forward.takes_needs)
         written = parameters_after(self.title, name, function, "self", *leading)
         own = {parameter.name for parameter in self.parameters}
         allowed = {"needs": self.forward.takes_needs, "mode": allows_mode}
@@ -106,7 +109,7 @@ class Template:
         return method
 
     def _compare(self, method: Method, written: Sequence[inspect.Parameter], site: Site) -> None:
-        annotations = getattr(inspect.unwrap(self.forward.function), "__annotations__", {})
+        annotations = getattr(unwrapped(self.forward.function), "__annotations__", {})
         for actual, expected in zip(written, self.parameters):
             if actual.default is not NO_DEFAULT and not _same_default(actual.default, expected):
                 default = "" if expected.default is NO_DEFAULT else f"={expected.default!r}"

@@ -78,40 +78,35 @@ def rule_at(qualname: str, key: str) -> table.KeyRule:
 
 
 def at_key(holder: Holder, key: str, rule: table.KeyRule) -> library.Handler:
-    is_above = not table.is_backend(key)
+    return functools.partial(_at_key, holder, key, rule)
 
-    @tracing.never_captured
-    def handler(key_set: keys.KeySet, /, *args: object, **kwargs: object) -> Any:
-        operator = holder.operator
-        flat = operator.signature.bind(args, kwargs)
-        returns = None
-        if is_above and operator.kernels:
-            here = library.autograd_key(library.backend_in(key_set)) if key == "Autograd" else key
-            returns = written_at(operator, here, flat)
-        return operator.signature.to_dispatcher(rule(operator, key_set, flat) if returns is None else returns, flat)
 
-    return handler
+@tracing.never_captured
+def _at_key(
+    holder: Holder, key: str, rule: table.KeyRule, key_set: keys.KeySet, /, *args: object, **kwargs: object
+) -> Any:
+    operator = holder.operator
+    flat = operator.signature.bind(args, kwargs)
+    returns = None
+    if operator.kernels and not table.is_backend(key):
+        here = library.autograd_key(library.backend_in(key_set)) if key == "Autograd" else key
+        returns = written_at(operator, here, flat)
+    return operator.signature.to_dispatcher(rule(operator, key_set, flat) if returns is None else returns, flat)
 
 
 def with_entrance(holder: Holder, key: str, handler: library.Handler) -> library.Handler:
     """The first key of a plain call tries the kernel that is generated for the op."""
     if key != "Autograd" and not table.is_backend(key):
         return handler
+    return functools.partial(_with_entrance, holder, handler, key == "Autograd")
 
-    @tracing.never_captured
-    def at_autograd(key_set: keys.KeySet, /, *args: object, **kwargs: object) -> Any:
-        result = holder.operator.entrance(key_set, *args, **kwargs)
-        return handler(key_set, *args, **kwargs) if result is NotImplemented else result
 
-    if key == "Autograd":
-        return at_autograd
-
-    @tracing.never_captured
-    def at_backend(key_set: keys.KeySet, /, *args: object, **kwargs: object) -> Any:
-        # In inference mode a call passes no autograd key, and so it enters here.
-        return (at_autograd if torch.is_inference_mode_enabled() else handler)(key_set, *args, **kwargs)
-
-    return at_backend
+@tracing.never_captured
+def _with_entrance(holder: Holder, handler: library.Handler, is_first: bool, /, *args: Any, **kwargs: object) -> Any:
+    # In inference mode a call passes no autograd key, and so it enters at its backend.
+    enters = is_first or torch.is_inference_mode_enabled()
+    result = holder.operator.entrance(*args, **kwargs) if enters else NotImplemented
+    return handler(*args, **kwargs) if result is NotImplemented else result
 
 
 @tracing.never_captured

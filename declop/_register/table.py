@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -46,10 +47,13 @@ def declared_tags(operator: Operator) -> set[torch.Tag]:
 
 
 def tags_of(operator: Operator) -> frozenset[torch.Tag]:
-    tags = {torch.Tag.pt2_compliant_tag, *declared_tags(operator)}
-    if not any(tag.name in _STRIDE_TAGS for tag in tags):
-        tags.add(torch.Tag.needs_exact_strides)
-    return frozenset(tags)
+    return _with_defaults(frozenset(declared_tags(operator)))
+
+
+@functools.cache
+def _with_defaults(declared: frozenset[torch.Tag]) -> frozenset[torch.Tag]:
+    has_strides = any(tag.name in _STRIDE_TAGS for tag in declared)
+    return declared | {torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_exact_strides] * (not has_strides)}
 
 
 def keys_of(operator: Operator) -> list[str]:

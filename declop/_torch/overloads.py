@@ -22,6 +22,8 @@ _fillers: dict[str, Any] = {}
 
 
 def is_defined(qualname: str) -> bool:
+    if not C._dispatch_has_kernel(qualname):  # It tells whether the name is known, and is quicker than an exception.
+        return False
     name, _, overload = qualname.partition(".")
     try:
         C._dispatch_find_schema_or_throw(name, overload)

@@ -60,9 +60,11 @@ def read(annotation: object, site: Site) -> Kind:
 
 
 def _read(annotation: Any, site: Site) -> Kind:
-    origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if Mark.OPAQUE in site.marks:
         return _by_identity(site, object)
+    if annotation is Tensor and Tensor not in CONVERSIONS:
+        return _tensor_kind(site)
+    origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if origin is typing.Union or origin is types.UnionType:
         return read_union(arguments, site)
     if origin is typing.Literal or origin is typing_extensions.Literal:
@@ -110,8 +112,11 @@ def _tensor(cls: Any, site: Site, holes: bool = False) -> Kind | None:
         cls = Tensor
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
         return None
+    return _tensor_kind(site, holes, None if cls is Tensor else cls, shape)
+
+
+def _tensor_kind(site: Site, holes: bool = False, subclass: type | None = None, shape: object = None) -> Kind:
     mutable, differentiable = Mark.MUT in site.marks, Mark.NO_GRAD not in site.marks
-    subclass = None if cls is Tensor else cls
     column = Column("", "Tensor", site.arity, holes, mutable, differentiable, False, subclass, shape)
     return leaves.TensorKind(site.path, column, site.is_result)
 
