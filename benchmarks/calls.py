@@ -7,6 +7,7 @@ import functools
 import torch
 from torch import Tensor
 from torch.library import custom_op
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import declop
 from declop import Mut, Op
@@ -40,6 +41,23 @@ def custom_add(x: Tensor, y: Tensor) -> Tensor:
 
 custom_add.register_fake(lambda x, y: torch.empty_like(x))
 custom_add.register_autograd(lambda ctx, grad: (grad, grad))
+
+
+class CastAdd(Add, autocast="lower"):
+    pass
+
+
+@custom_op("peer::cast_add", mutates_args=())
+def custom_cast_add(x: Tensor, y: Tensor) -> Tensor:
+    return torch.add(x, y)
+
+
+custom_cast_add.register_autocast("cpu", torch.bfloat16)
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
 
 
 def wide(
@@ -133,8 +151,8 @@ def rows():
     x, y, v = (torch.ones(4) for _ in range(3))
     peers = {"declop": Add(), "raw": raw_add, "custom_op": custom_add}
     no_gradient = {"raw": 0.75, "custom_op": 0.3}
-    floor = floors.call(plain_add, x, y)
-    yield Row("two tensors, no gradient", sides(x, y, **peers, plain=plain_add, floor=floor), no_gradient)
+    least = floors.calls(plain_add, x, y)
+    yield Row("two tensors, no gradient", sides(x, y, **peers, plain=plain_add, **least), no_gradient)
     yield Row("the same, with `apply`", {**sides(x, y, **peers), "declop": lambda: Add.apply(x, y)}, no_gradient)
     yield Row(
         "12 arguments, with defaults and keywords",
@@ -153,7 +171,9 @@ def rows():
         {"custom_op": 0.5},
     )
     yield Row("under `inference_mode`", sides(x, y, **peers), {}, torch.inference_mode)
-    yield Row("under autocast", sides(x, y, **peers), {}, functools.partial(torch.autocast, "cpu"))
+    autocast = functools.partial(torch.autocast, "cpu")
+    yield Row("under autocast", sides(x, y, **peers), {}, autocast)
+    yield Row("under autocast, which casts", sides(x, y, declop=CastAdd(), custom_op=custom_cast_add), {}, autocast)
     p, q = torch.nn.Parameter(x.clone()), torch.nn.Parameter(y.clone())
     yield Row("with `Parameter`s, under `no_grad`", sides(p, q, **peers), {}, torch.no_grad)
     pairs = [(x, y), (torch.ones(2, 2), torch.ones(2, 2)), (x.double(), y.double())]
@@ -162,6 +182,7 @@ def rows():
         {name: lambda f=f: [f(*pair) for pair in pairs] for name, f in peers.items()},
         {},
     )
+    yield Row("under a dispatch mode", sides(x, y, **peers), {}, Passing, calls=20)
 
 
 def choosing():

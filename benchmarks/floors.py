@@ -1,22 +1,39 @@
 """The least that pure Python can do while it keeps declop's checks: the calls into torch, and nothing around them.
 
-No guard ever fails here, and nothing is looked up, so no library could be this quick.
+Each floor is a callable instance, as an op is. No guard ever fails here, and no kernel is looked up.
 """
 
 import torch
 
 from declop._torch import functions, guards, memory
 
-users, switch = memory.NAMES["_d_users"], torch._C._set_grad_enabled
-function_mode, is_grad_enabled = torch._C._is_torch_function_mode_enabled, torch.is_grad_enabled
+users, switch, is_grad_enabled = memory.NAMES["_d_users"], torch._C._set_grad_enabled, torch.is_grad_enabled
+function_mode, dispatch_modes = guards.NAMES["_d_function_mode"], guards.NAMES["_d_dispatch_modes"]
 
 
-def call(kernel, *examples):
-    """A guard, grad mode off and on again, and a test that the result shares no memory."""
+def _instance(call):
+    return type("Floor", (), {"__call__": call})()
+
+
+def calls(kernel, *examples):
+    """By name: a guard alone; that with grad mode off and on again; and both with a test that no memory is shared."""
     guard = guards.tensor_guard(examples)
 
-    def run(x, y):
-        if function_mode() or not guard(x, y) or not is_grad_enabled():
+    def guarded(self, x, y):
+        if function_mode() or dispatch_modes() or not guard(x, y):
+            raise AssertionError
+        return kernel(x, y)
+
+    def switched(self, x, y):
+        if function_mode() or dispatch_modes() or not guard(x, y) or not is_grad_enabled():
+            raise AssertionError
+        switch(False)
+        result = kernel(x, y)
+        switch(True)
+        return result
+
+    def checked(self, x, y):
+        if function_mode() or dispatch_modes() or not guard(x, y) or not is_grad_enabled():
             raise AssertionError
         switch(False)
         result = kernel(x, y)
@@ -26,11 +43,12 @@ def call(kernel, *examples):
             raise AssertionError
         return result
 
-    return run
+    found = {"floor of the guard": guarded, "floor of the guard and grad mode": switched, "floor": checked}
+    return {name: _instance(call) for name, call in found.items()}
 
 
 def recording(kernel, backward, *examples):
-    """A guard, a bare autograd node, the same test, and the shapes that gradients are held against.
+    """A guard, a bare autograd node, the same test of memory, and the shapes that gradients are held against.
 
     With a `backward`, the node saves both tensors and that gives their gradients.
     """
@@ -39,12 +57,13 @@ def recording(kernel, backward, *examples):
     def forward(ctx, x, y):
         result = kernel(x, y)
         storage = result.untyped_storage()
-        if result.requires_grad or users(storage._cdata) != 2 or not storage.resizable():
+        if users(storage._cdata) != 2 or not storage.resizable():
             raise AssertionError
         if backward:
-            ctx.save_for_backward(x, y)
+            ctx.to_save = x, y
         else:
-            ctx.shapes = x.shape, y.shape
+            ctx.state = x.shape, y.shape
+        ctx.materialize_grads = False
         return result
 
     def checked(ctx, grad):
@@ -56,9 +75,9 @@ def recording(kernel, backward, *examples):
 
     apply = functions.bare("Floor", forward, checked, id)
 
-    def run(x, y):
-        if function_mode() or not guard(x, y) or not is_grad_enabled():
+    def run(self, x, y):
+        if function_mode() or dispatch_modes() or not guard(x, y) or not is_grad_enabled():
             raise AssertionError
         return apply(x, y)
 
-    return run
+    return _instance(run)

@@ -1,5 +1,6 @@
 """The cost of recording a gradient, and of the backward pass. All contestants run the same code for each."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -125,9 +126,8 @@ class AccumulateFunction(AddFunction):
         return x.add_(y)
 
 
-def _both_passes(work, inputs, weight, targets=None, **functions):
+def _both_passes(work, inputs, weight, targets=None, grad=torch.autograd.grad, **functions):
     """`functions` take the inputs."""
-    grad = torch.autograd.grad
     contestants = {name: lambda f=f: grad(f(*inputs), inputs, weight) for name, f in functions.items()}
     return Row(work, contestants, targets or {}, calls=30)
 
@@ -141,6 +141,8 @@ def rows():
     floor = floors.recording(lambda x, y: torch.mul(x, y), lambda grad, x, y: (grad * y, grad * x), x, y)
     yield Row("recording, with both tensors saved", sides(x, y, declop=Mul(), **peers, floor=floor), targets)
     yield _both_passes("forward and backward", (x, y), weight, {"Function": 1.0}, declop=Mul(), **peers, floor=floor)
+    again = functools.partial(torch.autograd.grad, create_graph=True)
+    yield _both_passes("the same, with `create_graph`", (x, y), weight, grad=again, declop=Mul(), **peers)
     yield _both_passes("the same, with nothing saved", (x, y), weight, **add)
     yield _both_passes("the same, through `torch.ops`", (x, y), weight, declop=torch.ops.bench.mul.default, **peers)
     yield _both_passes("the same, with `save`", (x, y), weight, declop=SavingMul(), **peers)

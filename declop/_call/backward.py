@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._read.definition import Parameter, Rule, Source
 from .._rules.derivatives import matching, replay
-from .._torch import guards
+from .._torch import guards, keys
 from .._types.kind import Namer, all_of, tupled
 from .._types.leaves import Nothing
 from .._types.records import Record
@@ -100,6 +100,8 @@ class _Writer:
         name, rule = self.name, self.layout.rule
         replayed = tupled([*map(repr, self.layout.no_gradient), f"*{name(replay.traced)}(_d_ctx, {self.grads})"])
         body = [f"if {name(torch.compiler.is_dynamo_compiling)}():", f"    return {replayed}"]
+        again = f"return _d_ctx.apply({', '.join(self.parameters)})"
+        body += ["if _d_any_autocast():", f"    with {name(keys.without_autocast)}():", f"        {again}"]
         if rule is not None:
             body += self._written(rule)
         else:
@@ -123,7 +125,7 @@ class _Writer:
             return f"{name(_all_none)}({part.name})" if part.is_list else f"{part.name} is None"
 
         unusual = [f"{name(torch.is_grad_enabled)}()", "_d_forward_ad._current_level >= 0", "_d_transforms_active()"]
-        unusual += ["_d_any_autocast()", all_of(*(absent(_grad(part)) for part in used)) or "True"]
+        unusual += [all_of(*(absent(_grad(part)) for part in used)) or "True"]
         unusual += [f"not ({absent(_grad(part))})" for part in given if part not in used]
         unusual += [f"_d_others and not {name(_all_none)}(_d_others)"] * layout.saves
         if must_be_plain:

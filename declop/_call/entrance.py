@@ -81,7 +81,8 @@ def generate_entrance(operator: Operator, module: Module) -> Callable[..., Any]:
         f"if _d_any_autocast() or not {module.name(library.FOREIGN, 'registered')}.isdisjoint(_d_foreign):",
         f"    {writer.decline}",
     ]
-    return writer.function("_d_entrance", ["_d_keys"], lines, direct.wanting_gradients(writer.parts, module))
+    test = f"_d_requires_grad and ({direct.wanting_gradients(writer.parts, module)})"
+    return writer.function("_d_entrance", ["_d_keys"], lines, test)
 
 
 def generate_bypass(operator: Operator, module: Module) -> Callable[..., Any]:

@@ -28,6 +28,7 @@ class Route(NamedTuple):
     foreign: frozenset[str]
     """Registrations of others that would change the call."""
     requires_grad: bool
+    """The call passes autograd, and some tensor requires a gradient; in the entrance, may require one."""
     recorder: Callable[..., Any] | None
     """Runs the kernel and records the gradient. None where that is left to the dispatcher's rule."""
     backend: str
@@ -69,7 +70,7 @@ class Routes:
         self.guarded: dict[int, list[Unpacked]] = {}
         self.following: dict[object, Unpacked] = {}
         """For a guard, the route that was taken when it last failed. A model makes its calls in a fixed order."""
-        self.by_keys: dict[tuple[int, bool], Route | None] = {}
+        self.by_keys: dict[tuple[int, bool, bool], Route | None] = {}
         self.module.globals.update(
             dict.fromkeys(self.names.values(), CLOSED), _d_route_by_count={}, _d_route_by_keys={}
         )
@@ -96,11 +97,13 @@ class Routes:
         if not (tensors and all(map(guards.is_plain, tensors))):
             return None
         by_keys, key_set = self.by_keys, keys.of_call(tensors)
-        key = key_set.raw_repr(), any(tensor.requires_grad for tensor in tensors)
-        route = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._plan(key_set, key[1]))
+        has_autograd = keys.has_autograd(key_set)
+        state = has_autograd and any(tensor.requires_grad for tensor in tensors), keys.is_at_the_top()
+        key = key_set.raw_repr(), *state
+        route = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._plan(key_set, *state))
         known = guarded.get(len(tensors), ())
         if route is not None and max(len(known), len(guarded)) < _REMEMBERED and guards.can_guard(tensors):
-            route = route._replace(guard=guards.tensor_guard(tensors))
+            route = route._replace(guard=(guards.tensor_guard if has_autograd else guards.thread_guard)(tensors))
             guarded[len(tensors)] = [*known, tuple(route)]
         return route
 
@@ -108,14 +111,14 @@ class Routes:
         """The route for a call that the dispatcher has brought this far. Its guard means nothing."""
         known = self.module.globals["_d_route_by_keys"]
         is_counted = self.operator.signature.mutable and keys.top(key_set) in keys.BACKENDS  # at a key further up
-        plan = None if is_counted or self.operator.audit else self._plan(key_set, True, entered=True)
+        plan = None if is_counted or self.operator.audit else self._plan(key_set, keys.has_autograd(key_set), True)
         route: Unpacked = known.setdefault(key_set.raw_repr(), tuple(plan or CLOSED))
         return route
 
-    def _plan(self, key_set: keys.KeySet, requires_grad: bool, entered: bool = False) -> Route | None:
+    def _plan(self, key_set: keys.KeySet, requires_grad: bool, is_at_the_top: bool) -> Route | None:
         operator = self.operator
         backend, autocast = keys.plain_backend(key_set), keys.autocast_device(key_set)
-        if backend is None or not operator.is_current or not (entered or keys.is_at_the_top(key_set)):
+        if backend is None or not operator.is_current:
             return None
         foreign = kernels.in_the_way(operator, keys.on_the_way(key_set, backend), backend)
         if foreign is None:
@@ -123,6 +126,8 @@ class Routes:
         kernel = self._kernel(backend)
         if autocast:
             kernel = _without_autocast(autocast, kernel)
+        if not is_at_the_top:
+            kernel = _as_kernel(kernel)
         records = self.recorders.get(backend, kernel) if requires_grad else None
         casts = bool(autocast and operator.definition.options.autocast)
         return Route(_never, kernel, foreign, requires_grad, records, backend, casts)
@@ -159,6 +164,14 @@ class Routes:
         header = f"def _d_choose_kernel({module.header(definition.parameters, *first)}):"
         chooser: Callable[..., Any] = module.define("_d_choose_kernel", [header, *indented(lines)])
         return chooser
+
+
+def _as_kernel(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: object, **kwargs: object) -> Any:
+        with keys.as_kernel():
+            return kernel(*args, **kwargs)
+
+    return run
 
 
 def _without_autocast(device: str, kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._torch import memory, tracing
+from .._torch import autograd, memory, tracing
 
 _MARGIN = 4096
 _WIDEST = 8
@@ -21,7 +21,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def is_inexact(value: object) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    return isinstance(value, Tensor) and autograd.is_inexact(value)
 
 
 def numbers(tensor: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ def with_entrance(holder: Holder, key: str, handler: library.Handler) -> library
 @tracing.never_captured
 def _with_entrance(holder: Holder, handler: library.Handler, is_first: bool, /, *args: Any, **kwargs: object) -> Any:
     # In inference mode a call passes no autograd key, and so it enters at its backend.
-    enters = is_first or torch.is_inference_mode_enabled()
+    enters = is_first or (torch.is_inference_mode_enabled() and keys.is_at_the_top())
     result = holder.operator.entrance(*args, **kwargs) if enters else NotImplemented
     return handler(*args, **kwargs) if result is NotImplemented else result
 

@@ -16,9 +16,6 @@ from .compiling import strides
 from .forcing import check_name, forced_by, forced_name
 from .operator import Operator
 
-_LAZY = ("Conjugate", "Negative", "ZeroTensor")
-"""Under a dispatch mode torch turns these keys off, and `x.conj() * y` in a kernel would lose the conjugation."""
-
 
 def candidates(operator: Operator, key: str | type) -> Sequence[Kernel]:
     """The kernels that could serve a dispatch key, a Tensor subclass or a mode, in the order of trying."""
@@ -123,7 +120,7 @@ def fallback(operator: Operator, key: str) -> Method:
 
 def run_backend(operator: Operator, key: str, flat: Flat, method: Method | None = None) -> Flat:
     """Run the kernel for a backend, so that neither autograd nor autocast acts inside it."""
-    with keys.with_autograd(*_LAZY), autograd.modes(False, False), keys.without_autocast():
+    with keys.as_kernel(), autograd.modes(False, False), keys.without_autocast():
         returns = debug.run_kernel(operator, method or choose_for(operator, key, flat) or fallback(operator, key), flat)
         returns = aliasing.unshared(returns, tensors_in(flat))
         if operator.audit is not None:

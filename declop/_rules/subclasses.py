@@ -29,8 +29,7 @@ def hand_to(owner: Any, operator: Operator, flat: Flat) -> Flat | None:
 @contextlib.contextmanager
 def as_kernel() -> Iterator[None]:
     """Run an author's code from inside `__torch_dispatch__`, where torch would ignore the bit that `conj()` sets."""
-    lazy_views = keys.with_autograd("Conjugate", "Negative", "ZeroTensor")
-    with lazy_views, autograd.modes(False, False), keys.without_autocast():
+    with keys.as_kernel(), autograd.modes(False, False), keys.without_autocast():
         yield
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -52,6 +53,18 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     free = [[None] * tensor.dim() for tensor in tensors]
     check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
     return check
+
+
+def thread_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A `tensor_guard` for a call that passes no autograd key. It also tells inference mode from the inside of a
+    kernel, and both from that of a mode, by the keys that the thread adds to one more tensor, or takes from it."""
+    return functools.partial(tensor_guard([_witness(), *tensors]), _witness())
+
+
+@functools.cache
+def _witness() -> Tensor:
+    with torch.inference_mode():
+        return torch.empty(0, dtype=torch.complex64, device="cpu").conj()
 
 
 def can_guard(tensors: Sequence[Tensor]) -> bool:

@@ -53,6 +53,8 @@ AUTOCAST: dict[str, str] = {
 _AUTOGRAD = key_set("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 _IN_PLACE = parse("ADInplaceOrView")
 _AUTOGRAD_FUNCTIONALITY = parse("AutogradFunctionality")
+_AUTOGRAD_LEVELS = (_AUTOGRAD_FUNCTIONALITY, parse("AutogradOther"), parse("AutogradNestedTensor"))
+_CONJUGATE = parse("Conjugate")
 _PASS_THROUGH = _AUTOGRAD | key_set("BackendSelect", *AUTOCAST)
 _NOTHING = contextlib.nullcontext()
 
@@ -122,9 +124,13 @@ def on_the_way(keys: KeySet, backend: str) -> list[str]:
     return names + ["Autograd"] * (own in names)
 
 
-def is_at_the_top(keys: KeySet) -> bool:
-    """False inside another op's kernel, where the dispatcher has turned autograd off and a kernel would turn it on."""
-    return bool(keys.has(_AUTOGRAD_FUNCTIONALITY)) or torch.is_inference_mode_enabled() or with_autograd() is _NOTHING
+def has_autograd(keys: KeySet) -> bool:
+    return any(map(keys.has, _AUTOGRAD_LEVELS))
+
+
+def is_at_the_top() -> bool:
+    """False inside a kernel or a mode, where the dispatcher has turned off keys that a kernel would turn on again."""
+    return not _is_excluded(_CONJUGATE) and (torch.is_inference_mode_enabled() or with_autograd() is _NOTHING)
 
 
 def registered_natively(qualname: str) -> set[str]:
@@ -171,6 +177,11 @@ def with_autograd(*also: str) -> contextlib.AbstractContextManager[object]:
         included().remove(parse("FuncTorchVmapMode")), exclude
     )
     return guard
+
+
+def as_kernel() -> contextlib.AbstractContextManager[object]:
+    """Under a dispatch mode torch turns off the keys of lazy views too, and `x.conj() * y` loses its conjugation."""
+    return with_autograd("Conjugate", "Negative", "ZeroTensor")
 
 
 def without(key: str) -> contextlib.AbstractContextManager[object]:

@@ -55,7 +55,7 @@ def intercept(overload: Any, function: Callable[..., Any], *first: object) -> No
     packet = overload._overloadpacket
     for owner in [overload, packet] if len(packet._overload_names) == 1 else [overload]:
         front = functools.partial(function, *first, owner._op)
-        vars(front).update(__module__=packet.__module__, __name__=owner._op.__name__)
+        vars(front).update(__module__=packet.__module__, __name__=owner._op.__name__, __doc__=owner._op.__doc__)
         if owner is packet:
             _forget_function(packet)
             T.jit._builtins._register_builtin(front, packet._qualified_op_name)

@@ -31,6 +31,17 @@ def _guards_see_the_thread() -> bool:
     return all(seen) and keys.plain_backend(keys.of_call([plain])) == "CPU"
 
 
+def _guards_see_kernels_and_modes() -> bool:
+    with torch.inference_mode():
+        plain = torch.ones(2, device="cpu")
+        guard = guards.thread_guard([plain])
+        with keys.without("Conjugate"):
+            sees_modes = not guard(plain)
+        holds = guard(plain)
+    with keys.below_autograd():
+        return holds and sees_modes and not guard(plain)
+
+
 def _watchers_show() -> bool:
     seen = True
     modes: list[Any] = [torch.overrides.BaseTorchFunctionMode(), tracing.DispatchMode(), FakeTensorMode()]
@@ -73,6 +84,7 @@ def _registrations_show() -> bool:
 ASSUMPTIONS: dict[str, Callable[[], bool]] = {
     "guards do not tell tensors apart": _guards_tell_tensors_apart,
     "guards do not see the thread's keys": _guards_see_the_thread,
+    "guards take the inside of a kernel for inference mode": _guards_see_kernels_and_modes,
     "modes do not show": _watchers_show,
     "shared memory does not show": _shared_memory_shows,
     "autograd nodes work differently": _nodes_give_gradients,

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import declop
 from declop import Op
+from declop._call.source import Module
 from declop._torch import selftest
 
-from ..support import run_python, through_dispatcher
+from ..support import Passing, every_path, run_python, through_dispatcher
 
 PROBE = """
 import inspect, torch, declop
@@ -34,11 +34,6 @@ class Probe(Op, namespace="direct"):
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         return torch.tensor(float(any(frame.function == "_d_dispatched" for frame in inspect.stack(0))))
-
-
-class Passing(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
 
 
 class Subclass(Tensor):
@@ -112,6 +107,40 @@ def test_the_policy_of_a_selective_checkpoint_sees_an_op_that_has_gone_direct(ca
     assert torch.ops.direct.doubles.default in seen
 
 
+class Norm(Op, namespace="direct"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.conj() * x
+
+
+@every_path
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_kernel_can_conjugate_inside_a_dispatch_mode(path, mode):
+    with path(), mode():
+        x = torch.tensor([2j])
+        assert [Norm.apply(x).item() for _ in range(2)] == [4, 4]
+        with Passing():
+            assert [Norm.apply(x).item() for _ in range(3)] == [4, 4, 4]
+
+
+def test_a_kernel_can_differentiate_inside_another_ops_kernel_after_inference_mode():
+    class Slope(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            if torch.is_inference_mode_enabled():
+                return 2 * x
+            with torch.enable_grad():
+                leaf = x.detach().requires_grad_()
+                return torch.autograd.grad(leaf.square().sum(), leaf)[0]
+
+    @torch.library.custom_op("direct::outer", mutates_args=())
+    def outer(x: Tensor) -> Tensor:
+        return Slope.apply(x)
+
+    x = torch.tensor([3.0])
+    with torch.inference_mode():
+        assert [Slope.apply(x).item() for _ in range(2)] == [6, 6]
+    assert [outer(x).item() for _ in range(3)] == [6, 6, 6]
+
+
 @pytest.mark.parametrize("wrap", [torch.conj, torch._neg_view, lambda x: x.as_subclass(Subclass)])
 def test_subclasses_and_lazy_views_go_through_the_dispatcher(wrap):
     x = torch.ones(1, dtype=torch.complex64)
@@ -164,6 +193,16 @@ def test_generated_code_shows_in_tracebacks():
     with pytest.raises(KeyError) as caught:
         Fails.apply(torch.ones(1))
     assert "_d_result = _d_kernel(_d_op, x)" in "".join(traceback.format_tb(caught.tb))
+
+
+def test_long_generated_conditions_are_wrapped_between_clauses():
+    text = "'a and b' if first or second else ')'"
+    condition = " and ".join([f"({text}) == ')'", '"c or (d"'] * 3)
+    check = Module("wrapping").define(
+        "check", ["def check(first, second):", f"    if {condition}:", "        return 1"]
+    )
+    assert check(False, False) == 1 and check(True, False) is None
+    assert inspect.getsource(check).splitlines()[2:4] == [f"        ({text}) == ')'", '        and "c or (d"']
 
 
 def test_parameters_may_be_named_like_builtins_and_generated_locals():

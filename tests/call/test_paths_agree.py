@@ -17,7 +17,7 @@ import declop
 from declop import Mut, Needs, NoGrad, Op, WithResiduals
 from declop._rules.derivatives import recording
 
-from ..support import generally, through_dispatcher
+from ..support import Passing, generally, through_dispatcher
 
 SEEN = []
 
@@ -387,7 +387,27 @@ FORMS = {
     "parameter": lambda t: torch.nn.Parameter(t, t.is_floating_point()),
     "tracked": lambda t: t.requires_grad_(t.is_floating_point() or t.is_complex()),
 }
-MODES = [contextlib.nullcontext, torch.no_grad, torch.inference_mode, functools.partial(torch.autocast, "cpu")]
+
+
+@contextlib.contextmanager
+def inside(*contexts):
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context())
+        yield
+
+
+AUTOCAST = functools.partial(torch.autocast, "cpu")
+MODES = [
+    *[contextlib.nullcontext] * 4,
+    torch.no_grad,
+    torch.inference_mode,
+    AUTOCAST,
+    Passing,
+    torch._C._AutoDispatchBelowAutograd,
+    functools.partial(inside, torch.inference_mode, Passing),
+    functools.partial(inside, torch.inference_mode, torch.enable_grad),
+]
 
 
 def describe(value):
@@ -415,7 +435,8 @@ def observe(call, dtype, forms, same, k, mode, order):
         for step in range(order):
             if results:
                 weights = [torch.ones_like(tensor) for tensor in results]
-                grads = torch.autograd.grad(results, inputs, weights, create_graph=step < order - 1, allow_unused=True)
+                with mode() if mode is AUTOCAST else contextlib.nullcontext():
+                    grads = torch.autograd.grad(results, inputs, weights, None, step < order - 1, allow_unused=True)
                 found.append([None if grad is None else grad.tolist() for grad in grads])
                 results = [grad for grad in grads if grad is not None and grad.requires_grad]
     except Exception as error:
@@ -424,13 +445,13 @@ def observe(call, dtype, forms, same, k, mode, order):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@settings(max_examples=120)
+@settings(max_examples=150)
 @given(
     dtype=st.sampled_from([torch.float32, torch.float32, torch.float64, torch.complex64, torch.int64]),
     forms=st.tuples(*[st.sampled_from([*FORMS, "tracked", "tracked"])] * 2),
     same=st.sampled_from([False, False, True]),
     k=st.sampled_from([0, 1, 1, 2, 2, 2.0, True, True, 2**70, None, "2"]),
-    mode=st.sampled_from(MODES + MODES[:1] * 2),
+    mode=st.sampled_from(MODES),
     order=st.sampled_from([1, 2]),
 )
 def test_paths_agree(name, **case):

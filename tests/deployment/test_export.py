@@ -7,17 +7,8 @@ from torch.testing import assert_close
 import declop
 from declop import ArgumentError, DeclopError, MissingRuleError, decompositions
 
-from ..support import run_python
+from ..support import Module, run_python
 from .library import USED, Accumulate, Activate, Base, Config, Mode, Model, Norm, ScaleByNumber, ScaleByTensor
-
-
-class Module(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def export(function, *args, **options):

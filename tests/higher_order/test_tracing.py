@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import declop
 from declop import MissingRuleError
 
+from ..support import Module
 from .ops import ORACLES, Base, Call, Repeat, Scan, assert_trains_alike, nodes_of, pair
 
 
@@ -25,15 +26,6 @@ def subgraph_code(graph_module, name):
 class Checkpointed(nn.Sequential):
     def forward(self, x):
         return checkpoint(self[0], x, use_reentrant=False)
-
-
-class Module(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

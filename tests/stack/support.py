@@ -2,6 +2,8 @@
 
 import torch
 
+from ..support import Module
+
 
 def compiled(function, graphs=None, **options):
     """Functionalized, and split by Inductor's partitioner. `graphs` collects the forward and backward graphs."""
@@ -21,14 +23,5 @@ def targets(graph):
     return [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
 
 
-class Wrap(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
-
-
 def exported(function, *args):
-    return torch.export.export(Wrap(function), args)
+    return torch.export.export(Module(function), args)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from declop import MissingRuleError, Mut, Op
 
+from ..support import Passing
 from .support import compiled
 
 
@@ -87,10 +87,6 @@ def test_a_write_goes_through_a_view(name):
 
 
 def test_a_conjugate_inside_a_kernel_counts_under_a_mode():
-    class Passing(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            return func(*args, **(kwargs or {}))
-
     z = torch.randn(4, dtype=torch.complex64)
     with Passing():
         got = Derived.apply(z)

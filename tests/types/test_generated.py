@@ -12,9 +12,11 @@ from torch import Tensor
 from typing_extensions import NotRequired, TypedDict
 
 import declop
+from declop._op import operator_of
+from declop._types import tree
 from tests.support import generally
 
-from .kinds import Mode, assert_same, squared, squaring, t, with_gradients
+from .kinds import Mode, assert_same, define, squared, squaring, t, with_gradients
 
 _numbers = itertools.count()
 
@@ -98,6 +100,35 @@ def test_values_and_gradients_round_trip(kind, data):
         assert_same(with_gradients(op.apply, x, value), expected)
         with generally():
             assert_same(with_gradients(op.apply, x, value), expected)
+
+
+def _copied(value):
+    return tree.map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, value)
+
+
+@settings(max_examples=100)
+@given(TYPES, st.data())
+def test_a_written_backward_takes_and_gives_gradients_in_their_shapes(kind, data):
+    def forward(self, x, value):
+        return x.sin(), _copied(value)
+
+    def backward(self, grad, x, value, result):
+        assert_same(result[1], value)
+        return (grad[0] * x.cos(), grad[1]) if len(operator.signature.differentiable) > 1 else grad[0] * x.cos()
+
+    annotations = {"x": Tensor, "value": kind.annotation, "return": tuple[Tensor, kind.annotation]}
+    _op_for(kind)  # it skips a type that is too wide
+    op = define(f"generated{next(_numbers)}", forward, "generated", annotations, backward=backward)
+    operator, x = operator_of(op), t()
+
+    def by_slots(x, value):
+        flat = operator.signature.flatten(op(), [x, value])
+        return operator.signature.unpack(operator.call(flat), flat)
+
+    for value in data.draw(st.lists(kind.values, min_size=2, max_size=3)):
+        expected = with_gradients(op().forward, x, value)
+        for call in (op.apply, by_slots):
+            assert_same(with_gradients(call, x, value), expected)
 
 
 @settings(max_examples=8)
