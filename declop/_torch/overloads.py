@@ -22,10 +22,10 @@ _fillers: dict[str, Any] = {}
 
 
 def is_defined(qualname: str) -> bool:
-    if not C._dispatch_has_kernel(qualname):  # It tells whether the name is known, and is quicker than an exception.
-        return False
     name, _, overload = qualname.partition(".")
     try:
+        if not C._dispatch_has_kernel(qualname.rstrip(".")):  # It knows the name or not, and that spares an exception.
+            return False
         C._dispatch_find_schema_or_throw(name, overload)
     except RuntimeError:
         return False

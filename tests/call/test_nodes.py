@@ -143,12 +143,12 @@ def test_only_what_is_named_outlives_the_call():
 
     leaf, made = torch.ones(2, requires_grad=True), []
     tensors = [leaf + index for index in range(5)]
-    node = Picky.apply(tensors[:2], Layer(*tensors[2:4], 1.0), tensors[4])[0].grad_fn
+    total = Picky.apply(tensors[:2], Layer(*tensors[2:4], 1.0), tensors[4])[0].sum()
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors + made]
     tensors.clear()
     made.clear()
     gc.collect()
-    assert node.name() == "PickyBackward"
+    assert total.grad_fn.next_functions[0][0].name() == "PickyBackward"
     assert [index for index, storage in enumerate(storages) if storage() is not None] == [1, 4]
 
 

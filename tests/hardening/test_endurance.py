@@ -19,6 +19,11 @@ def blocks():
     return sys.getallocatedblocks()
 
 
+def uncollected_blocks():
+    sys._clear_type_cache()  # It holds up to 4,096 of the names that torch makes anew for each look-up.
+    return sys.getallocatedblocks()
+
+
 def calls_made_by(work):
     count = 0
 
@@ -61,9 +66,9 @@ def test_memory_is_flat_over_200_000_forward_and_backward_calls():
         mixed(2_000)
         for _ in range(2_500):  # Each pass adds a tuple to a free list of Python's, until that holds 2,000.
             x.clone().backward()
-        before = sys.getallocatedblocks()
+        before = uncollected_blocks()
         mixed(200_000)
-        assert sys.getallocatedblocks() - before < 1_000
+        assert uncollected_blocks() - before < 1_000
     finally:
         gc.enable()
 
