@@ -1,6 +1,8 @@
 """The cost of a call through `torch.ops`, which is how compiled and exported graphs call an op."""
+# ruff: noqa: F821 (shapes are strings)
 
 import torch
+from jaxtyping import Float32
 from torch import Tensor
 from torch.library import custom_op
 
@@ -25,6 +27,15 @@ def custom_scaled(x: Tensor, y: Tensor, mode: str, *, scale: float = 1.0) -> tup
     return torch.add(x, y), torch.neg(x)
 
 
+class Annotated(Op, namespace="bench"):
+    def forward(self, x: Float32[Tensor, "n"], y: Float32[Tensor, "n"]) -> Float32[Tensor, "n"]:
+        return torch.add(x, y)
+
+
+class Transposed(calls.Add):
+    """An op of its own, since an op remembers whether a graph has relied on other strides than contiguous ones."""
+
+
 class Chain(torch.nn.Module):
     def __init__(self, op):
         super().__init__()
@@ -40,6 +51,12 @@ def _overloads(name):
     return {"declop": getattr(torch.ops.bench, name).default, "custom_op": getattr(torch.ops.peer, name).default}
 
 
+def _compiled(work, targets, *arguments, **chains):
+    torch.compiler.reset()
+    compiled = {name: torch.compile(chain, fullgraph=True, dynamic=False) for name, chain in chains.items()}
+    return Row(work, sides(*arguments, **compiled), targets, calls=4)
+
+
 def rows():
     x, y = torch.ones(4), torch.ones(4)
     yield Row("`torch.ops.ns.name.default`", sides(x, y, **_overloads("add"), raw=calls.raw_add), TARGET)
@@ -52,7 +69,10 @@ def rows():
         TARGET,
     )
     chains = {"declop": Chain(calls.Add()), "custom_op": Chain(calls.custom_add)}
-    compiled = {name: torch.compile(chain, fullgraph=True) for name, chain in chains.items()}
-    yield Row(f"{LENGTH} calls in a compiled graph", sides(x, y, **compiled), TARGET, calls=4)
+    yield _compiled(f"{LENGTH} calls in a compiled graph", TARGET, x, y, **chains)
+    audited = chains | {"declop": Chain(Annotated())}
+    yield _compiled("the same, with a fake from shape annotations", {}, x, y, **audited)
+    transposed = chains | {"declop": Chain(Transposed())}
+    yield _compiled("the same, with a transposed result", {}, torch.ones(2, 2).T, torch.ones(2, 2).T, **transposed)
     exported = {name: torch.export.export(chain, (x, y)).module() for name, chain in chains.items()}
     yield Row(f"{LENGTH} calls in an exported graph", sides(x, y, **exported), TARGET, calls=4)

@@ -13,7 +13,7 @@ from .._torch import autograd, guards, library
 from .._types.kind import Arity, Column, all_of
 from . import results, routes
 from .arguments import calling, is_recordable, slots_in
-from .parts import Part
+from .parts import Part, tensors
 from .source import Module, indented, passing
 
 
@@ -27,14 +27,14 @@ def call_body(operator: Operator, module: Module) -> list[str]:
     parameters = definition.parameters
     found = [parameter.kind.shortcut(parameter.name, name) for parameter in parameters]
     shortcuts = [shortcut for shortcut in found if shortcut is not None]
-    tensors = [tensor for shortcut in shortcuts for tensor in shortcut.tensors]
-    if not tensors or len(shortcuts) < len(found):
+    guarded = [tensor for shortcut in shortcuts for tensor in shortcut.tensors]
+    if not guarded or len(shortcuts) < len(found):
         return [dispatch]
 
     numbers = [(p.name, p.default, p.kind.columns) for p in parameters]
     numbers += [(f"_d_op.{field.name}", field.default, field.kind.columns) for field in definition.fields]
     tests = all_of(*(shortcut.test for shortcut in shortcuts), *signs_of_zeros(numbers, module))
-    lines = routing(module, f"{name(torch.compiler.is_dynamo_compiling)}()", tests, tensors, dispatch)
+    lines = routing(module, f"{name(torch.compiler.is_dynamo_compiling)}()", tests, guarded, dispatch)
     if definition.options.autocast:
         lines += ["if _d_casts:", *indented(_casting(operator, module) or [dispatch])]
 
@@ -47,16 +47,16 @@ def call_body(operator: Operator, module: Module) -> list[str]:
     return [*lines, "return _d_result.result" if definition.residuals else "return _d_result"]
 
 
-def routing(module: Module, unusual: str, tests: str, tensors: Sequence[str], otherwise: str) -> list[str]:
+def routing(module: Module, unusual: str, tests: str, guarded: Sequence[str], otherwise: str) -> list[str]:
     """Lines that give the fields of a route their names, or else run `otherwise`. The arguments must pass `tests`."""
     name = module.name
     module.globals |= guards.NAMES
     lines = [f"if {unusual} or {guards.WATCHED_TEST}{f' or not ({tests})' * bool(tests)}:", f"    {otherwise}"]
-    if any(tensor.startswith("*") for tensor in tensors):
-        lines.append(f"_d_tensors = ({', '.join(tensors)},)")
+    if any(tensor.startswith("*") for tensor in guarded):
+        lines.append(f"_d_tensors = ({', '.join(guarded)},)")
         listed, last = "*_d_tensors", f"_d_route_by_count.get({name(len)}(_d_tensors), {name(routes.CLOSED, 'closed')})"
     else:
-        listed, last = ", ".join(tensors), module.globals["_d_routes"].announce(len(tensors))
+        listed, last = ", ".join(guarded), module.globals["_d_routes"].announce(len(guarded))
     lines += [f"{routes.FIELDS} = {last}", f"if not _d_guard({listed}):"]
     lines += indented([f"_d_found = _d_routes.find(_d_guard, {listed})", "if _d_found is None:", f"    {otherwise}"])
     lines.append(f"    {routes.FIELDS} = _d_found")
@@ -94,10 +94,14 @@ def running(
     return [f"if {name(torch.is_grad_enabled)}():", *indented([*with_grad, *guarded]), "else:", *indented(call)]
 
 
-def wanting_gradients(parts: Iterable[Part], module: Module) -> str:
-    """Source that tells whether autograd has to know of a call with these slots."""
-    relevant = [part for part in parts if part.column.differentiable or part.column.mutable]
-    return " or ".join(part.any("{}.requires_grad", module.name) for part in relevant) or "False"
+def wanting_gradients(parts: Iterable[Part], module: Module, is_guarded: bool = True) -> str:
+    """Source that tells whether autograd has to know of a call with these slots. A guard may have told already."""
+    given = tensors(parts)
+    relevant = [part for part in given if part.column.differentiable or part.column.mutable]
+    if is_guarded and relevant == given:
+        return "_d_requires_grad"
+    tests = [part.any("{}.requires_grad", module.name) for part in relevant]
+    return f"_d_requires_grad and ({' or '.join(tests) or False})"
 
 
 def _recording(operator: Operator, module: Module, values: Sequence[str], otherwise: str) -> list[str]:
@@ -105,12 +109,9 @@ def _recording(operator: Operator, module: Module, values: Sequence[str], otherw
         return ["if _d_requires_grad:", f"    {otherwise}"]
     parameters = operator.definition.parameters
     given = [slots_in(p.kind, p.name, module.name) if p.kind.holds_tensors else [v] for p, v in zip(parameters, values)]
-    parts = [Part(*pair) for p, own in zip(parameters, given) for pair in zip(own, p.kind.columns) if pair[1].is_tensor]
-    test = "_d_requires_grad"
-    if not all(part.column.differentiable or part.column.mutable for part in parts):
-        test += f" and ({wanting_gradients(parts, module)})"
+    parts = [Part(slot, column) for p, own in zip(parameters, given) for slot, column in zip(own, p.kind.columns)]
     lines, call = calling(operator, module, given, otherwise)
-    return [f"if {test}:", *indented([*lines, f"return {call}"])]
+    return [f"if {wanting_gradients(parts, module)}:", *indented([*lines, f"return {call}"])]
 
 
 def _casting(operator: Operator, module: Module) -> list[str]:
@@ -118,7 +119,7 @@ def _casting(operator: Operator, module: Module) -> list[str]:
     given = [p for p in operator.definition.parameters if p.kind.holds_tensors]
     if not all(p.kind.is_own_slot and p.kind.columns[0].arity is not Arity.MANY for p in given):
         return []
-    tensors = f"[{', '.join(p.name for p in given)}]"
+    slots = f"[{', '.join(p.name for p in given)}]"
     read = [index for index, parameter in enumerate(given) if not parameter.kind.mutable]
     policy = module.name(operator.definition.options.autocast, "policy")
-    return [f"{tensors} = {module.name(autocast.cast_slots)}({policy}, {tensors}, {tuple(read)})"]
+    return [f"{slots} = {module.name(autocast.cast_slots)}({policy}, {slots}, {tuple(read)})"]

@@ -59,6 +59,8 @@ def _checked(operator: Operator, backend: str, value: object, flat: Flat) -> Any
 
 
 def _as_traced(operator: Operator, returns: Flat, flat: Flat) -> Any:
+    if operator.audit is not None:
+        operator.audit(operator, flat, returns)
     if operator.traced_strides:
         returns = strides.as_traced(operator, flat, returns)
     return operator.signature.to_dispatcher(returns, flat)
@@ -81,7 +83,7 @@ def generate_entrance(operator: Operator, module: Module) -> Callable[..., Any]:
         f"if _d_any_autocast() or not {module.name(library.FOREIGN, 'registered')}.isdisjoint(_d_foreign):",
         f"    {writer.decline}",
     ]
-    test = f"_d_requires_grad and ({direct.wanting_gradients(writer.parts, module)})"
+    test = direct.wanting_gradients(writer.parts, module, is_guarded=False)
     return writer.function("_d_entrance", ["_d_keys"], lines, test)
 
 
@@ -95,13 +97,10 @@ def generate_bypass(operator: Operator, module: Module) -> Callable[..., Any]:
         return declines
     numbers = [(part.name, slot.default, [slot.column]) for part, slot in zip(writer.parts, slots)]
     tests = all_of(*(shortcut.test for shortcut in shortcuts), *direct.signs_of_zeros(numbers, module))
-    lines = direct.routing(module, f"{writer.own}.met_tangents or {writer.own}.audit", tests, guarded, writer.decline)
+    lines = direct.routing(module, f"{writer.own}.met_tangents", tests, guarded, writer.decline)
     lines += ["if _d_casts:", f"    {writer.decline}"] * bool(operator.definition.options.autocast)
     lines += [f"{part.name} = {shortcut.value}" for part, shortcut in zip(writer.parts, shortcuts) if shortcut.value]
-    test = "_d_requires_grad"
-    if not all(part.column.differentiable or part.column.mutable for part in tensors(writer.parts)):
-        test += f" and ({direct.wanting_gradients(writer.parts, module)})"
-    return writer.function("_d_bypass", [], lines, test)
+    return writer.function("_d_bypass", [], lines, direct.wanting_gradients(writer.parts, module))
 
 
 class _Writer:
@@ -206,10 +205,11 @@ class _Writer:
         for position, slot in signature.echoed:
             sources.insert(position, self.parts[slot].name)
         line = f"return {sources[0] if len(sources) == 1 else tupled(sources) if sources else None}"
-        if not tensors(returns):
+        if not returns:
             return [line]
-        gaps = " or ".join(part.any("not {}.is_contiguous()", name) for part in tensors(returns))
-        return [f"if not {self.traced} or not (False in {self.traced} or {gaps}):", f"    {line}", packed]
+        gaps = " or ".join(part.any("not {}.is_contiguous()", name) for part in tensors(returns)) or "False"
+        is_as_traced = f"not {self.own}.audit and not ({self.traced} and (False in {self.traced} or {gaps}))"
+        return [f"if {is_as_traced}:", f"    {line}", packed]
 
 
 def _present(slot: Any) -> list[Tensor]:

@@ -69,7 +69,7 @@ class _Writer:
         return lines + self._each_input(layout.inputs, "_d_inputs") * self.has_lists
 
     def _each_input(self, parts: Sequence[Part], source: str) -> list[str]:
-        lengths = {part: own.prefixed("length").name for part, own in zip(parts[::-1], self.layout.inputs[::-1])}
+        lengths = {part: own.prefixed("length").name for part, own in zip(parts, self.layout.inputs)}
         return unpacking(parts, source, lengths.__getitem__, self.name)
 
     def _record(self, apply: Callable[..., Any]) -> list[str]:

@@ -111,7 +111,7 @@ class Routes:
         """The route for a call that the dispatcher has brought this far. Its guard means nothing."""
         known = self.module.globals["_d_route_by_keys"]
         is_counted = self.operator.signature.mutable and keys.top(key_set) in keys.BACKENDS  # at a key further up
-        plan = None if is_counted or self.operator.audit else self._plan(key_set, keys.has_autograd(key_set), True)
+        plan = None if is_counted else self._plan(key_set, keys.has_autograd(key_set), True)
         route: Unpacked = known.setdefault(key_set.raw_repr(), tuple(plan or CLOSED))
         return route
 

@@ -58,7 +58,7 @@ def intercept(overload: Any, function: Callable[..., Any], *first: object) -> No
         vars(front).update(__module__=packet.__module__, __name__=owner._op.__name__, __doc__=owner._op.__doc__)
         if owner is packet:
             _forget_function(packet)
-            T.jit._builtins._register_builtin(front, packet._qualified_op_name)
+            _script_functions()[id(front)] = packet._qualified_op_name
         owner._op = front
 
 
@@ -104,9 +104,14 @@ def refresh(qualname: str) -> None:
         T._ops._refresh_packet(packet)
 
 
-def _forget_function(packet: Any) -> None:
+def _script_functions() -> dict[int, str]:
     """TorchScript lists each packet's function by its address, and never takes one off the list."""
-    T.jit._builtins._get_builtin_table().pop(id(packet._op), None)
+    builtins = sys.modules.get("torch.jit._builtins")
+    return builtins._get_builtin_table() if builtins else {}
+
+
+def _forget_function(packet: Any) -> None:
+    _script_functions().pop(id(packet._op), None)
 
 
 def forget_dispatch(overload: Any) -> None:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import declop
-from declop import Op
+from declop import Op, WithResiduals
 
-from ..support import generally, through_dispatcher
+from ..support import Module, generally, through_dispatcher
 
 
 class Probe(Op, namespace="bypass"):
@@ -45,11 +45,7 @@ def test_plain_calls_go_past_the_dispatcher(op):
 
 @pytest.mark.parametrize("make", [torch.compile, lambda f: torch.export.export(f, (torch.ones(1),)).module()])
 def test_graphs_go_past_the_dispatcher(make):
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            return Probe.apply(x)
-
-    run = make(Model())
+    run = make(Module(Probe()))
     assert [run(torch.ones(1)).item() for _ in range(3)][-1] == 1
 
 
@@ -103,6 +99,39 @@ def test_a_list_that_the_caller_changes_later_does_not_reach_backward():
         assert torch.autograd.grad(result, x)[0] == 2
 
 
+def test_an_exported_graph_trains_with_the_strides_that_it_was_traced_with():
+    class Turned(Op, namespace="bypass"):
+        def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+            return WithResiduals(x.exp(), x.exp())
+
+        def cpu(self, x):
+            return WithResiduals(x.exp().T.contiguous().T, x.exp())
+
+        def backward(self, grad, residuals):
+            return grad * residuals
+
+    x = torch.randn(2, 3, requires_grad=True)
+    run = torch.export.export(Module(lambda x: Turned.apply(x).view(-1)), (x,)).module()
+    for _ in range(3):
+        result = run(x)
+        torch.testing.assert_close((result, *torch.autograd.grad(result.sum(), x)), (x.exp().view(-1), x.exp()))
+    assert not torch.ops.bypass.turned(x)[1].requires_grad
+
+
+def test_a_graph_that_goes_past_the_dispatcher_is_still_held_to_its_fake():
+    class Count(Op, namespace="bypass"):
+        def forward(self, x: Tensor) -> tuple[Tensor, int]:
+            return x + 1, int((x > 0).sum())
+
+        def fake(self, x):
+            return torch.empty_like(x), 2
+
+    run = torch.compile(lambda x: torch.mul(*Count.apply(x)), backend="aot_eager", fullgraph=True)
+    assert [run(torch.ones(2)).tolist() for _ in range(3)] == [[4, 4]] * 3
+    with pytest.raises(declop.ContractError, match="other than what traced code assumes"):
+        run(torch.zeros(2))
+
+
 def test_a_packet_chooses_among_overloads_that_come_later():
     class First(Op, namespace="bypass", name="several"):
         def forward(self, x: Tensor, k: float) -> Tensor:
@@ -136,6 +165,7 @@ def test_a_held_overload_follows_a_new_definition():
     assert table[copy.deepcopy(torch.ops.bypass.again.default)] == "found"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript compiler")
 def test_torchscript_still_knows_the_packet():
     def scripted(x):
         return torch.ops.bypass.echo(x, 2.0, limit=4.0)

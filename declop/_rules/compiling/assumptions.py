@@ -10,7 +10,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -20,11 +20,18 @@ from ..._torch import tracing
 from ..._types.kind import Arity
 from ..._types.results import OUTLINE
 from ..operator import Operator
-from . import shapes
+from . import forms, shapes
 
 Fake: TypeAlias = Callable[[Operator, Flat], Flat]
+Facts: TypeAlias = list[tuple[object, ...]]
 
-_REMEMBERED = 256
+
+class Assumed(NamedTuple):
+    facts: Facts
+    with_shapes: bool
+    text: str
+
+
 _OPEN = "any"
 _FOR_VALUES = (
     "In `fake`, give an int that depends on data as declop.dynamic_size(); return other such values in tensors"
@@ -47,14 +54,14 @@ def _are_made(operator: Operator) -> bool:
 def when_defined(operator: Operator, fake: Fake) -> None:
     """A program that is loaded from a file was traced in another process."""
     if _gives_values(operator) and _are_made(operator):
-        operator.audit = functools.partial(_audit, fake)
+        operator.audit = functools.partial(_audit, functools.partial(_assumed, fake))
 
 
 def when_traced(operator: Operator, fake: Fake) -> None:
     if not _are_made(operator):
         return
     if operator.audit is None:
-        operator.audit = functools.partial(_audit, fake)
+        operator.audit = functools.partial(_audit, functools.partial(_assumed, fake))
         operator.changed()
     if _gives_values(operator):
         tracing.keep_in_graphs(operator.overload)
@@ -71,14 +78,13 @@ def _comes_from_class() -> bool:
 
 
 def _known(value: Any) -> object:
-    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+    if type(value) is int or not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
     return _OPEN if tracing.hint(value) is None else tracing.hint(value)
 
 
-def _facts(operator: Operator, returns: Flat) -> list[tuple[object, ...]]:
-    with_shapes = operator.definition.fake is None and shapes.describes(operator.signature)
-    facts: list[tuple[object, ...]] = []
+def _facts(operator: Operator, returns: Flat, with_shapes: bool) -> Facts:
+    facts: Facts = []
     for column, value in zip(operator.signature.returns, returns):
         if column is OUTLINE or with_shapes:
             facts.append((value.dtype, *map(_known, value.shape)))
@@ -87,7 +93,7 @@ def _facts(operator: Operator, returns: Flat) -> list[tuple[object, ...]]:
     return facts
 
 
-def _agree(assumed: list[tuple[object, ...]], actual: list[tuple[object, ...]]) -> bool:
+def _agree(assumed: Facts, actual: Facts) -> bool:
     return assumed == actual or all(
         len(ours) == len(theirs) and all(a is _OPEN or repr(a) == repr(b) for a, b in zip(ours, theirs))
         for ours, theirs in zip(assumed, actual)
@@ -111,17 +117,13 @@ def _show(operator: Operator, returns: Flat) -> str:
     return repr(values[0] if len(values) == 1 else tuple(values))
 
 
-def _audit(fake: Fake, operator: Operator, flat: Flat, returns: Flat) -> None:
+def _audit(assume: Callable[[Operator, Flat], Assumed | None], operator: Operator, flat: Flat, returns: Flat) -> None:
     if not (operator.was_traced or tracing.may_have_loaded_programs()):
         return
-    known: dict[str, tuple[list[tuple[object, ...]], str] | None] = operator.cache.setdefault("assumed", {})
-    key = repr(map_slots(lambda tensor: (tensor.shape, tensor.dtype, tensor.is_cpu), flat))
-    if key not in known and len(known) > _REMEMBERED:
-        known.clear()
-    assumed = known[key] if key in known else known.setdefault(key, _assumed(fake, operator, flat))
-    if assumed is None or _agree(assumed[0], _facts(operator, returns)) or _comes_from_class():
+    assumed = forms.remembered(operator, assume, flat)
+    if assumed is None or _agree(assumed.facts, _facts(operator, returns, assumed.with_shapes)) or _comes_from_class():
         return
-    if operator.definition.fake is None and shapes.describes(operator.signature):
+    if assumed.with_shapes:
         source, remedy = (
             "its annotations",
             "Correct the shapes, and name an exact dtype such as Float32; or write `fake`",
@@ -130,14 +132,15 @@ def _audit(fake: Fake, operator: Operator, flat: Flat, returns: Flat) -> None:
         source, remedy = "its fake" if operator.definition.fake else "forward, when traced", _FOR_VALUES
     raise ContractError(
         f"{operator.title} ({operator.definition.place}) returned something other than what traced code assumes.\n"
-        f"  from {source}: {assumed[1]}\n  from the kernel: {_show(operator, returns)}\n{remedy}."
+        f"  from {source}: {assumed.text}\n  from the kernel: {_show(operator, returns)}\n{remedy}."
     )
 
 
-def _assumed(fake: Fake, operator: Operator, flat: Flat) -> tuple[list[tuple[object, ...]], str] | None:
+def _assumed(fake: Fake, operator: Operator, flat: Flat) -> Assumed | None:
+    with_shapes = operator.definition.fake is None and shapes.describes(operator.signature)
     try:
         with tracing.new_fake_mode() as imitate:
             returns = fake(operator, map_slots(imitate, flat))
-            return _facts(operator, returns), _show(operator, returns)
+            return Assumed(_facts(operator, returns, with_shapes), with_shapes, _show(operator, returns))
     except Exception:  # No graph can have been traced with such arguments.
         return None

@@ -8,41 +8,35 @@ from torch import Tensor
 from ..._lower.signature import Flat, fill, map_slots, tensors_in
 from ..._torch import tracing
 from ..operator import Operator
-from . import fake
-
-_REMEMBERED = 256
+from . import fake, forms
 
 
 def as_traced(operator: Operator, flat: Flat, returns: Flat) -> Flat:
     results = tensors_in(returns)
-    if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in results + tensors_in(flat)):
+    for tensor in results + tensors_in(flat):
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return returns
+    if False not in operator.traced_strides and all(tensor.is_contiguous() for tensor in results):
         return returns
-    if operator.traced_strides == {True} and all(tensor.is_contiguous() for tensor in results):
+    traced = forms.remembered(operator, _traced_strides, flat)
+    actual = [tensor.stride() for tensor in results]
+    if traced is None or traced == actual or list(map(len, traced)) != list(map(len, actual)):
         return returns
-    known: dict[str, list[list[int]] | None] = operator.cache.setdefault("strides", {})
-    key = repr(map_slots(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype, tensor.device), flat))
-    orders = known.get(key, [])
-    if orders == []:
-        if len(known) > _REMEMBERED:
-            known.clear()
-        orders = known[key] = _traced_orders(operator, flat)
-    if orders is None or [len(order) for order in orders] != [tensor.dim() for tensor in results]:
-        return returns
-    return fill(returns, map(_laid_out, results, orders))
+    return fill(returns, map(_laid_out, results, traced))
 
 
-def _traced_orders(operator: Operator, flat: Flat) -> list[list[int]] | None:
-    """For each result of the fake, its dimensions from the outermost to the innermost."""
+def _traced_strides(operator: Operator, flat: Flat) -> list[tuple[int | None, ...]] | None:
+    """Those of each result of the fake. One that depends on data is None."""
     try:
         with tracing.new_fake_mode() as imitate:
             results = tensors_in(fake.derived(operator, map_slots(imitate, flat)))
     except Exception:  # No graph can have been traced with such arguments, so any strides will do.
         return None
-    steps = [[tracing.hint(step) for step in tensor.stride()] for tensor in results]
-    return [sorted(range(len(own)), key=lambda dim: 0 if None in own else -(own[dim] or 0)) for own in steps]
+    return [tuple(map(tracing.hint, tensor.stride())) for tensor in results]
 
 
-def _laid_out(tensor: Tensor, order: list[int]) -> Tensor:
+def _laid_out(tensor: Tensor, strides: tuple[int | None, ...]) -> Tensor:
+    order = sorted(range(len(strides)), key=lambda dim: 0 if None in strides else -(strides[dim] or 0))
     if tensor.permute(order).is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
