@@ -53,6 +53,7 @@ def recording(kernel, backward, *examples):
     With a `backward`, the node saves both tensors and that gives their gradients.
     """
     guard = guards.tensor_guard(examples)
+    fit = guards.tensor_guard([*(example.detach() for example in examples), *examples], with_sizes=True)
 
     def forward(ctx, x, y):
         result = kernel(x, y)
@@ -69,7 +70,7 @@ def recording(kernel, backward, *examples):
     def checked(ctx, grad):
         x, y = ctx.saved_tensors
         for_x, for_y = backward(grad, x, y)
-        if is_grad_enabled() or for_x.shape != x.shape or for_y.shape != y.shape:
+        if is_grad_enabled() or not fit(for_x, for_y, x, y):
             raise AssertionError
         return for_x, for_y
 

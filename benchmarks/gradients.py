@@ -136,10 +136,11 @@ def rows():
     x, y, *sixteen = (torch.ones(4, requires_grad=True) for _ in range(18))
     targets, weight = {"custom_op": 0.35, "Function": 1.0}, torch.ones(4)
     add = {"declop": Add(), "custom_op": custom_add, "Function": AddFunction.apply}
-    yield Row("recording a gradient", sides(x, y, **add, floor=floors.recording(plain_add, None, x, y)), targets)
     peers = {"custom_op": custom_mul, "Function": MulFunction.apply}
     floor = floors.recording(lambda x, y: torch.mul(x, y), lambda grad, x, y: (grad * y, grad * x), x, y)
-    yield Row("recording, with both tensors saved", sides(x, y, declop=Mul(), **peers, floor=floor), targets)
+    yield Row("recording a gradient", sides(x, y, declop=Mul(), **peers, floor=floor), targets)
+    least = floors.recording(plain_add, None, x, y)
+    yield Row("recording, with nothing saved", sides(x, y, **add, floor=least), targets)
     yield _both_passes("forward and backward", (x, y), weight, {"Function": 1.0}, declop=Mul(), **peers, floor=floor)
     again = functools.partial(torch.autograd.grad, create_graph=True)
     yield _both_passes("the same, with `create_graph`", (x, y), weight, grad=again, declop=Mul(), **peers)

@@ -10,7 +10,7 @@ import torch
 from .._rules import autocast
 from .._rules.operator import Operator
 from .._torch import autograd, guards, library
-from .._types.kind import Arity, Column, all_of
+from .._types.kind import Arity, Column, all_of, tupled
 from . import results, routes
 from .arguments import calling, is_recordable, slots_in
 from .parts import Part, tensors
@@ -53,7 +53,8 @@ def routing(module: Module, unusual: str, tests: str, guarded: Sequence[str], ot
     module.globals |= guards.NAMES
     lines = [f"if {unusual} or {guards.WATCHED_TEST}{f' or not ({tests})' * bool(tests)}:", f"    {otherwise}"]
     if any(tensor.startswith("*") for tensor in guarded):
-        lines.append(f"_d_tensors = ({', '.join(guarded)},)")
+        is_one_list = len(guarded) == 1 and guarded[0][1:].isidentifier()
+        lines.append(f"_d_tensors = {guarded[0][1:] if is_one_list else tupled(guarded)}")
         listed, last = "*_d_tensors", f"_d_route_by_count.get({name(len)}(_d_tensors), {name(routes.CLOSED, 'closed')})"
     else:
         listed, last = ", ".join(guarded), module.globals["_d_routes"].announce(len(guarded))

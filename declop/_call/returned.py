@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import memory
+from .._torch import guards, memory
 from .._types.collections import Items
 from .._types.kind import Kind, Namer, all_of, tupled
 from .._types.records import Record
 from .._types.unions import Union
 from .layout import Layout
+from .parts import names
 from .source import indented
 
 
@@ -37,6 +38,19 @@ def _in_order(value: Any, words: Sequence[str]) -> Sequence[object]:
     """Gradients that came by name, if there is one for each of these arguments and no other."""
     named = value if type(value) is dict else value._asdict() if hasattr(value, "_fields") else {}
     return [named[word] for word in words] if named.keys() == set(words) else ()
+
+
+class _Precedent:
+    """The first gradients that fitted their saved arguments. One guard tells that later ones are just like them."""
+
+    def __init__(self) -> None:
+        self.holds: Callable[..., bool] | None = None
+        self.is_open = True
+
+    def set(self, *tensors: Any) -> None:
+        self.is_open = False
+        if all(guards.is_plain(t) and not t.is_complex() for t in tensors) and guards.can_guard(tensors):
+            self.holds = guards.tensor_guard(tensors, with_sizes=True)
 
 
 class _Tests:
@@ -76,7 +90,12 @@ def accepting(layout: Layout, name: Namer) -> list[str]:
     sources, found = [f"_d_for_{word}" for word in arguments], _Tests(layout, name)
     if not all(map(found.add, arguments.values(), sources)):
         return []
-    lines = [f"if {all_of(*found.tests)}:", f"    return {tupled([*map(repr, layout.no_gradient), *found.entries])}"]
+    accept = f"return {tupled([*map(repr, layout.no_gradient), *found.entries])}"
+    lines = [f"if {all_of(*found.tests)}:", f"    {accept}"]
+    if found.entries == sources and not set(layout.inputs) & set(layout.shaped):
+        precedent, tensors = name(_Precedent(), "precedent"), ", ".join(sources + names(layout.inputs))
+        lines[1:1] = indented([f"if {precedent}.is_open:", f"    {precedent}.set({tensors})"])
+        lines[:0] = [f"if {precedent}.holds is not None and {precedent}.holds({tensors}):", f"    {accept}"]
     if len(sources) == 1:
         return [f"{sources[0]} = _d_value", *lines]
     by_name = f"{name(_in_order)}(_d_value, {tuple(arguments)!r})"

@@ -28,8 +28,8 @@ def bare(
     apply: Any = autograd.node(name, prepare, forward=forward, backward=backward)
     function = apply.__self__
     node = function._backward_cls
-    function._backward_cls = type(node.__name__, (node,), {"__slots__": ("state",), "apply": backward})
-    function._backward_cls.__module__ = node.__module__
+    body = {word: value for word, value in vars(node).items() if word not in ("__dict__", "__weakref__")}
+    function._backward_cls = type(node.__name__, node.__bases__, {**body, "__slots__": ("state",), "apply": backward})
     # torch looks these up on each call, by names that Python's cache of attributes never holds.
     for word in ("setup_context", "clear_saved_tensors_on_access", "boxed_grads_call"):
         if hasattr(function, word):

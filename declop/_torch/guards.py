@@ -45,13 +45,14 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
     return all(map(is_plain, tensors)) and keys.plain_backend(keys.of_call(tensors)) is not None
 
 
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+def tensor_guard(tensors: Sequence[Tensor], with_sizes: bool = False) -> Callable[..., bool]:
     """A test that as many distinct tensors agree with these in type, dtype, rank, `requires_grad` and dispatch keys.
 
     It takes the thread's own keys into account, and keeps no tensor alive.
     """
     free = [[None] * tensor.dim() for tensor in tensors]
-    check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+    sizes = [list(tensor.shape) for tensor in tensors] if with_sizes else free
+    check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=free).check
     return check
 
 

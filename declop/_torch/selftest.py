@@ -18,7 +18,8 @@ def _guards_tell_tensors_apart() -> bool:
     plain = torch.ones(2, dtype=torch.complex64, device="cpu")
     guard = guards.tensor_guard([plain])
     others = [plain.conj(), plain.real, plain.to("meta"), plain.clone().requires_grad_(), torch.nn.Parameter(plain)]
-    return guard(plain.repeat(2)) and not any(map(guard, [*others, None]))
+    sees_sizes = not guards.tensor_guard([plain], with_sizes=True)(plain.repeat(2))
+    return sees_sizes and guard(plain.repeat(2)) and not any(map(guard, [*others, None]))
 
 
 def _guards_see_the_thread() -> bool:

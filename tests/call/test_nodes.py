@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from declop import NoGrad, Op, WithResiduals
+from declop import ContractError, NoGrad, Op, WithResiduals
 from declop._rules.derivatives import recording
 
 
@@ -150,6 +150,41 @@ def test_only_what_is_named_outlives_the_call():
     gc.collect()
     assert total.grad_fn.next_functions[0][0].name() == "PickyBackward"
     assert [index for index, storage in enumerate(storages) if storage() is not None] == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (torch.t, r"shape \(3, 2\) for x"),
+        (lambda g: g.expand(4, 2, 3), "4, 2, 3"),
+        (lambda g: g * 1j, "complex"),
+    ],
+)
+def test_a_gradient_that_does_not_fit_is_refused_after_many_that_did(spoil, complaint):
+    class Spoils(Base):
+        def forward(self, x: Tensor, spoils: bool) -> Tensor:
+            return x * x
+
+        def backward(self, grad, x, spoils):
+            return spoil(2 * grad * x) if spoils else 2 * grad * x
+
+    for x in [torch.randn(shape, requires_grad=True) for shape in [(2, 3), (2, 3), (3, 2), (2, 3)]]:
+        torch.testing.assert_close(torch.autograd.grad(Spoils.apply(x, False).sum(), x)[0], 2 * x)
+    with pytest.raises(ContractError, match=complaint):
+        Spoils.apply(x, True).sum().backward()
+
+
+def test_a_gradient_of_the_shape_that_fitted_before_is_refused_for_another_argument():
+    class Fixed(Base):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sum()
+
+        def backward(self, grad, x):
+            return torch.ones(2, 3)
+
+    Fixed.apply(torch.ones(2, 3, requires_grad=True)).backward()
+    with pytest.raises(ContractError, match=r"whose shape is \(1, 3\)"):
+        Fixed.apply(torch.ones(1, 3, requires_grad=True)).backward()
 
 
 def test_arguments_may_be_named_like_the_slots_of_structures():
