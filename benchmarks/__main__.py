@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=300, help="how often each contestant is timed")
     parser.add_argument("--ops", type=int, default=10_000, help="how many ops to define")
     parser.add_argument("--layers", type=int, default=30, help="layers of the model")
-    parser.add_argument("--compiles", type=int, default=7, help="how often each contestant compiles it")
+    parser.add_argument("--compiles", type=int, default=3, help="how often each contestant compiles it")
     options = parser.parse_args()
     if not set(options.parts) <= set(parts):
         parser.error(f"the parts are: {', '.join(parts)}")

@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from declop._op import operator_of
 from declop._rules import kernels
 
-from .timing import interleaved
+from .timing import interleaved, side_by_side
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
@@ -123,7 +123,7 @@ def decoding(rounds, layers):
 
 @torch.no_grad()
 def compiling(rounds, layers):
-    """With Inductor. The graph caches are off, and the round that is not counted fills that of C++ kernels."""
+    """With Inductor. The graph caches are off, and a first run that is not counted fills that of C++ kernels."""
     steps = _steps(layers, lambda model: torch.compile(model, fullgraph=True))
 
     def afresh(step):
@@ -131,5 +131,6 @@ def compiling(rounds, layers):
         step()
 
     contestants = {name: functools.partial(afresh, steps[name]) for name in ("declop", "custom_op")}
-    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
-        return interleaved(contestants, rounds, calls=1)
+    inductor = torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1)
+    with inductor, torch._functorch.config.patch(enable_autograd_cache=False):
+        return side_by_side(contestants, rounds)

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import multiprocessing
+import os
 import statistics
 import time
 from typing import NamedTuple
@@ -50,6 +52,35 @@ def interleaved(contestants, rounds, calls=100):
             order.reverse()
     finally:
         gc.enable()
+    return times
+
+
+def side_by_side(contestants, rounds):
+    """For work that takes so long that the machine's speed changes meanwhile. It needs Linux.
+
+    In each round, every contestant runs once in a fork of this process. The forks share one core, and so take turns.
+    """
+    times, context = Times({name: [] for name in contestants}), multiprocessing.get_context("fork")
+    for function in contestants.values():
+        function()
+    gc.collect()
+    gc.freeze()  # a collection would copy every page
+    finished = context.SimpleQueue()
+
+    def run(name):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        finished.put((name, _time(contestants[name], 1)))
+
+    for _ in range(rounds):
+        forks = [context.Process(target=run, args=(name,)) for name in contestants]
+        for fork in forks:
+            fork.start()
+        for fork in forks:
+            fork.join()
+            if fork.exitcode:
+                raise RuntimeError("A contestant failed.")
+            name, microseconds = finished.get()
+            times[name].append(microseconds)
     return times
 
 
