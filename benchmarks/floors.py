@@ -1,6 +1,7 @@
 """The least that pure Python can do while it keeps declop's checks: the calls into torch, and nothing around them.
 
 Each floor is a callable instance, as an op is. No guard ever fails here, and no kernel is looked up.
+The floors repeat each other's lines, since a call to a shared helper would be timed with them.
 """
 
 import torch

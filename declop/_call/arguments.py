@@ -20,6 +20,11 @@ def _unnamed(value: object, hint: str = "", /) -> str:
     return hint
 
 
+def is_one_tensor(kind: Kind) -> bool:
+    """Of a kind that holds tensors: whether it is a single one, or an optional one."""
+    return kind.is_own_slot and kind.columns[0].arity is not Arity.MANY
+
+
 def is_recordable(operator: Operator) -> bool:
     """Whether generated code can take apart all that holds tensors, and all that the op returns."""
     definition = operator.definition
@@ -27,7 +32,7 @@ def is_recordable(operator: Operator) -> bool:
     written = [kind for kind in kinds if kind.mutable]
     return (
         all(kind.inline("", _unnamed) for kind in filter(None, [*kinds, definition.result, definition.residuals]))
-        and all(kind.is_own_slot and kind.columns[0].arity is not Arity.MANY for kind in written)
+        and all(map(is_one_tensor, written))
         and any(kind.differentiable for kind in kinds)
         and any(kind.differentiable for kind in [definition.result, *written])
         and not definition.options.mutates
@@ -54,6 +59,8 @@ class Arguments:
         self.tensors = tensors(parts)
         self.inputs = [part for part in parts if part.column.differentiable]
         self.written = [part for part in parts if part.column.mutable]
+        self.copied = [part for part in self.written if part.column.differentiable]
+        """The kernel writes to copies of these."""
         self.held = ["_d_op"] * bool(operator.definition.fields)
         """All that is no tensor."""
         self.held += [parameter.name for parameter in self.parameters if not parameter.kind.holds_tensors]
@@ -95,7 +102,7 @@ def calling(
     def here(parts: Sequence[Part]) -> list[Part]:
         return [part.called(sources[part.name]) for part in parts]
 
-    copied = [part for part in arguments.written if part.column.differentiable]
+    copied = arguments.copied
     unfit = ["_d_recorder is None"]
     unfit += [part.each("{}.requires_grad") for part in here(arguments.written) if not part.column.differentiable]
     if copied:

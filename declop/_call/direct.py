@@ -10,9 +10,9 @@ import torch
 from .._rules import autocast
 from .._rules.operator import Operator
 from .._torch import autograd, guards, library
-from .._types.kind import Arity, Column, all_of, tupled
+from .._types.kind import Column, all_of, tupled
 from . import results, routes
-from .arguments import calling, is_recordable, slots_in
+from .arguments import calling, is_one_tensor, is_recordable, slots_in
 from .parts import Part, tensors
 from .source import Module, indented, passing
 
@@ -118,7 +118,7 @@ def _recording(operator: Operator, module: Module, values: Sequence[str], otherw
 def _casting(operator: Operator, module: Module) -> list[str]:
     """Apply the autocast policy, where each argument that holds a tensor is one."""
     given = [p for p in operator.definition.parameters if p.kind.holds_tensors]
-    if not all(p.kind.is_own_slot and p.kind.columns[0].arity is not Arity.MANY for p in given):
+    if not all(is_one_tensor(p.kind) for p in given):
         return []
     slots = f"[{', '.join(p.name for p in given)}]"
     read = [index for index, parameter in enumerate(given) if not parameter.kind.mutable]

@@ -36,8 +36,6 @@ def unpack(result: Packing, returns: list[Any], written: list[Any]) -> Any:
         return result.unpack(returns, written)
     if result.kind.is_own_slot and not result.spelled and getattr(result.kind, "container", list) is list:
         return returns[0]
-    if all(column.is_tensor and column.arity is Arity.ONE for column in result.kind.columns):
-        return result.unpack(returns, written)
     return returns[0].tracer.create_proxy("call_function", result.unpack, (returns, written), {})
 
 

@@ -153,16 +153,14 @@ class _Call:
 
     def _flat(self, needs: list[bool]) -> Flat:
         layout, values = self.layout, self.recorded.values
-        signature, op = layout.operator.signature, values.get("_d_op")
-        flat: Flat = [needs] * len(signature.slots)
+        signature = layout.operator.signature
         slots = [
             list(map(self._slot, parts)) if parts else argument.flatten(values[argument.parameter.name])
             for argument, parts in zip(signature.arguments, layout.slots)
         ]
-        slots += [field.flatten(getattr(op, field.parameter.name)) for field in signature.fields]
-        for binding, own in zip(signature.arguments + signature.fields, slots):
-            for index, slot in zip(binding.slots, own):
-                flat[index] = slot
+        flat = signature.place(values.get("_d_op"), slots)
+        if signature.needs is not None:
+            flat[signature.needs] = needs
         return flat
 
     def _returns(self) -> Flat:

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._errors import DeclopError, DefinitionError
 from .._register import registry
-from .._rules.operator import Operator, declines
+from .._rules.operator import Operator
 from .._torch import tracing
 from .._torch.functions import set_code
 from .source import Module
@@ -95,7 +95,8 @@ class _Functions:
         operator = self.cls._declop
         with registry.lock:
             setattr(operator, name, generate.for_slots(operator, self.module, name))
-        return declines() if name == "bypass" else operator.entrance(*args, **kwargs)
+        # From this depth, `with_bypass` would take arguments that do not fit for a kernel's own TypeError.
+        return NotImplemented if name == "bypass" else operator.entrance(*args, **kwargs)
 
 
 def install(cls: Any) -> None:

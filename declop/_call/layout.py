@@ -27,8 +27,6 @@ class Layout(Arguments):
         self.saves = rule is not None and rule.takes(Source.SAVED)
         self.can_derive = not derived.obstacle(operator)
         self.new = {part: part.prefixed("new") for part in self.written}
-        self.copied = [part for part in self.written if part.column.differentiable]
-        """The kernel writes to copies of these."""
 
         echoed = iter(self.new.values())
         columns = enumerate(definition.result.columns)

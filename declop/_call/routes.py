@@ -87,8 +87,9 @@ class Routes:
                 return self.find(None, *distinct) if len(distinct) < count else self._learn(tensors, guarded)
             if failed not in (None, _never):
                 following[failed] = route
-        names = self.module.globals
-        names[self.names.get(count, "_d_route")] = names["_d_route_by_count"][count] = route
+        self.module.globals["_d_route_by_count"][count] = route
+        if count in self.names:
+            self.module.globals[self.names[count]] = route
         if guarded is not self.guarded:  # another thread has changed the op meanwhile
             self.reset()
         return route

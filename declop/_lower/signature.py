@@ -174,10 +174,14 @@ class Signature:
 
     def flatten(self, op: object, values: Sequence[object]) -> Flat:
         """From an instance, and one value for each parameter of `forward`."""
+        return self.place(op, [argument.flatten(value) for argument, value in zip(self.arguments, values)])
+
+    def place(self, op: object, arguments: Sequence[Sequence[object]]) -> Flat:
+        """From an instance, and the slots of each parameter of `forward`."""
         flat = self._defaults.copy()
-        fields = [getattr(op, field.parameter.name) for field in self.fields]
-        for binding, value in zip(self.arguments + self.fields, [*values, *fields]):
-            for index, slot in zip(binding.slots, binding.flatten(value)):
+        fields = [field.flatten(getattr(op, field.parameter.name)) for field in self.fields]
+        for binding, slots in zip(self.arguments + self.fields, [*arguments, *fields]):
+            for index, slot in zip(binding.slots, slots):
                 flat[index] = slot
         return flat
 

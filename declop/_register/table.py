@@ -52,8 +52,8 @@ def tags_of(operator: Operator) -> frozenset[torch.Tag]:
 
 @functools.cache
 def _with_defaults(declared: frozenset[torch.Tag]) -> frozenset[torch.Tag]:
-    has_strides = any(tag.name in _STRIDE_TAGS for tag in declared)
-    return declared | {torch.Tag.pt2_compliant_tag, *[torch.Tag.needs_exact_strides] * (not has_strides)}
+    tags = declared | {torch.Tag.pt2_compliant_tag}
+    return tags if any(tag.name in _STRIDE_TAGS for tag in declared) else tags | {torch.Tag.needs_exact_strides}
 
 
 def keys_of(operator: Operator) -> list[str]:

@@ -32,8 +32,9 @@ def _device_of(tensor: Tensor) -> str:
 def cast(operator: Operator, flat: Flat) -> Flat:
     """A `Mut` argument is never cast: the write would go to the copy."""
     policy = operator.definition.options.autocast
-    read = [index for index in range(len(flat)) if index not in operator.signature.mutable]
-    return cast_slots(policy, flat, read) if policy else flat
+    if not policy:
+        return flat
+    return cast_slots(policy, flat, [index for index in range(len(flat)) if index not in operator.signature.mutable])
 
 
 def cast_slots(policy: Autocast, slots: Flat, read: Iterable[int]) -> Flat:
