@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.library import custom_op
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from declop._dispatch import kernels
 from declop._op import operator_of
-from declop._rules import kernels
 
 from .timing import interleaved, side_by_side
 

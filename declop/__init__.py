@@ -1,17 +1,22 @@
 """Declare a PyTorch operator as one typed class."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING
 
-from ._lazy import without_collections
-
-with without_collections():
-    from ._errors import ArgumentError, ContractError, DeclopError, DefinitionError, MissingRuleError
-    from ._functions import Info, info, kernel, lookup, replace, unregister, use
+# Importing makes no garbage, and a full collection walks all of torch, which takes longer than the import.
+_was_collecting = gc.isenabled()
+gc.disable()
+try:
+    from . import _pickling  # noqa: F401 (it makes ops picklable)
+    from ._errors import ArgumentError, ContractError, DeclopError, DefinitionError, MissingRuleError, UnknownOpError
+    from ._functions import Info, dynamic_size, info, kernel, lookup, replace, unregister, use
     from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Tangents, WithResiduals
     from ._op import Op
-    from ._rules.compiling.fake import dynamic_size
     from ._types.custom import register_type
+finally:
+    if _was_collecting:
+        gc.enable()
 
 __all__ = [
     "ArgumentError",
@@ -28,6 +33,7 @@ __all__ = [
     "Op",
     "Opaque",
     "Tangents",
+    "UnknownOpError",
     "WithResiduals",
     "decompositions",
     "dynamic_size",

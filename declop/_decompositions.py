@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ._compile import decompose
+from ._dispatch import registry
 from ._errors import DeclopError
 from ._op import Op, operator_of
-from ._register import registry
-from ._rules.compiling import expansion
 from ._torch.export import AnyOperator
 
 
@@ -22,7 +22,7 @@ def decompositions(*ops: Op | type[Op]) -> dict[AnyOperator, Callable[..., objec
         current = registry.current(operator.qualname)
         if operator.retired or current is None:
             raise DeclopError(operator.retired or f"{operator.title} ({operator.qualname}) was unregistered.")
-        expansion.check(current)
+        decompose.check(current)
         chosen.append(current)
-    own = [operator for operator in registry.operators() if expansion.is_foreign_to_torch(operator)]
-    return {operator.overload: expansion.Decomposition(operator) for operator in chosen or own}
+    own = [operator for operator in registry.operators() if decompose.is_foreign_to_torch(operator)]
+    return {operator.overload: decompose.Decomposition(operator) for operator in chosen or own}

@@ -39,6 +39,12 @@ class ArgumentError(DeclopError, TypeError, ValueError):
     __module__ = "declop"
 
 
+class UnknownOpError(DeclopError, LookupError):
+    """No op has that name."""
+
+    __module__ = "declop"
+
+
 class Place(NamedTuple):
     """Where something was written."""
 

@@ -8,22 +8,17 @@ from typing import Any, Concatenate, TypeVar, overload
 import attrs
 import torch
 
-from ._errors import ArgumentError, DeclopError, suggest
-from ._imported import classes
+from ._dispatch import forcing, registry
+from ._dispatch.operator import Operator
+from ._errors import ArgumentError, DeclopError, MissingRuleError, UnknownOpError, suggest
 from ._op import Op, operator_of
 from ._read import marks
-from ._register import registry
-from ._rules import forcing
-from ._rules.operator import Operator
+from ._register import registration
 from ._static import OpWith, P, R
-from ._torch import library, tables
+from ._torch import library, tables, tracing
 
 _Op = TypeVar("_Op", bound=Op)
 _Function = TypeVar("_Function", bound=Callable[..., object])
-
-
-class UnknownOpError(DeclopError, LookupError):
-    """No op has that name."""
 
 
 @attrs.frozen
@@ -37,25 +32,18 @@ class Info:
     """The names that `use` takes. For an imported op, the dispatch keys that have a kernel."""
 
 
-def _successor(operator: Operator) -> Operator | None:
-    """The definition that a call of this one runs: itself, or what has replaced it."""
-    found = None if operator.retired else registry.current(operator.qualname)
-    return found if found and found.signature.schema == operator.signature.schema else None
-
-
 def current_operator(op: object) -> Operator:
     operator = operator_of(op)
-    found = _successor(operator)
+    found = registry.successor(operator)
     if found is None:
-        raise DeclopError(
-            operator.retired
-            or f"{operator.title} is out of date: {operator.qualname} was unregistered, or has another schema now."
-        )
+        raise DeclopError(registry.why_out_of_date(operator))
     return found
 
 
 def info(op: Op | type[Op]) -> Info:
     """The name, the schema, the `OpOverload` and the kernels of an op."""
+    from ._imported import classes
+
     target = classes.target_of(op)
     if target is not None:
         main = target.main()
@@ -72,6 +60,8 @@ def lookup(qualname: str) -> type[Op]:
     operator = registry.current(qualname.removesuffix(".default"))
     if operator is not None and issubclass(operator.cls, Op):
         return operator.cls
+    from ._imported import classes
+
     namespace, _, name = qualname.partition("::")
     is_name = qualname.isascii() and all(word.isidentifier() for word in (namespace, *name.split(".", 1)))
     found = classes.class_for(qualname) if is_name else None
@@ -85,10 +75,10 @@ def lookup(qualname: str) -> type[Op]:
 def unregister(op: Op | type[Op] | Callable[..., object]) -> None:
     """Take an op out of the dispatcher, or take away a function that was added with `kernel(..., of=...)`."""
     if isinstance(op, type | Op) or not callable(op):
-        operator = _successor(operator_of(op))
+        operator = registry.successor(operator_of(op))
         if operator is not None:
-            registry.unregister(operator)
-    elif not registry.remove_kernel(op):
+            registration.unregister(operator)
+    elif not registration.remove_kernel(op):
         raise ArgumentError(
             f"{getattr(op, '__qualname__', op)} is neither an op nor a kernel that was added to one with of=.\n"
             "To do without a kernel of the class itself, set it to None in a subclass."
@@ -113,8 +103,22 @@ def use(op: Op | type[Op], name: str) -> forcing.Forcing:
     forcing.outside_graphs()
     operator = current_operator(op)
     forcing.check_name(operator, name)
-    registry.allow_forcing(operator)
+    registration.allow_forcing(operator)
     return forcing.Forcing(operator.qualname, name)
+
+
+def dynamic_size(*, min: int = 0, max: int | None = None) -> int:
+    """In `fake`: a size that depends on the data, and lies between `min` and `max`."""
+    if not isinstance(min, int) or not isinstance(max, int | None):  # a bound that is a symbolic size
+        size = dynamic_size(min=min if isinstance(min, int) else 0, max=max if isinstance(max, int) else None)
+        return tracing.bounded(size, min, max)
+    made = tracing.dynamic_size(min, max)
+    if made is None:
+        raise MissingRuleError(
+            "declop.dynamic_size() stands for a size that depends on data, which only a fake tensor can hold.\n"
+            "Call it in `fake`, and trace the op with torch.compile or torch.export instead of meta tensors."
+        )
+    return made
 
 
 @overload
@@ -151,7 +155,7 @@ def kernel(
         if of is None:
             function = marks.marked(function, [mark])
         else:
-            registry.add_kernel(current_operator(of), function, mark)
+            registration.add_kernel(current_operator(of), function, mark)
         return function
 
     return decorate

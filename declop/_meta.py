@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 import attrs
 from typing_extensions import dataclass_transform
 
-from ._call.install import install
+from ._codegen.install import install
+from ._dispatch.operator import Operator
 from ._errors import DefinitionError, Place, suggest
 from ._lower.lowering import lower
 from ._markers import WithResiduals
@@ -20,8 +21,7 @@ from ._read.body import Statement, read_class
 from ._read.fields import make_fields
 from ._read.spelling import check_spelling
 from ._read.statement import Locals, place_in, statement_frame
-from ._register import registry
-from ._rules.operator import Operator
+from ._register import registration
 from ._torch import tracing
 
 P = ParamSpec("P")
@@ -66,7 +66,7 @@ class OpMeta(abc.ABCMeta):
     def _declop_register(cls, statement: Statement) -> None:
         definition = read_class(statement)
         cls._declop = Operator(cls, definition, lower(definition))
-        registry.register(cls._declop)
+        registration.register(cls._declop)
 
     if TYPE_CHECKING:
 

@@ -9,11 +9,10 @@ import attrs
 import torch
 from typing_extensions import Self
 
-from . import _pickling
+from ._dispatch.operator import Operator
 from ._errors import ArgumentError
 from ._markers import WithResiduals
 from ._meta import HasForward, OpMeta, P, R
-from ._rules.operator import Operator
 
 
 class Op(metaclass=OpMeta):
@@ -59,9 +58,6 @@ class Op(metaclass=OpMeta):
         fields: Any = attrs.fields(type(self))
         values = (getattr(self, field.name, None) for field in fields if field.eq and field.eq_key is None)
         return hash((type(self), *map(_hashable, values)))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pickling.reduce(self)
 
     def __copy__(self) -> Self:
         return self

@@ -14,14 +14,15 @@ from typing import Any
 import attrs
 import torch
 
+from ._dispatch import registry
+from ._dispatch.operator import Operator
 from ._errors import DeclopError
-from ._register import registry
-from ._rules.operator import Operator
+from ._op import Op
 
 _IMPORTED = "declop.ops."
 
 
-def reduce(op: Any) -> tuple[Any, ...]:
+def _reduce(op: Any) -> tuple[Any, ...]:
     cls = type(op)
     operator: Operator | None = cls._declop
     if operator is not None and operator.retired:  # by now its name may lead to a class that computes something else
@@ -56,7 +57,7 @@ def restore_defined(qualname: str, module: str, title: str, fields: dict[str, ob
 
 
 def _imported(qualname: str, title: str) -> Any:
-    from ._imported.classes import class_for  # it needs `Op`, which needs this module
+    from ._imported.classes import class_for
 
     cls = class_for(qualname + ".default" * ("." in title and "." not in qualname))
     if cls is None:
@@ -74,7 +75,7 @@ def _find(qualname: str, module: str, title: str) -> Operator | None:
     if not isinstance(at_place, Operator) or not at_place.is_current:
         at_place = None
     by_name = registry.current(qualname)
-    if by_name is None or not hasattr(by_name.cls, "_declop") or (at_place and at_place.qualname == qualname):
+    if by_name is None or by_name.forward_op or (at_place and at_place.qualname == qualname):
         return at_place
     return by_name
 
@@ -109,4 +110,5 @@ def _default(field: Any, op: object) -> object:
     return value if converter is None else converter(value)
 
 
+Op.__reduce__ = _reduce  # type: ignore[method-assign, assignment]
 torch.serialization.add_safe_globals([(restore_defined, f"{__name__}.restore")])

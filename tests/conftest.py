@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import declop
-from declop._register import registry
+from declop._dispatch import registry
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)

@@ -12,7 +12,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from declop._rules.operator import Operator, declines
+from declop._dispatch import fast_path
+from declop._register.entry import Entry
 
 ROOT = Path(__file__).parent.parent
 
@@ -57,13 +58,17 @@ def through_dispatcher():
 @contextlib.contextmanager
 def generally():
     """Turn off every shortcut, so that the general rules take each call."""
-    with through_dispatcher(), unittest.mock.patch.object(Operator, "entrance", _Declining(), create=True):
+    declining = property(lambda entry: lambda *args, **kwargs: NotImplemented, _set_dispatcher_kernel)
+    with (
+        through_dispatcher(),
+        unittest.mock.patch.object(Entry, "dispatcher_kernel", declining, create=True),
+        unittest.mock.patch.object(fast_path, "direct_backend", lambda operator, key_set: None),
+    ):
         yield
 
 
-class _Declining(property):
-    def __init__(self):
-        super().__init__(lambda operator: declines, lambda operator, value: vars(operator).update(entrance=value))
+def _set_dispatcher_kernel(entry, kernel):
+    vars(entry)["dispatcher_kernel"] = kernel
 
 
 every_path = pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import types
 import pytest
 
 import declop
-from declop._register import registry
+from declop._dispatch import registry
 
 from .support import ROOT
 

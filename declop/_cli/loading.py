@@ -16,10 +16,10 @@ from types import ModuleType
 
 import torch
 
+from .._dispatch import registry
 from .._errors import DeclopError, suggest
 from .._functions import lookup
 from .._op import Op
-from .._register import registry
 
 TARGET_HELP = "MODULE, a path to a .py file, either with :Class after it, or namespace::name"
 

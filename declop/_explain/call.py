@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch import autocast, forcing, kernels, subclasses
+from .._dispatch.operator import Operator
 from .._errors import ArgumentError
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Kernel
-from .._rules import autocast, forcing, kernels, subclasses
-from .._rules.operator import Operator
 from .._torch import compilers, keys, library, tables
 from .table import ClassTable, Row, Table, name_of
 
@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
 def _gradient(table: Table, tensors: Sequence[Tensor], backend: str) -> Row | None:
     records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return table.at(library.autograd_key(backend))[-1] if records else None
+    return table.at(keys.autograd_key(backend))[-1] if records else None
 
 
 def of_imported(table: Table, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:

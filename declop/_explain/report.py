@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .._dispatch import forcing
 from .._errors import Place
 from .._functions import current_operator
 from .._imported.classes import target_of
 from .._op import Op
-from .._rules import forcing
 from .._torch import library
 from . import call as calls
 from .table import ClassTable, Row, Table

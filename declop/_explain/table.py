@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
+from .._autograd import derived
+from .._autograd.backward import choose_rule
+from .._compile import shape_annotations
+from .._dispatch import kernels, registry
+from .._dispatch.operator import Operator
 from .._errors import Place, place_of
 from .._read.definition import Kernel, Method, Rule
-from .._register import borrowed, registry, table
+from .._register import borrowed, table
 from .._register.existing import Attachment
-from .._rules import kernels
-from .._rules.compiling import shapes
-from .._rules.derivatives import derived
-from .._rules.derivatives.gradients import choose_rule
-from .._rules.operator import Operator
 from .._torch import keys, library, tables
 
 _UNLISTED = (keys.TRANSFORMS, "Tracer")
@@ -84,7 +84,7 @@ class Table:
             rows += [row._replace(key="other devices") for row in self.at(spare)]
             general = [row._replace(key="Autograd") for row in self.at("Autograd" + spare)]
         rows += self.at("Meta") + general
-        for key in dict.fromkeys(library.autograd_key(key) if key in keys.BACKENDS else key for key in named):
+        for key in dict.fromkeys(keys.autograd_key(key) if key in keys.BACKENDS else key for key in named):
             if key.startswith("Autograd") and [row._replace(key="Autograd") for row in self.at(key)] != general:
                 rows += self.at(key)
         others = [key for key in named if key not in keys.BACKENDS and not key.startswith("Autograd")]
@@ -98,7 +98,7 @@ class ClassTable(Table):
 
     def __init__(self, operator: Operator) -> None:
         super().__init__(operator.qualname)
-        self.operator, self.entry = operator, registry.entry_of(operator)
+        self.operator, self.entry = operator, registry.registrations[operator.qualname]
 
     def is_ours(self, key: str) -> bool:
         served, own = self.resolved.get(key), self.entry.library
@@ -113,7 +113,7 @@ class ClassTable(Table):
         operator = self.operator
         theirs = [key for key in super().mentioned() if not self.is_ours(key) or self.beneath(key) or key in _DERIVED]
         autocast = ["AutocastCPU", "AutocastCUDA"] * bool(operator.definition.options.autocast)
-        backward = map(library.autograd_key, operator.definition.backward_kernels)
+        backward = map(keys.autograd_key, operator.definition.backward_kernels)
         return [*table.targets_of(operator.kernels), *backward, *autocast, *theirs]
 
     def written(self, key: str, method: Method | Rule, *notes: str) -> Row:
@@ -187,27 +187,27 @@ class ClassTable(Table):
         operator = self.operator
         if not operator.signature.returns:
             return Row("Meta", "nothing to return", "derived")
-        if shapes.describes(operator.signature):
+        if shape_annotations.describes(operator.signature):
             return Row("Meta", "shape annotations", "derived", operator.definition.forward.place)
         if operator.definition.has_body:
             return self._from_forward("Meta", "run on fake tensors")
         return Row("Meta", "nothing", "missing", note="write fake")
 
     def gradient(self, backend: str) -> Row:
-        operator, key = self.operator, library.autograd_key(backend)
+        operator, key = self.operator, keys.autograd_key(backend)
         if isinstance(self.entry, Attachment) and self.entry.differentiator(backend, False) is not operator:
             return registered_row(key, self.beneath(key))
         rule = choose_rule(operator, backend)
         if rule is None:
             return self._derivative(key, "backward", "recomputed and differentiated")
-        is_kernel = operator.companion is not None and rule is not operator.definition.backward
-        notes = [f"kernel of {operator.companion.qualname}"] if is_kernel and operator.companion else []
-        names = [want.parameter for want in rule.wants if want.source.name not in ("NEEDS", "GRAD")]
+        is_kernel = operator.backward_op is not None and rule is not operator.definition.backward
+        notes = [f"kernel of {operator.backward_op.qualname}"] if is_kernel and operator.backward_op else []
+        names = [want.name for want in rule.parameters if want.source.name not in ("NEEDS", "GRAD")]
         return self.written(key, rule, *notes, f"saves {' and '.join(names) or 'nothing'}")
 
     def _derivative(self, key: str, method: str, how: str) -> Row:
         operator, definition = self.operator, self.operator.definition
-        signature, obstacle = operator.signature, derived.obstacle(operator)
+        signature, obstacle = operator.signature, derived.why_not_rerun(operator)
         if not (signature.differentiable and (signature.differentiable_returns or signature.mutable)):
             return Row(key, "nothing to differentiate", "derived")
         if obstacle is None:

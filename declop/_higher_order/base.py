@@ -12,6 +12,9 @@ import attrs
 import torch
 from typing_extensions import dataclass_transform
 
+from .._compile import invalidation
+from .._dispatch import autocast
+from .._dispatch.operator import Operator
 from .._errors import ArgumentError, DefinitionError
 from .._lower.lowering import lower
 from .._lower.signature import Signature, tensors_in
@@ -19,13 +22,11 @@ from .._meta import OpMeta
 from .._op import Op
 from .._read.body import Statement, read_class
 from .._read.definition import NO_DEFAULT, Definition, Parameter, Style
-from .._register import registry
-from .._rules import autocast
-from .._rules.operator import Operator
+from .._register import registration
 from .._torch import higher_order, tracing, transforms
 from .._types.annotations import Site, Unsupported, peel
 from .._types.kind import describe
-from . import capture, carrier, rules, running
+from . import capture, dynamo_subgraphs, rules, running
 from .closure import WIDTH, FunctionKind
 from .node import CALLS, Node, node_for
 
@@ -60,17 +61,18 @@ def _check(definition: Definition) -> None:
             )
 
 
-@tracing.run_while_tracing
+@tracing.assume_constant_result
 def _is_transformed() -> bool:
     """Inside a torch.func transform, Dynamo cannot make the tensors that a subgraph is traced on."""
     return transforms.active()
 
 
-@tracing.run_while_tracing
+@tracing.assume_constant_result
 def _is_only_forward(qualname: str) -> bool:
     """Whether the op's `forward`, as plain code, is the op."""
     operator = node_for(qualname).operator
-    definition, operator.was_traced = operator.definition, True
+    definition = operator.definition
+    invalidation.note_traced(operator)
     rules = operator.kernels, definition.has_written_derivative, definition.vmap, definition.fake, definition.residuals
     return definition.has_body and not any(rules) and not higher_order.is_autocasting()
 
@@ -81,7 +83,7 @@ class _Front:
     def __init__(self, signature: Signature, node: Node) -> None:
         self.signature, self.node, self.qualname = signature, node, node.qualname
 
-    @tracing.callees_never_captured
+    @tracing.skip_dynamo_in_callees
     def call(self, op: Any, function: Any, *values: object) -> Any:
         signature = self.signature
         if not callable(function):
@@ -96,7 +98,7 @@ class _Front:
             operands.append([])
         if torch.compiler.is_dynamo_compiling():
             if not _is_transformed():
-                return signature.unpack(carrier.carry(self.node, self.qualname, function, operands), ())
+                return signature.unpack(dynamo_subgraphs.carry(self.node, self.qualname, function, operands), ())
             if _is_only_forward(self.qualname):
                 args, kwargs = signature.spread([function, *values])
                 return op.forward(*args, **kwargs)
@@ -121,9 +123,10 @@ class HigherOrderMeta(OpMeta):
         # Unless it is opaque, as a written fake suggests, a compiler had better see the function.
         options = attrs.evolve(definition.options, inline=definition.options.inline or definition.fake is None)
         definition = rules.with_closed_tensors(attrs.evolve(definition, options=options), lambda: operator)
-        operator = cls._declop = Operator(cls, definition, lower(definition))
-        operator.front = _Front(operator.signature, node_for(operator.qualname)).call
-        registry.register(operator)
+        signature = lower(definition)
+        call = _Front(signature, node_for(definition.identity.qualname)).call
+        operator = cls._declop = Operator(cls, definition, signature, python_call=call)
+        registration.register(operator)
 
 
 class HigherOrderOp(Op, metaclass=HigherOrderMeta):

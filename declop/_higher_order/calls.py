@@ -4,48 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError
-from .._rules.operator import Operator
+from .._dispatch.operator import Operator
+from .._dispatch.serialized_call import Template, from_template, to_template, torch_name
 from .._torch import autograd, higher_order
 from .closure import Closure
-
-Template: TypeAlias = tuple[Any, ...]
-"""A value without its tensors. Dynamo traces `split` and `join`, so they keep to simple Python."""
-
-
-def split(value: Any, tensors: list[Tensor]) -> Template:
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return ("tensor",)
-    if isinstance(value, (tuple, list)):
-        return ("list" if isinstance(value, list) else "tuple", *[split(item, tensors) for item in value])
-    if isinstance(value, dict):
-        return ("dict", split(list(value.keys()), tensors), split(list(value.values()), tensors))
-    if isinstance(value, (torch.SymInt, torch.SymFloat)):
-        return ("value", int(value) if isinstance(value, torch.SymInt) else float(value))
-    if value is None or type(value) in (bool, int, float, str):
-        return ("value", value)
-    raise ArgumentError(
-        f"A function that is traced for a higher-order op takes or returns a {type(value).__name__}.\n"
-        "Use tensors, numbers, strings and None, in tuples, lists and dicts."
-    )
-
-
-def join(template: Template, tensors: list[Tensor]) -> Any:
-    """Takes its tensors off the front of the list."""
-    if template[0] == "tensor":
-        return tensors.pop(0)
-    if template[0] == "value":
-        return template[1]
-    items = [join(item, tensors) for item in template[1:]]
-    if template[0] == "dict":
-        return dict(zip(items[0], items[1]))
-    return items if template[0] == "list" else tuple(items)
 
 
 class Sample(NamedTuple):
@@ -92,7 +59,7 @@ def describe(operator: Operator, samples: Iterable[Sample], operands: Sequence[A
 
     def of_tensor(tensor: Tensor) -> tuple[str, str, Sequence[Any]]:
         sizes = [higher_order.formula(size, known) for size in tensor.shape]
-        return str(tensor.dtype).removeprefix("torch."), str(tensor.device), sizes
+        return torch_name(tensor.dtype), str(tensor.device), sizes
 
     try:
         calls = [Call(sample.arguments, list(map(of_tensor, sample.inputs)), sample.result) for sample in samples]
@@ -146,8 +113,8 @@ class Graphs:
 
     def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs: list[Tensor] = []
-        text = json.dumps(split((tuple(args), kwargs), inputs))
-        kinds = [(str(tensor.dtype).removeprefix("torch."), tensor.dim()) for tensor in inputs]
+        text = json.dumps(to_template((tuple(args), kwargs), inputs))
+        kinds = [(torch_name(tensor.dtype), tensor.dim()) for tensor in inputs]
         sizes = sizes_in(inputs)
         alike = [
             (graph, call, sizes_in(shapes))
@@ -161,12 +128,12 @@ class Graphs:
                     # The graph was traced on contiguous tensors. It may leave grad mode as it was then.
                     with autograd.modes(torch.is_grad_enabled(), autograd.is_forward_enabled()):
                         outputs = graph(*(tensor.contiguous() for tensor in inputs), *self.closed(closure))
-                    return join(call.result, list(outputs))
+                    return from_template(call.result, list(outputs))
         raise self._unknown(inputs, closure)
 
     def _unknown(self, inputs: Sequence[Tensor], closure: Closure) -> Exception:
         name = self.operator.definition.parameters[0].name
-        actual = ", ".join(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in inputs)
+        actual = ", ".join(f"{torch_name(tensor.dtype)}{list(tensor.shape)}" for tensor in inputs)
         traced = (
             ", ".join(f"{dtype}{shape}" for (dtype, *_), shape in zip(call.inputs, shapes))
             for call, shapes in zip(self.calls, self.shapes(closure))

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compile import invalidation
+from .._dispatch import escape_detection
+from .._dispatch.operator import Operator
+from .._dispatch.serialized_call import Template, from_template, to_template
 from .._errors import DeclopError
 from .._lower.signature import Flat, map_slots, tensors_in
-from .._rules import watch
-from .._rules.operator import Operator
 from .._torch import autograd, higher_order, keys, memory, tracing
 from . import calls
-from .calls import Sample, Template
+from .calls import Sample
 from .closure import Closure
-from .watched import Function, Outsiders
+from .free_tensors import FreeTensorMode, Function
 
 
 class Unknown(BaseException):
@@ -36,7 +38,7 @@ class StandIn:
 
     def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs: list[Tensor] = []
-        arguments = calls.split((tuple(args), kwargs), inputs)
+        arguments = to_template((tuple(args), kwargs), inputs)
         self.was_called = True
         sample = next((sample for sample in self.samples if sample.fits(arguments, inputs)), None)
         if sample is None:
@@ -44,22 +46,22 @@ class StandIn:
             if self.learn is None:
                 raise unknown
             self.samples.append(sample := self.learn(unknown))
-        return calls.join(sample.result, [tensor.clone() for tensor in sample.outputs])
+        return from_template(sample.result, [tensor.clone() for tensor in sample.outputs])
 
 
 def explore(operator: Operator, stand_in: StandIn, operands: Flat) -> None:
     """Make every call that `forward` and `fake` make. Where they show none, the function takes the operands."""
     definition, is_opaque = operator.definition, not operator.definition.has_body
-    operator.was_traced = True
+    invalidation.note_traced(operator)
     flat = Closure(stand_in).slots() + map_slots(Tensor.detach, operands)
     with autograd.modes(False, False), keys.without_autocast(), tracing.private_sizes([*flat, *tensors_in(flat)]):
         if definition.has_body:
             try:
-                with watch.watching():
+                with escape_detection.watching():
                     operator.invoke(definition.forward, flat)
             except Exception as error:
                 if isinstance(error, DeclopError) or not (
-                    watch.leaves_torch(error) or tracing.is_data_dependent(error)
+                    escape_detection.leaves_torch(error) or tracing.is_data_dependent(error)
                 ):
                     raise
                 is_opaque = True
@@ -92,17 +94,17 @@ def capture(operator: Operator, function: Function, operands: Flat) -> tuple[lis
     def learn(unknown: Unknown) -> Sample:
         outputs: list[Tensor] = []
         before = [memory.version(tensor) for tensor in unknown.inputs]
-        result = Outsiders(meet).call(function, *calls.join(unknown.arguments, list(unknown.inputs)))
+        result = FreeTensorMode(meet).call(function, *from_template(unknown.arguments, list(unknown.inputs)))
         check_unwritten(operator, [*unknown.inputs, *closed.values()], [*before, *versions.values()])
-        return Sample(unknown.arguments, unknown.inputs, calls.split(result, outputs), outputs)
+        return Sample(unknown.arguments, unknown.inputs, to_template(result, outputs), outputs)
 
     def pure(sample: Sample) -> Function:
         def graph(*values: Tensor) -> tuple[Tensor, ...]:
             count, outputs = len(sample.inputs), list[Tensor]()
             swaps = dict(zip(closed, values[count:]))
-            watcher = Outsiders(lambda tensor: swaps.get(id(tensor), tensor))
-            args, kwargs = calls.join(sample.arguments, list(values[:count]))
-            calls.split(watcher.call(function, args, kwargs, aliased=False), outputs)
+            watcher = FreeTensorMode(lambda tensor: swaps.get(id(tensor), tensor))
+            args, kwargs = from_template(sample.arguments, list(values[:count]))
+            to_template(watcher.call(function, args, kwargs, aliased=False), outputs)
             return tuple(outputs)
 
         return graph

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd import autograd_kernel
+from .._compile import decompose
+from .._dispatch import autocast, escape_detection, fast_path, registry
+from .._dispatch.operator import Operator
+from .._dispatch.serialized_call import to_template
 from .._errors import DeclopError
 from .._lower.signature import Flat, pick, tensors_in
-from .._register import registry
-from .._rules import autocast, watch
-from .._rules.compiling import expansion
-from .._rules.derivatives import recording
-from .._rules.operator import Operator
 from .._torch import autograd, higher_order, keys
-from . import calls, carrier, running
+from . import calls, dynamo_subgraphs, running
 from .closure import WIDTH, Closure
 
 CALLS = "function_calls"
@@ -37,23 +37,23 @@ class Node(higher_order.Node):
     @property
     def operator(self) -> Operator:
         operator = registry.current(self.qualname)
-        if operator is None or operator.front is None:
+        if operator is None or operator.python_call is None:
             raise DeclopError(f"{self.qualname} was unregistered. Run its class statement again.")
         return operator
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         operator = self.operator
         if CALLS not in kwargs:
-            cargo = carrier.unload(operator, args[0])
+            cargo = dynamo_subgraphs.unload(operator, args[0])
             operands, closed = cargo.unpack(*args[1:])
             results: list[Tensor] = []
-            calls.split(self.emit(cargo.graphs, list(operands), closed, cargo.text), results)
+            to_template(self.emit(cargo.graphs, list(operands), closed, cargo.text), results)
             return tuple(results)
         values = [*args, *kwargs.values()]
         if any(isinstance(value, torch.fx.Proxy) for value in values):
             return self.record(*args, **kwargs)
-        if expansion.is_wanted(operator):
-            return tuple(expansion.expand(operator, autocast.cast(operator, self._flat(args, kwargs))))
+        if decompose.is_wanted(operator):
+            return tuple(decompose.expand(operator, autocast.cast(operator, self._flat(args, kwargs))))
         if higher_order.wants_nodes(tensors_in(values)):
             return self.record(*args, **kwargs)
         return tuple(running.run(operator, self._flat(args, kwargs)))
@@ -99,10 +99,12 @@ class Node(higher_order.Node):
                 return self.emit(code.graphs, flat[WIDTH:], code.closed(closure), kwargs[CALLS])
 
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in pick(flat, operator.signature.differentiable))
-        if trains and running.is_plain(operator, flat) and _draws(code, closure):
+        if trains and fast_path.forward_is_all(operator, flat) and _draws(code, closure):
             return tuple(running.run(operator, flat))  # a second run would not repeat the draw
         return tuple(
-            recording.differentiate(operator, flat, recording.Plain(operator, below), autograd.in_dual_level())
+            autograd_kernel.differentiate(
+                operator, flat, autograd_kernel.Plain(operator, below), autograd.in_dual_level()
+            )
         )
 
 
@@ -135,7 +137,7 @@ def _lift_constants(graphs: Sequence[torch.fx.GraphModule], numbers: int) -> lis
 def _draws(code: calls.Graphs, closure: Closure) -> bool:
     with higher_order.unobserved(closure.tensors), autograd.modes(False, False), torch.random.fork_rng(devices=[]):
         examples = code.examples(closure)
-        with watch.Draws() as draws:
+        with escape_detection.Draws() as draws:
             for graph, values in zip(code.graphs, examples):
                 graph(*values)
     return bool(draws.drew)

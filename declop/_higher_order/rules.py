@@ -8,18 +8,18 @@ from typing import Any
 import attrs
 from torch import Tensor
 
+from .._autograd import derived
+from .._autograd.call_record import TensorMeta
+from .._dispatch.operator import Operator
 from .._errors import ContractError
 from .._lower.signature import map_slots, tensors_in
-from .._read.definition import Definition, Method, Rule, Source, Style, Want
-from .._rules.derivatives import derived
-from .._rules.derivatives.record import Ref
-from .._rules.operator import Operator
+from .._read.definition import Definition, Method, Rule, RuleParameter, Source, Style
 from .._torch import autograd
 from .._types import tree
 from .._types.kind import Arity, describe
-from .watched import tensors_of
+from .free_tensors import tensors_of
 
-_NEEDS = Want("_declop_needs", Style.KEYWORD_ONLY, Source.NEEDS)
+_NEEDS = RuleParameter("_declop_needs", Style.KEYWORD_ONLY, Source.NEEDS)
 _REMEDY = "Pass those tensors as operands, or detach them"
 
 
@@ -37,16 +37,18 @@ def _backward(definition: Definition, rule: Rule, operator: Callable[[], Operato
     """The rule gives the gradients of the operands. Those of the closed-over tensors are derived from `forward`."""
     first, *others = definition.parameters
     names = [parameter.name for parameter in others if parameter.kind.differentiable]
-    extra = [Want(f"_declop_{i}", Style.KEYWORD_ONLY, Source.ARGUMENT, i) for i in range(len(definition.parameters))]
+    extra = [
+        RuleParameter(f"_declop_{i}", Style.KEYWORD_ONLY, Source.ARGUMENT, i) for i in range(len(definition.parameters))
+    ]
 
     def function(op: object, grad: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        values, needs = [kwargs.pop(want.parameter) for want in extra], kwargs.pop(_NEEDS.parameter)
+        values, needs = [kwargs.pop(want.name) for want in extra], kwargs.pop(_NEEDS.name)
         found = {first.name: _derive(operator(), op, values, grad) if getattr(needs, first.name) else None}
         if any(getattr(needs, name) for name in names):
             return found | _by_name(definition, rule, names, rule.function(op, grad, *args, **kwargs))
         return found
 
-    return attrs.evolve(rule, function=function, wants=(*rule.wants, *extra, _NEEDS))
+    return attrs.evolve(rule, function=function, parameters=(*rule.parameters, *extra, _NEEDS))
 
 
 def _by_name(definition: Definition, rule: Rule, names: list[str], value: Any) -> dict[str, Any]:
@@ -78,18 +80,20 @@ def _derive(operator: Operator, op: object, values: list[Any], grad: Any) -> lis
     tensors, count = tensors_in(flat), len(values[0].tensors)
     wanted = [index < count and autograd.is_inexact(tensor) for index, tensor in enumerate(tensors)]
     grads = [leaf for leaf in tree.leaves(grad) if isinstance(leaf, Tensor) and autograd.is_inexact(leaf)]
-    return list(derived.Reference(operator, map_slots(Ref.to, flat), purpose).pull(tensors, wanted, grads)[:count])
+    return list(
+        derived.Reference(operator, map_slots(TensorMeta.to, flat), purpose).pull(tensors, wanted, grads)[:count]
+    )
 
 
 def _jvp(name: str, rule: Rule, operator: Callable[[], Operator]) -> Rule:
     def function(op: object, tangents: Any, /, *args: Any, **kwargs: Any) -> Any:
         closed = tensors_of(getattr(tangents, name))
-        if kwargs.pop(_NEEDS.parameter).__dict__[name] and any(bool(tangent.any()) for tangent in closed):
+        if kwargs.pop(_NEEDS.name).__dict__[name] and any(bool(tangent.any()) for tangent in closed):
             reason = f"{name} closes over a tensor with a tangent, of which jvp knows nothing"
             raise operator().missing(derived.FORWARD[0], reason, _REMEDY)
         return rule.function(op, tangents, *args, **kwargs)
 
-    return attrs.evolve(rule, function=function, wants=(*rule.wants, _NEEDS))
+    return attrs.evolve(rule, function=function, parameters=(*rule.parameters, _NEEDS))
 
 
 def _vmap(name: str, method: Method, operator: Callable[[], Operator]) -> Method:

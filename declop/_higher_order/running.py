@@ -10,40 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd import autograd_kernel, derived
+from .._autograd.attach_derivative import attach_derivative, refusing
+from .._dispatch import autocast, escape_detection, fast_path
+from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
-from .._rules import autocast, kernels, watch
-from .._rules.derivatives import derived, recording
-from .._rules.derivatives.graft import graft, refusing
-from .._rules.operator import Operator
-from .._torch import autograd, higher_order, keys, memory, transforms
+from .._torch import autograd, higher_order, memory, transforms
 from .closure import WIDTH, Closure, closure_of, keep_for_graph
-from .watched import Interrupted, Watched, tensors_of, within_outer_calls
-
-
-def is_plain(operator: Operator, flat: Flat) -> bool:
-    """Whether nothing that the class says would be passed over if `forward` ran as plain code."""
-    definition, tensors = operator.definition, tensors_in(flat)
-    if not definition.has_body or definition.has_written_derivative or definition.options.effects:
-        return False
-    if (definition.vmap and transforms.active()) or (definition.flops and higher_order.dispatch_modes()):
-        return False
-    if definition.fake and higher_order.is_faking(tensors):
-        return False
-    if not operator.kernels:
-        return True
-    backend = keys.backend_of(tensors)
-    others: list[str | type] = [type(each) for each in (*higher_order.dispatch_modes(), *tensors)]
-    others += keys.on_the_way(keys.of_call(tensors), backend)
-    return not any(kernels.candidates(operator, key) for key in others) and (
-        kernels.choose_for(operator, backend, flat) is None
-    )
+from .free_tensors import Interrupted, Watched, tensors_of, within_outer_calls
 
 
 def run(operator: Operator, flat: Flat) -> Flat:
     """A call whose closure lists all its tensors."""
     flat = autocast.cast(operator, flat)
     closure = operator.signature.arguments[0].rebuild(flat)
-    returns = _plainly(operator, closure, flat[WIDTH:]) if is_plain(operator, flat) else None
+    returns = _plainly(operator, closure, flat[WIDTH:]) if fast_path.forward_is_all(operator, flat) else None
     return operator.call(keep_for_graph(flat)) if returns is None else returns
 
 
@@ -53,8 +34,8 @@ def run_python(operator: Operator, function: Callable[..., Any], operands: Flat)
     flat = autocast.cast(operator, closure_of(functools.partial(within_outer_calls(function))).slots() + operands)
     operands = flat[WIDTH:]
     is_tracked = torch.is_grad_enabled() or autograd.in_dual_level() or transforms.active()
-    is_drawn_once = is_tracked and operator.definition.draws and not operator.definition.has_written_derivative
-    if is_plain(operator, flat) or (is_drawn_once and operator.definition.has_body):
+    is_drawn_once = is_tracked and operator.definition.is_random and not operator.definition.has_written_derivative
+    if fast_path.forward_is_all(operator, flat) or (is_drawn_once and operator.definition.has_body):
         returns = _plainly(operator, function, operands)
         if returns is not None:
             return returns
@@ -78,8 +59,8 @@ def _watching(operator: Operator, code: Watched, operands: Flat) -> Flat:
         return returns
     # The kernel has run, and must not run twice. Only its place in autograd is made anew, with what was found.
     values = map_slots(Tensor.detach, returns)
-    level = recording.Plain(operator, lambda _: values)
-    return recording.differentiate(operator, arguments(), level, autograd.in_dual_level())
+    level = autograd_kernel.Plain(operator, lambda _: values)
+    return autograd_kernel.differentiate(operator, arguments(), level, autograd.in_dual_level())
 
 
 def _plainly(operator: Operator, function: Callable[..., Any], operands: Flat) -> Flat | None:
@@ -98,9 +79,9 @@ def _plainly(operator: Operator, function: Callable[..., Any], operands: Flat) -
     flat = Closure(code).slots() + operands
     try:
         with higher_order.profiled(operator.qualname):
-            returns = derived.plainly(operator, flat)
+            returns = derived.run_forward(operator, flat)
     except Exception as error:
-        if is_inside or not watch.leaves_torch(error):
+        if is_inside or not escape_detection.leaves_torch(error):
             raise
         return None
     shared = {id(tensor) for tensor in tensors_in(flat)}
@@ -117,5 +98,5 @@ def _plainly(operator: Operator, function: Callable[..., Any], operands: Flat) -
         return returns
     reason = "no result of forward depends on its arguments in a way that autograd sees"
     error_for = functools.partial(operator.missing, derived.REVERSE[0], reason, derived.REVERSE[1])
-    tied = dict(zip(map(id, outputs), graft(outputs, refusing(error_for), anchors)))
+    tied = dict(zip(map(id, outputs), attach_derivative(outputs, refusing(error_for), anchors)))
     return map_slots(lambda tensor: tied.get(id(tensor), tensor), returns)

@@ -11,12 +11,12 @@ import attrs
 import torch
 from typing_extensions import dataclass_transform
 
-from .._call.install import set_apply
+from .._codegen.install import set_apply
+from .._dispatch import registry
 from .._errors import ArgumentError, DeclopError, DefinitionError, suggest
 from .._meta import OpMeta
 from .._op import Op
 from .._read.statement import Locals
-from .._register import registry
 from .._torch import catalogue, library
 from . import names
 

@@ -10,10 +10,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .._dispatch import registry
 from .._errors import suggest
 from .._op import Op
 from .._read.keywords import TORCH_NAMESPACES
-from .._register import registry
 from .._torch import catalogue
 from . import names
 from .classes import Target, class_of, own_class

@@ -100,6 +100,6 @@ def fit(kind: Kind, wanted: str) -> Kind:
 def without_outline(packing: Packing) -> Packing:
     """Every value as a return of its own, as a schema written by hand has it."""
     plain = copy.copy(packing)
-    plain.returned, plain.spelled = tuple(sorted(packing.returned + packing.spelled)), ()
+    plain.returned, plain.encoded = tuple(sorted(packing.returned + packing.encoded)), ()
     plain.columns = tuple(packing.kind.columns[index] for index in plain.returned)
     return plain

@@ -88,7 +88,7 @@ def _slots_of(parameter: Parameter, keyword: bool) -> list[Slot]:
         if default is not NO_DEFAULT and literal(default, column.base) is None:
             if column.arity is not Arity.MAYBE and not column.is_tensor:
                 optional = attrs.evolve(column, base=column.type, arity=Arity.MAYBE)
-                slot = attrs.evolve(slot, column=optional, default=None, stand_in=default)
+                slot = attrs.evolve(slot, column=optional, default=None, python_default=default)
             else:
                 slot = attrs.evolve(slot, default=NO_DEFAULT)
         slots.append(slot)

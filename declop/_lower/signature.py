@@ -27,7 +27,7 @@ class Slot:
     column: Column
     keyword: bool
     default: object = NO_DEFAULT
-    stand_in: object = None
+    python_default: object = None
     """The default, where the schema cannot spell it and has None in its place."""
 
 
@@ -130,7 +130,7 @@ class Signature:
     """The position of the slot that carries `needs`."""
     result: Packing
     residuals: Packing | None
-    echoed: tuple[tuple[int, int], ...] = ()
+    returned_arguments: tuple[tuple[int, int], ...] = ()
     """For a given schema that returns a written argument, as `add_` does: that return's position, and the slot's."""
 
     positional: int = attrs.field(init=False)
@@ -143,7 +143,7 @@ class Signature:
     _defaults: list[object] = attrs.field(init=False)
     _styles: list[tuple[str, Style]] = attrs.field(init=False)
     _positions: dict[str, int] = attrs.field(init=False)
-    _stand_ins: list[int] = attrs.field(init=False)
+    _python_defaults: list[int] = attrs.field(init=False)
     _needs: dict[tuple[bool, ...], Needs] = attrs.field(init=False, factory=dict)
 
     def __attrs_post_init__(self) -> None:
@@ -157,16 +157,16 @@ class Signature:
         self._defaults = [slot.default for slot in self.slots]
         self._styles = [(argument.parameter.name, argument.parameter.style) for argument in self.arguments]
         self._positions = {slot.name: index for index, slot in enumerate(self.slots)}
-        self._stand_ins = [index for index, slot in enumerate(self.slots) if slot.stand_in is not None]
+        self._python_defaults = [index for index, slot in enumerate(self.slots) if slot.python_default is not None]
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Flat:
         """From what the dispatcher passes, which leaves out whatever equals its default."""
         flat = [*args, *self._defaults[len(args) :]]
         for name, value in kwargs.items():
             flat[self._positions[name]] = value
-        for index in self._stand_ins:
+        for index in self._python_defaults:
             if flat[index] is None:
-                flat[index] = self.slots[index].stand_in
+                flat[index] = self.slots[index].python_default
         return flat
 
     def unbind(self, flat: Flat) -> tuple[list[Any], dict[str, Any]]:
@@ -223,15 +223,15 @@ class Signature:
         return self.residuals and self.residuals.unpack(returns[len(self.result.columns) :])
 
     def to_dispatcher(self, returns: Flat, flat: Flat) -> Any:
-        if self.echoed:
+        if self.returned_arguments:
             returns = list(returns)
-            for position, slot in self.echoed:
+            for position, slot in self.returned_arguments:
                 returns.insert(position, flat[slot])
         return returns[0] if len(returns) == 1 else tuple(returns) if returns else None
 
     def from_dispatcher(self, value: Any) -> Flat:
-        count = len(self.returns) + len(self.echoed)
+        count = len(self.returns) + len(self.returned_arguments)
         returns = [value] if count == 1 else list(value) if count else []
-        for position, _ in self.echoed[::-1]:
+        for position, _ in self.returned_arguments[::-1]:
             del returns[position]
         return returns

@@ -83,7 +83,7 @@ def _bind(definition: Definition, inferred: Signature, schema: library.ParsedSch
 
 
 def _slot(argument: library.ParsedArgument, slot: Slot) -> Slot:
-    name, column, stand_in = argument.name, slot.column, slot.stand_in
+    name, column, stand_in = argument.name, slot.column, slot.python_default
     ours = slot.default if stand_in is None else stand_in
     if stand_in is not None and argument.type != column.type:  # None does not stand for the default here
         column, stand_in = attrs.evolve(column, arity=Arity.ONE), None

@@ -66,8 +66,8 @@ class Source(enum.Enum):
     NEEDS = "needs"
 
 
-class Want(NamedTuple):
-    parameter: str
+class RuleParameter(NamedTuple):
+    name: str
     style: Style
     source: Source
     argument: int = -1
@@ -81,14 +81,14 @@ class Rule:
     name: str
     function: Function
     place: Place
-    wants: tuple[Want, ...]
+    parameters: tuple[RuleParameter, ...]
     consumes: bool = False
     """It may overwrite the residuals."""
     width: int | None = None
     """The length of the tuple that its first parameter is annotated with."""
 
     def takes(self, source: Source, argument: int = -1) -> bool:
-        return any(want.source is source and want.argument == argument for want in self.wants)
+        return any(want.source is source and want.argument == argument for want in self.parameters)
 
 
 @attrs.frozen
@@ -151,7 +151,7 @@ class Definition:
         return any(parameter.kind.mutable for parameter in self.parameters)
 
     @property
-    def draws(self) -> bool:
+    def is_random(self) -> bool:
         """Whether it may draw random numbers, from torch's generator or from one that it is given."""
         kinds = (kind for parameter in self.parameters + self.fields for kind in parameter.kind.walk())
         return self.options.random or any(getattr(kind, "cls", None) is torch.Generator for kind in kinds)

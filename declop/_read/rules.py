@@ -13,7 +13,7 @@ from .._markers import Mark
 from .._types.annotations import Site, Unsupported, peel, read
 from .._types.kind import Kind
 from .._types.leaves import Nothing
-from .definition import Function, Parameter, Rule, Source, Style, Want
+from .definition import Function, Parameter, Rule, RuleParameter, Source, Style
 from .methods import parameters_after, signature_of
 from .parameters import blaming
 
@@ -63,7 +63,7 @@ class Vocabulary:
             starred = parameter.kind in (Style.VAR_POSITIONAL, Style.VAR_KEYWORD)
             if starred and (source is not Source.ARGUMENT or self.parameters[index].style is not parameter.kind):
                 raise DefinitionError(f"{self.title}.{name} ({place_of(function)}): remove the star from {parameter}.")
-            wants.append(Want(parameter.name, parameter.kind, source, index))
+            wants.append(RuleParameter(parameter.name, parameter.kind, source, index))
             consumes |= source is Source.RESIDUALS and _marks_mut(parameter.annotation, site)
         if consumes and not name.startswith("backward"):
             raise DefinitionError(

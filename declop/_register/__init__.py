@@ -1,8 +1,1 @@
-"""Step four: put an op's rules into torch's dispatcher, and take them out again."""
-
-from typing import TYPE_CHECKING
-
-from .._lazy import modules_of
-
-if not TYPE_CHECKING:
-    __getattr__ = modules_of(__name__)
+"""Puts an op's rules into torch's dispatcher, and takes them out again."""

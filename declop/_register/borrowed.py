@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
+from .._dispatch.operator import Operator, cached_per_operator
 from .._lower.signature import Flat, tensors_in
 from .._markers import WithResiduals
 from .._read.definition import Kernel, Method, Style
-from .._rules.operator import Operator
 from .._torch import keys, library
 from .table import KeyRule
 
@@ -36,14 +35,13 @@ def _method(operator: Operator, name: str, run: Callable[[Flat], Flat]) -> Metho
     return Method(name, function, operator.definition.place)
 
 
+@cached_per_operator
 def with_composite(operator: Operator, composite: KeyRule) -> Operator:
     """The op with its own composite kernel for a `forward`, so that derivatives come from there as they did."""
-    found: Operator | None = operator.cache.get("composite")
-    if found is None:
-        method = _method(operator, "forward", lambda flat: composite(operator, keys.of_call(tensors_in(flat)), flat))
-        found = copy.copy(operator)
-        found.definition, found.cache = attrs.evolve(operator.definition, forward=method, has_body=True), {}
-        operator.cache["composite"] = found
+    method = _method(operator, "forward", lambda flat: composite(operator, keys.of_call(tensors_in(flat)), flat))
+    found = Operator(operator.cls, attrs.evolve(operator.definition, forward=method, has_body=True), operator.signature)
+    found.overload, found.kernels = operator.overload, operator.kernels
+    found.backward_op, found.existing_keys = operator.backward_op, operator.existing_keys
     return found
 
 

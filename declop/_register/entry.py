@@ -6,44 +6,66 @@ current definition on each call; a new definition with the same schema only take
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import torch
 
-from .._rules.compiling import functional
-from .._rules.operator import Operator
-from .._torch import library, overloads
+from .._dispatch import registry
+from .._dispatch.operator import Operator
+from .._torch import keys, library, overloads, tracing
 from . import handlers, table
 
 
 class Entry:
     def __init__(self, operator: Operator, origin: tuple[str, str]) -> None:
         self.operator, self.origin = operator, origin
-        """`origin` is the module and the qualified name of the class."""
         self.form = _form_of(operator)
+        self._follow(operator)
         self.library = library.Library(operator.qualname, *operator.definition.place)
         try:
             self.overload = operator.overload = self.library.define(operator.signature.schema, self.form[1])
-            overloads.intercept(self.overload, handlers.with_bypass, self)
-            self.library.implement_fake(handlers.for_tracers(self))
+            overloads.intercept(self.overload, _call_overload, self)
+            self.library.implement_fake(handlers.for_fake_tensors(self))
             self.library.implement_python(lambda kind: handlers.in_python(self.operator, kind))
             if operator.definition.options.effects:
                 self.library.declare_effects()
-            self.library.own(functional.define_twin(operator))
-            self.cover()
+            if operator.signature.mutable:
+                from .._compile import functional_variant
+
+                self.library.own(functional_variant.define_twin(operator))
+            self.update_keys()
         except BaseException:
             self.library.destroy()
             raise
 
     def swap(self, operator: Operator) -> bool:
-        """Let another definition take the place of this one, if the dispatcher need not know."""
         if operator.definition.identity.existing or _form_of(operator) != self.form:
             return False
         operator.overload = self.overload
         self._add_keys(operator)
         self.operator = operator
+        self._follow(operator)
         return True
 
-    def cover(self) -> None:
-        """Register the keys that the op needs now, and withdraw those of plug-ins that have gone."""
+    def _follow(self, operator: Operator) -> None:
+        self._forget_generated()
+        operator.on_change(self._forget_generated)
+
+    def _forget_generated(self) -> None:
+        """Both functions are generated when they are first called. Each gives NotImplemented for a call it declines."""
+        self.overload_fast_path: library.Handler = functools.partial(self._generate, "overload_fast_path")
+        self.dispatcher_kernel: library.Handler = functools.partial(self._generate, "dispatcher_kernel")
+
+    def _generate(self, name: str, /, *args: object, **kwargs: object) -> Any:
+        from .._codegen import overload_call
+
+        with registry.lock:
+            setattr(self, name, overload_call.generate(self.operator, name))
+        # From this depth, `_call_overload` would take arguments that do not fit for a kernel's own TypeError.
+        return NotImplemented if name == "overload_fast_path" else self.dispatcher_kernel(*args, **kwargs)
+
+    def update_keys(self) -> None:
         self.library.withdraw(keep=self._add_keys(self.operator))
 
     def _add_keys(self, operator: Operator) -> list[str]:
@@ -52,8 +74,32 @@ class Entry:
         for key in wanted:
             if key not in self.library.keys:
                 handler = handlers.at_key(self, key, handlers.rule_at(operator.qualname, key))
-                self.library.implement(key, handlers.with_entrance(self, key, handler), removable=key not in own)
+                if key == "Autograd" or table.is_backend(key):
+                    handler = functools.partial(_try_generated_kernel, self, handler, key == "Autograd")
+                self.library.implement(key, handler, removable=key not in own)
         return wanted
+
+
+@tracing.skip_dynamo
+def _call_overload(entry: Entry, dispatch: library.Handler, /, *args: object, **kwargs: object) -> Any:
+    """What a call to `torch.ops` from Python runs in place of `dispatch`."""
+    try:
+        result = entry.overload_fast_path(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        result = NotImplemented  # The arguments do not fit the parameters, and torch has its own error for that.
+    return dispatch(*args, **kwargs) if result is NotImplemented else result
+
+
+@tracing.skip_dynamo
+def _try_generated_kernel(
+    entry: Entry, general: library.Handler, is_autograd: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    # In inference mode a call passes no autograd key, and so its backend is the first key that it reaches.
+    is_first = is_autograd or (torch.is_inference_mode_enabled() and keys.is_at_the_top())
+    result = entry.dispatcher_kernel(*args, **kwargs) if is_first else NotImplemented
+    return general(*args, **kwargs) if result is NotImplemented else result
 
 
 def _form_of(operator: Operator) -> tuple[str, frozenset[torch.Tag], bool]:

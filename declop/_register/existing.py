@@ -12,17 +12,17 @@ from typing import Any
 import attrs
 import torch
 
+from .._compile import fake, functional_variant, invalidation, shape_annotations
+from .._dispatch import backend_kernel, forcing, graph_expectations, kernels
+from .._dispatch.operator import Operator
+from .._dtensor import sharding
 from .._errors import DefinitionError, MissingRuleError, Place
 from .._lower.signature import Flat, tensors_in
 from .._read.keywords import TORCH_NAMESPACES
-from .._rules import forcing, kernels
-from .._rules.compiling import fake, functional, shapes, strides
-from .._rules.dtensor import sharding
-from .._rules.operator import Operator
 from .._torch import autograd, compilers, keys, library, tables, tracing, transforms
 from . import borrowed, handlers, table
 
-_AUTOGRAD_KEYS = sorted({library.autograd_key(backend) for backend in keys.BACKENDS})
+_AUTOGRAD_KEYS = sorted({keys.autograd_key(backend) for backend in keys.BACKENDS})
 _RIVALS = {
     "Meta": (library.IMPLICIT,),
     "Autograd": (library.IMPLICIT, *_AUTOGRAD_KEYS),
@@ -41,10 +41,10 @@ class Attachment:
         self.own: dict[str, tables.Served] = {}
         """The op's own kernels, with those that the class overrides."""
         self._own_python = tables.python_rules(operator.qualname)
-        self._composite = handlers.as_it_is(operator.qualname, _composite_key(operator.qualname))
+        self._composite = handlers.previous_rule(operator.qualname, _composite_key(operator.qualname))
         self._has_fake = self._has_twin = self._keeps_strides = False
         try:
-            self.cover()
+            self.update_keys()
             self.library.implement_python(self._in_python, first=operator.definition.identity.override)
             if operator.definition.options.effects:
                 self.library.declare_effects()
@@ -59,7 +59,7 @@ class Attachment:
         """What the op lacks can be seen only once this class has let go of it."""
         return operator is self.operator
 
-    def cover(self) -> None:
+    def update_keys(self) -> None:
         operator, qualname = self.operator, self.operator.qualname
         ignored = self.library.keys | tables.placeholders(qualname)
         self.own |= {key: served for key, served in tables.registered(qualname).items() if key not in ignored}
@@ -71,15 +71,16 @@ class Attachment:
             self.library.implement(key, handlers.at_key(self, key, rule), removable=True)
         if "Meta" in rules and not self._has_fake:
             self._has_fake = True
-            self.library.implement_fake(handlers.for_tracers(self, functools.partial(self._traced, rules["Meta"])))
+            self.library.implement_fake(handlers.for_fake_tensors(self, functools.partial(self._traced, rules["Meta"])))
         if self._supplies() and not self._has_twin:
-            self.library.own(functional.define_twin(operator))
+            self.library.own(functional_variant.define_twin(operator))
             self._has_twin = True
         self.library.withdraw(keep=[*wanted, *["Meta"] * self._has_fake])
-        operator.theirs = {key for key in self.own if key not in self.library.keys}
-        if operator.theirs.intersection(_AUTOGRAD_KEYS) and not operator.definition.has_written_derivative:
-            operator.theirs.add("Autograd")
-        operator.was_traced |= bool(self.library.keys)  # the op's own fake would not tell
+        operator.existing_keys = {key for key in self.own if key not in self.library.keys}
+        if operator.existing_keys.intersection(_AUTOGRAD_KEYS) and not operator.definition.has_written_derivative:
+            operator.existing_keys.add("Autograd")
+        if self.library.keys:  # the op's own fake would not say when it is traced
+            invalidation.note_traced(operator)
 
     def has_own(self, key: str) -> bool:
         """Whether the op serves a key by itself, directly or through an alias."""
@@ -96,7 +97,7 @@ class Attachment:
             ("Autograd", definition.backward),
             ("Autograd", definition.jvp),
             ("FuncTorchBatched", definition.vmap),
-            *((library.autograd_key(backend), rule) for backend, rule in definition.backward_kernels.items()),
+            *((keys.autograd_key(backend), rule) for backend, rule in definition.backward_kernels.items()),
         ]
         written += [(key, rule.name, rule.place) for key, rule in rules if rule is not None]
         return written + [(key, "autocast=", definition.place) for key in keys.AUTOCAST if definition.options.autocast]
@@ -126,11 +127,13 @@ class Attachment:
         wanted = [key for target, _, _ in self._written() if isinstance(target, str) for key in self._keys_for(target)]
         if self._supplies():
             wanted += [key for key in table.keys_of(operator) if self._lacks(key)]
-        if operator.traced_strides or (operator.definition.has_body and forcing.may_be_forced(operator)):
+        if graph_expectations.of(operator).restride or (
+            operator.definition.has_body and forcing.may_be_forced(operator)
+        ):
             wanted += [key for key in self._backends() if self.has_own(key)]
         if library.IMPLICIT in self.own:  # it stops serving autograd for a backend that gets a kernel
             backends = [key for key in wanted if key in keys.BACKENDS and key not in self.own]
-            wanted += [key for key in map(library.autograd_key, backends) if key not in self.own]
+            wanted += [key for key in map(keys.autograd_key, backends) if key not in self.own]
         if any(key.startswith("Autograd") for key in wanted):
             wanted.append(keys.TRANSFORMS)
         return list(dict.fromkeys(wanted))
@@ -141,7 +144,7 @@ class Attachment:
             return _AUTOGRAD_KEYS if any(map(self.has_own, _AUTOGRAD_KEYS)) else [target]
         if target not in library.ALIASES:
             return [target]
-        served = {library.autograd_key(key) for key in self.own if key in keys.BACKENDS}
+        served = {keys.autograd_key(key) for key in self.own if key in keys.BACKENDS}
         every = (*sorted(keys.BACKENDS - {"Meta"}), *_AUTOGRAD_KEYS, "FuncTorchBatched")
         return [key for key in every if keys.covers(target, key) and key not in self.own and key not in served]
 
@@ -160,7 +163,7 @@ class Attachment:
         if key == "Meta":  # a kernel for every backend may well need data
             is_empty = "Meta" in tables.placeholders(self.operator.qualname)
             return key not in self.own and (
-                has_body or is_empty or shapes.describes(self.operator.signature) or not self.has_own(key)
+                has_body or is_empty or shape_annotations.describes(self.operator.signature) or not self.has_own(key)
             )
         return (
             key not in self.own
@@ -178,13 +181,13 @@ class Attachment:
         qualname = self.operator.qualname
         ours = handlers.rule_at(qualname, key)
         if key == keys.TRANSFORMS:
-            return functools.partial(self._at_transforms, ours, handlers.as_it_is(qualname, key))
+            return functools.partial(self._at_transforms, ours, handlers.previous_rule(qualname, key))
         if key.startswith("Autograd"):
-            theirs = handlers.as_it_is(qualname, key) if key != "Autograd" and self.has_own(key) else None
+            theirs = handlers.previous_rule(qualname, key) if key != "Autograd" and self.has_own(key) else None
             return functools.partial(self._at_autograd, ours, theirs)
         if key == keys.DEFAULT or not self.has_own(key):
             return ours
-        theirs = handlers.as_it_is(qualname, key)
+        theirs = handlers.previous_rule(qualname, key)
         if key == "Meta":
             return functools.partial(self._at_meta, theirs)
         if table.is_backend(key):
@@ -198,7 +201,7 @@ class Attachment:
     def differentiator(self, backend: str, is_dual: bool) -> Operator | None:
         """The definition whose rules differentiate this call. None where the op's own kernel does."""
         operator, definition = self.operator, self.operator.definition
-        key = library.autograd_key(backend)
+        key = keys.autograd_key(backend)
         if definition.backward or backend in definition.backward_kernels or (definition.jvp and is_dual):
             return operator
         if not self.has_own(key):
@@ -222,7 +225,7 @@ class Attachment:
     def _at_transforms(
         self, ours: table.KeyRule, theirs: table.KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat
     ) -> Flat:
-        kind = transforms.Level().kind
+        kind = transforms.TransformLevel().kind
         if kind in ("Grad", "Jvp"):
             found = self.differentiator(keys.backend_of(tensors_in(flat)), kind == "Jvp")
         else:
@@ -241,9 +244,9 @@ class Attachment:
 
     def _traced(self, rule: table.KeyRule, operator: Operator, flat: Flat) -> Flat:
         returns = rule(operator, keys.key_set("Meta"), flat)
-        if operator.traced_strides and not self._keeps_strides:
+        if graph_expectations.of(operator).restride and not self._keeps_strides:
             self._keeps_strides = True  # from now on, the op's own kernels must keep to the derived ones
-            self.cover()
+            self.update_keys()
         return returns
 
     def _in_python(self, kind: type) -> library.Handler | None:
@@ -261,15 +264,16 @@ def is_signature_alone(operator: Operator) -> bool:
     definition = operator.definition
     rules = definition.fake, definition.vmap, definition.flops, definition.sharding, definition.options.autocast
     is_written = operator.kernels or definition.has_written_derivative or any(rules)
-    return not (definition.has_body or is_written or shapes.describes(operator.signature))
+    return not (definition.has_body or is_written or shape_annotations.describes(operator.signature))
 
 
 def _at_backend(key: str, theirs: table.KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
-    method = kernels.choose_for(operator, key, flat)
+    method = kernels.choose(operator, key, flat)
     if method is not None or forcing.forced_name(operator) == "forward":
-        return kernels.run_backend(operator, key, flat, method)
+        return backend_kernel.run(operator, key, flat, method)
     returns = theirs(operator, key_set, flat)
-    return strides.as_traced(operator, flat, returns) if operator.traced_strides else returns
+    restride = graph_expectations.of(operator).restride
+    return restride(operator, flat, returns) if restride else returns
 
 
 def _composite_key(qualname: str) -> str:

@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .._dispatch.operator import Operator
 from .._errors import DefinitionError
 from .._read import inheritance
 from .._read.definition import Function, Kernel
 from .._read.marks import KernelMark
 from .._read.methods import Template, as_function, check_ties
-from .._rules.operator import Operator
 from .._types.annotations import Site
 from .._types.scope import Scope
 from . import borrowed

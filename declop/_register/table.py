@@ -3,34 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import torch
 
+from .._dispatch.operator import Operator
 from .._lower.signature import Flat
 from .._read.definition import Kernel
-from .._rules import autocast, batching, kernels, mutation
-from .._rules.compiling import fake
-from .._rules.derivatives import recording
-from .._rules.operator import Operator
 from .._torch import keys, library
 from .._types.kind import Arity
 
 KeyRule: TypeAlias = Callable[[Operator, keys.KeySet, Flat], Flat]
 
-# Behind lambdas, so that the module of a rule loads when a call first reaches its key.
-_RULES: dict[str, KeyRule] = {
-    keys.DEFAULT: lambda *call: kernels.at_backend(*call),
-    "Meta": lambda *call: fake.at_meta(*call),
-    "BackendSelect": lambda *call: kernels.select_backend(*call),
-    "ADInplaceOrView": lambda *call: mutation.at_in_place(*call),
-    "Autograd": lambda *call: recording.at_autograd(*call),
-    "FuncTorchBatched": lambda *call: batching.at_batched(*call),
-    "Batched": lambda *call: batching.at_old_batched(*call),
-    **dict.fromkeys(("Conjugate", "Negative"), lambda *call: mutation.at_lazy_view(*call)),
-    **dict.fromkeys(keys.AUTOCAST, lambda *call: autocast.at_autocast(*call)),
-}
+_OTHER_KEYS = ("Meta", "BackendSelect", "ADInplaceOrView", "Conjugate", "Negative", "FuncTorchBatched", "Batched")
 _NESTED = ("NestedTensorCPU", "NestedTensorCUDA")
 """The alias for every backend leaves these out."""
 _STRIDE_TAGS = ("needs_exact_strides", "needs_fixed_stride_order", "needs_contiguous_strides", "flexible_layout")
@@ -39,7 +25,7 @@ _STRIDE_TAGS = ("needs_exact_strides", "needs_fixed_stride_order", "needs_contig
 def declared_tags(operator: Operator) -> set[torch.Tag]:
     """Those that follow from what the class says."""
     tags = set(operator.definition.options.tags)
-    if operator.definition.draws:
+    if operator.definition.is_random:
         tags.add(torch.Tag.nondeterministic_seeded)
     if operator.definition.options.effects:  # a CUDA graph replays no Python
         tags.add(torch.Tag.cudagraph_unsafe)
@@ -64,7 +50,9 @@ def keys_of(operator: Operator) -> list[str]:
         wanted.append("BackendSelect")
     if operator.signature.mutable:
         wanted.append("ADInplaceOrView")
-    if operator.signature.mutable or any(column.holes for column in columns):  # beyond torch's own fallback
+    if operator.signature.mutable or any(
+        column.has_optional_items for column in columns
+    ):  # beyond torch's own fallback
         wanted += ["Conjugate", "Negative"]
     if operator.definition.options.autocast:
         wanted += keys.AUTOCAST
@@ -80,8 +68,41 @@ def is_backend(key: str) -> bool:
     return key == keys.DEFAULT or (key in keys.BACKENDS and key != "Meta")
 
 
-def rule_at(key: str) -> KeyRule | None:
-    """What declop does at a key where no kernel is written."""
-    if is_backend(key):
-        return kernels.at_backend
-    return _RULES.get("Autograd" if key.startswith("Autograd") else key)
+def has_rule(key: str) -> bool:
+    return is_backend(key) or key.startswith("Autograd") or key in keys.AUTOCAST or key in _OTHER_KEYS
+
+
+@functools.cache
+def rule_at(key: str) -> KeyRule:
+    """What declop does at a key where no kernel is written. A rule's module loads when a call first reaches its key."""
+    if is_backend(key) or key == "BackendSelect":
+        from .._dispatch import backend_kernel
+
+        return backend_kernel.at_backend if is_backend(key) else backend_kernel.at_backend_select
+    if key.startswith("Autograd"):
+        from .._autograd import autograd_kernel
+
+        return autograd_kernel.at_autograd
+    if key == "Meta":
+        from .._compile import fake
+
+        return fake.at_meta
+    if key in ("ADInplaceOrView", "Conjugate", "Negative"):
+        from .._dispatch import mutation
+
+        return mutation.at_in_place if key == "ADInplaceOrView" else mutation.at_lazy_view
+    if key in ("FuncTorchBatched", "Batched"):
+        from .._transforms import vmap
+
+        return vmap.at_batched if key == "FuncTorchBatched" else vmap.at_legacy_batched
+    from .._dispatch import autocast
+
+    return autocast.at_autocast
+
+
+@functools.cache
+def mode_rules() -> Callable[[Operator, type], Sequence[Callable[..., Flat | None]]]:
+    """What declop does at the Python key, for a dispatch mode or a Tensor subclass."""
+    from .._modes.mode_rules import rules_for
+
+    return rules_for

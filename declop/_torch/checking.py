@@ -21,13 +21,13 @@ def fakes(symbolic: bool = False) -> Iterator[Callable[[Tensor], Tensor]]:
 
     mode = T._subclasses.FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
 
-    def imitate(real: Tensor) -> Tensor:
+    def to_fake(real: Tensor) -> Tensor:
         with T._subclasses.fake_tensor.unset_fake_temporarily():
             fake: Tensor = mode.from_tensor(real.detach(), static_shapes=not symbolic)
         return fake
 
     with mode:
-        yield imitate
+        yield to_fake
 
 
 def is_pinned(size: object) -> bool:

@@ -161,14 +161,14 @@ def apart_from_modes(tensors: Iterable[Tensor]) -> Iterator[Callable[[Tensor], T
     fakes = (mode for tensor in tensors if (mode := T._subclasses.fake_tensor.maybe_get_fake_mode(tensor)))
     mode = next(fakes, None) or FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
 
-    def imitate(tensor: Tensor) -> Tensor:
+    def to_fake(tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided:
             return mode.from_tensor(tensor)
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
     private = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
     with T.utils._python_dispatch._disable_current_modes(), mode, private:
-        yield imitate
+        yield to_fake
 
 
 def is_faking() -> bool:

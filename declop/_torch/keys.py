@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import torch
 
-from . import C, for_speed
+from . import C
 
 KeySet: TypeAlias = Any
 
@@ -58,10 +57,10 @@ _CONJUGATE = parse("Conjugate")
 _PASS_THROUGH = _AUTOGRAD | key_set("BackendSelect", *AUTOCAST)
 _NOTHING = contextlib.nullcontext()
 
+from_raw = C.DispatchKeySet.from_raw_repr
 of_tensor = C._dispatch_keys
 included = C._dispatch_tls_local_include_set
 excluded = C._dispatch_tls_local_exclude_set
-_dump = for_speed("_C._dispatch_dump")
 _is_excluded = C._dispatch_tls_is_dispatch_key_excluded
 
 
@@ -117,11 +116,17 @@ def plain_backend(keys: KeySet) -> str | None:
     return _plain_backend(keys.raw_repr())
 
 
+def autograd_key(backend: str) -> str:
+    if "Nested" in backend:
+        return "AutogradNestedTensor"
+    return "Autograd" + (backend if backend in DEVICES else "Other")
+
+
 def on_the_way(keys: KeySet, backend: str) -> list[str]:
     """The keys and aliases that a call with these plain keys passes before its backend."""
-    own = "AutogradNestedTensor" if "Nested" in backend else "Autograd" + (backend if backend in DEVICES else "Other")
+    own = autograd_key(backend)
     names = [name for name in (*AUTOCAST, own, "ADInplaceOrView", "BackendSelect") if keys.has(parse(name))]
-    return names + ["Autograd"] * (own in names)
+    return [*names, "Autograd"] if own in names else names
 
 
 def has_autograd(keys: KeySet) -> bool:
@@ -131,12 +136,6 @@ def has_autograd(keys: KeySet) -> bool:
 def is_at_the_top() -> bool:
     """False inside a kernel or a mode, where the dispatcher has turned off keys that a kernel would turn on again."""
     return not _is_excluded(_CONJUGATE) and (torch.is_inference_mode_enabled() or with_autograd() is _NOTHING)
-
-
-def registered_natively(qualname: str) -> set[str]:
-    """The keys at which C++ code has registered a kernel for this op."""
-    active = re.findall(r"^(\w+)(?:\[alias\])?: (?:fallthrough )?registered at (\S+):\d+", _dump(qualname), re.M)
-    return {key for key, file in active if file.endswith((".cpp", ".cc", ".cxx", ".cu", ".h", ".hpp", ".mm", ".hip"))}
 
 
 def of_call(tensors: Iterable[torch.Tensor]) -> KeySet:

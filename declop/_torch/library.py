@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -46,14 +46,6 @@ _SCALAR_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 def foreign_name(qualname: str, key: str) -> str:
     """How `FOREIGN` names a kernel."""
     return f"{qualname.replace('::', '/')}/{key}"
-
-
-def autograd_key(backend: str) -> str:
-    return (
-        "AutogradNestedTensor"
-        if "Nested" in backend
-        else "Autograd" + (backend if backend in keys.DEVICES else "Other")
-    )
 
 
 def is_defined(qualname: str) -> bool:
@@ -307,10 +299,6 @@ class _NoMeta:
 
     def impl(self, *args: object, **kwargs: object) -> None:
         pass
-
-
-def redispatch(overload: Overload, key_set: keys.KeySet, args: Sequence[object], kwargs: dict[str, object]) -> Any:
-    return overload.redispatch(key_set, *args, **kwargs)
 
 
 def below(key_set: keys.KeySet) -> keys.KeySet:

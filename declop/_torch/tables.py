@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from torch._library.simple_registry import singleton
 
 from .._errors import Place
-from . import C, T
+from . import C, T, for_speed
+
+for_speed("_C._dispatch_dump")
 
 _LINE = re.compile(
     r"^(?P<key>\w+)(?:\[alias\])?: (?P<through>fallthrough )?registered at (?P<file>.*?):(?P<line>\d+)(?P<rest> .*)$",
@@ -38,6 +40,12 @@ def registered(qualname: str) -> dict[str, Served]:
         for match in _LINE.finditer(C._dispatch_dump(qualname))
         if match["key"] != PIN
     }
+
+
+def registered_in_cpp(qualname: str) -> set[str]:
+    """The keys at which C++ code has registered a kernel. Unlike Python's, those are not in `library.FOREIGN`."""
+    sources = (".cpp", ".cc", ".cxx", ".cu", ".h", ".hpp", ".mm", ".hip")
+    return {key for key, served in registered(qualname).items() if served.place.file.endswith(sources)}
 
 
 def resolved(qualname: str) -> dict[str, Served]:

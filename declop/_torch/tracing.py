@@ -28,19 +28,19 @@ _SKIP_ALL = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._Frame
 _SKIP_CALLEES = _frames._FrameExecStrategy(_frames._FrameAction.DEFAULT, _frames._FrameAction.SKIP)
 
 
-def never_captured(function: _F) -> _F:
+def skip_dynamo(function: _F) -> _F:
     """Keep Dynamo from compiling this function, or what it calls, when it runs after a graph break."""
     _frames.set_code_exec_strategy(function.__code__, _SKIP_ALL)
     return function
 
 
-def callees_never_captured(function: _F) -> _F:
+def skip_dynamo_in_callees(function: _F) -> _F:
     """Dynamo may trace this function. Where it runs as plain Python instead, so does all that it calls."""
     _frames.set_code_exec_strategy(function.__code__, _SKIP_CALLEES)
     return function
 
 
-def run_while_tracing(function: _F) -> _F:
+def assume_constant_result(function: _F) -> _F:
     """Dynamo calls this function once, as it traces, and takes the result for a constant."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
@@ -84,7 +84,7 @@ def _in_a_tuple(overload: Any, /, *args: object, **kwargs: object) -> tuple[Any]
     return (overload(*args, **kwargs),)
 
 
-@run_while_tracing
+@assume_constant_result
 def _allow_in_a_tuple() -> None:
     torch.compiler.allow_in_graph(_in_a_tuple)
 

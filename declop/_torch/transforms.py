@@ -17,10 +17,10 @@ _F = C._functorch
 active: Callable[[], bool] = C._are_functorch_transforms_active
 unwrap_if_dead: Callable[[Tensor], Tensor] = _F.unwrap_if_dead
 is_batched: Callable[[Tensor], bool] = _F.is_batchedtensor
-is_old_batched: Callable[[Tensor], bool] = _F.is_legacy_batchedtensor
+is_legacy_batched: Callable[[Tensor], bool] = _F.is_legacy_batchedtensor
 
 
-class Level:
+class TransformLevel:
     """The innermost transform. `kind` is "Grad", "Jvp", "Vmap" or "Functionalize"."""
 
     def __init__(self) -> None:
@@ -104,7 +104,7 @@ def innermost(tensor: Tensor) -> Tensor:
 suspended: Callable[[], contextlib.AbstractContextManager[object]] = C._DisableFuncTorch
 
 
-class OldLevel:
+class LegacyVmapLevel:
     """The innermost level of the older vmap."""
 
     def __init__(self) -> None:

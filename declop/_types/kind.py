@@ -37,7 +37,7 @@ class Column:
     suffix: str
     base: str
     arity: Arity
-    holes: bool = False
+    has_optional_items: bool = False
     """Entries may be None, as in `Tensor?[]`."""
     mutable: bool = False
     differentiable: bool = False
@@ -53,13 +53,13 @@ class Column:
         return self.base == "Tensor"
 
     @property
-    def is_skin(self) -> bool:
+    def is_python_only_subclass(self) -> bool:
         """Its subclass exists in Python alone: to the dispatcher and to compilers, that is a plain tensor."""
         return self.cls is not None and not tracing.overrides_dispatch(self.cls)
 
     @property
     def type(self) -> str:
-        return self.base + "?" * self.holes + self.arity.value
+        return self.base + "?" * self.has_optional_items + self.arity.value
 
 
 class Shortcut(NamedTuple):

@@ -57,37 +57,45 @@ class TensorKind(Leaf):
 
     def __init__(self, path: str, column: Column, is_result: bool = False) -> None:
         cls: Any = column.cls or Tensor
-        super().__init__(path, a(cls.__name__) + " or None" * column.holes, column)
+        super().__init__(path, a(cls.__name__) + " or None" * column.has_optional_items, column)
         self.cls = cls
         self.dispatches = cls is not Tensor and tracing.overrides_dispatch(cls)
-        self.is_skin, self.is_result = column.is_skin, is_result
+        self.is_python_only_subclass, self.is_result = column.is_python_only_subclass, is_result
         self.exact = Tensor if cls is Tensor else None
 
     def accepts(self, value: Any, strictly: bool) -> bool:
         if value is None:
-            return self.columns[0].holes
+            return self.columns[0].has_optional_items
         if isinstance(value, self.cls):
             return True
         if strictly or not isinstance(value, Tensor):
             return isinstance(value, Proxy)
         # A tracer strips a skin, and a kernel's operations may.
-        return self.is_skin and (self.is_result or (not is_dynamo_compiling() and tracing.has_no_data([value])))
+        return self.is_python_only_subclass and (
+            self.is_result or (not is_dynamo_compiling() and tracing.has_no_data([value]))
+        )
 
     def restore(self, slot: Any) -> Any:
-        if slot is None and not self.columns[0].holes:
+        if slot is None and not self.columns[0].has_optional_items:
             self.refuse(slot)
-        if not self.is_skin or type(slot) not in (Tensor, torch.nn.Parameter):
+        if not self.is_python_only_subclass or type(slot) not in (Tensor, torch.nn.Parameter):
             return slot
         return slot.as_subclass(self.cls)
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
         if self.cls is not Tensor:
             return None
-        return Shortcut(tensors=(f"*(() if {source} is None else ({source},))" if self.columns[0].holes else source,))
+        return Shortcut(
+            tensors=(f"*(() if {source} is None else ({source},))" if self.columns[0].has_optional_items else source,)
+        )
 
     def inline(self, source: str, name: Namer) -> Inline | None:
         plain = super().inline(source, name)
-        return Inline(f"({source} is None or {plain.test})", (source,)) if plain and self.columns[0].holes else plain
+        return (
+            Inline(f"({source} is None or {plain.test})", (source,))
+            if plain and self.columns[0].has_optional_items
+            else plain
+        )
 
 
 class Atom(Leaf):

@@ -20,12 +20,12 @@ from .collections import Items
 from .kind import Arity, Column, Kind, Mismatch
 from .records import Tuple
 
-OUTLINE = Column("_outline", "Tensor", Arity.ONE, structural=True)
+ENCODED_VALUES = Column("_outline", "Tensor", Arity.ONE, structural=True)
 
 _PARSERS = {"b": bool, "f": float, "i": int, "c": complex, "s": str}
 
 
-def outline(sizes: Sequence[int]) -> Tensor:
+def encode_in_sizes(sizes: Sequence[int]) -> Tensor:
     """Contiguous strides for such sizes would overflow, so an outline must be made anew and never copied."""
     return torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.uint8, device="cpu")
 
@@ -49,8 +49,8 @@ class Packing:
             if not column.mutable
             and (native or column.is_tensor or (column.type == "SymInt" and not (mutating or column.structural)))
         )
-        self.spelled = tuple(index for index in range(len(kind.columns)) if index not in self.aliases + self.returned)
-        self.columns = tuple(kind.columns[index] for index in self.returned) + (OUTLINE,) * bool(self.spelled)
+        self.encoded = tuple(index for index in range(len(kind.columns)) if index not in self.aliases + self.returned)
+        self.columns = tuple(kind.columns[index] for index in self.returned) + (ENCODED_VALUES,) * bool(self.encoded)
         self.is_plain = kind.exact is Tensor and not self.aliases
         self.is_tensors = (
             isinstance(kind, Tuple)
@@ -71,11 +71,11 @@ class Packing:
     def returns(self, slots: Sequence[Any]) -> list[Any]:
         """The inverse of `slots`."""
         returns = [slots[index] for index in self.returned]
-        if self.spelled:
+        if self.encoded:
             sizes = [0]
-            for index in self.spelled:
+            for index in self.encoded:
                 sizes += _spell(self.kind.columns[index], slots[index])
-            returns.append(outline(sizes))
+            returns.append(encode_in_sizes(sizes))
         return returns
 
     def slots(self, returns: Sequence[Any], mutated: Sequence[Any] = ()) -> list[Any]:
@@ -84,9 +84,9 @@ class Packing:
             slots[index] = value
         for index, value in zip(self.aliases, mutated):
             slots[index] = value
-        if self.spelled:
+        if self.encoded:
             sizes = tracing.sizes_of(returns[-1])[::-1][:-1]
-            for index in self.spelled:
+            for index in self.encoded:
                 slots[index] = _read(self.kind.columns[index], sizes)
         return slots
 

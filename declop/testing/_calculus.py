@@ -186,7 +186,7 @@ class Inquiry:
         """The point in float64, if the computation gives the same there."""
         wide = widened(point)
         with contextlib.suppress(Exception):
-            if not self.trial.definition.draws and roughly_equal(run(point), run(wide), point):
+            if not self.trial.definition.is_random and roughly_equal(run(point), run(wide), point):
                 return wide
         return point
 

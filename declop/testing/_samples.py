@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 import torch
 
+from .._dispatch.operator import Operator
 from .._lower.signature import Flat
 from .._op import Op
 from .._read.definition import Style
-from .._rules.operator import Operator
 from ._state import seed_devices
 
 

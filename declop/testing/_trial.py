@@ -10,17 +10,17 @@ import attrs
 import torch
 from torch import Tensor
 
+from .._autograd import derived
 from .._compare import named
 from .._compare.closeness import EPS32, EPS64, Reference, Tolerance, eps_of
 from .._compare.named import Outputs, Point, Run
 from .._compare.tensors import copies, is_dense, is_inexact, show
+from .._dispatch import aliasing, kernels
+from .._dispatch.operator import Operator
 from .._functions import use
 from .._lower.signature import Flat, fill, tensors_in
 from .._op import Op
 from .._read.definition import Method, Style
-from .._rules import aliasing, kernels
-from .._rules.derivatives import derived
-from .._rules.operator import Operator
 from .._torch import autograd, keys
 from .._types import tree
 from ._errors import first_line, raised
@@ -103,12 +103,11 @@ class Trial:
     def ways_at(self, point: Point) -> list[Way]:
         operator, definition = self.operator, self.definition
         targets: list[str | type] = [*dict.fromkeys(type(t) for t in point.values() if not is_dense(t)), self.backend]
-        args, kwargs = self.signature.rebuild(self.flat_of(self.fresh(point)))
+        flat = self.flat_of(self.fresh(point))
         ways = [
             Way(kernel.method.name, kernel.method)
             for target in targets
-            for kernel in kernels.candidates(operator, target)
-            if kernel.when is None or kernel.when(self.op, *args, **kwargs)
+            for kernel in kernels.accepting(operator, kernels.candidates(operator, target), flat)
         ]
         if operator.is_foreign(self.backend) or (definition.identity.existing and not ways):
             ways.insert(0, Way(operator.qualname, None))
@@ -155,7 +154,7 @@ class Trial:
         self.seed(seed)
         with autograd.modes(False, False):
             returns = self.operator.call(flat) if way.method is None else self.operator.run(way.method, flat)
-            returns = aliasing.unshared(returns, tensors_in(flat))
+            returns = aliasing.clone_if_aliased(returns, tensors_in(flat))
         return named.returned(self.signature, returns, needs in (None, every)) | named.written(self.signature, flat)
 
     def runner(self, way: Way, needs: Sequence[bool] | None = None, seed: int = 0, poison: bool = False) -> Run:
@@ -211,7 +210,7 @@ class Trial:
         if self.signature.needs is not None:
             flat[self.signature.needs] = self.needs_patterns[0]
         self.seed()
-        return self.outputs_of(self.signature.unpack(derived.plainly(self.operator, flat), flat), flat)
+        return self.outputs_of(self.signature.unpack(derived.run_forward(self.operator, flat), flat), flat)
 
     # Judging it
 

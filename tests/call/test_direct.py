@@ -15,7 +15,7 @@ from torch.utils import checkpoint
 
 import declop
 from declop import Op
-from declop._call.source import Module
+from declop._codegen.source import Module
 from declop._torch import selftest
 
 from ..support import Passing, every_path, run_python, through_dispatcher

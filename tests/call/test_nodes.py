@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from declop import ContractError, NoGrad, Op, WithResiduals
-from declop._rules.derivatives import recording
+from declop._autograd import autograd_kernel
 
 
 @pytest.fixture(autouse=True)
 def no_general_nodes(monkeypatch):
-    monkeypatch.setattr(recording, "_record", None)
+    monkeypatch.setattr(autograd_kernel, "_record", None)
 
 
 class Base(Op, namespace="nodes"):

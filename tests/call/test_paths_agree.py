@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import declop
 from declop import Mut, Needs, NoGrad, Op, WithResiduals
-from declop._rules.derivatives import recording
+from declop._autograd import autograd_kernel
 
 from ..support import Passing, generally, through_dispatcher
 
@@ -473,7 +473,7 @@ def test_each_call_has_a_case_that_generated_code_takes(name, monkeypatch):
         name.partition(",")[0], 1 if name in ("Saves", "SavesAndNames", "SavesForKernel") else 0
     )
     forms = "dense" if name.startswith("Counts") else "tracked", "tracked"
-    monkeypatch.setattr(recording, "_record", None)
+    monkeypatch.setattr(autograd_kernel, "_record", None)
     found = observe(CALLS[name], torch.float32, forms, False, k, contextlib.nullcontext, 1)[0]
     if name in REFUSED:
         assert issubclass(found[-1][0], declop.DeclopError)

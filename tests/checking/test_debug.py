@@ -4,9 +4,6 @@ import json
 
 import pytest
 
-from declop._rules import debug
-from declop._rules.operator import Operator
-
 from ..support import run_python
 
 PROGRAM = """
@@ -65,6 +62,13 @@ def test_correct_ops_run(found):
     assert found["alarms"] == {}
 
 
-@pytest.mark.skipif(debug.ENABLED, reason="DECLOP_DEBUG is set")
-def test_with_debugging_off_the_hooks_are_the_plain_functions():
-    assert debug.run_kernel is Operator.run and debug.checked_backward(len) is len
+def test_with_debugging_off_no_check_is_loaded():
+    source = """
+        import sys, torch, declop
+        class Twice(declop.Op):
+            def forward(self, x: torch.Tensor) -> torch.Tensor: return 2 * x
+            def backward(self, grad): return 2 * grad
+        torch.func.grad(Twice.apply)(torch.ones(()))
+        print("declop._dispatch.debug_checks" in sys.modules)
+    """
+    assert [run_python(source=source, env={"DECLOP_DEBUG": flag}).stdout.strip() for flag in "01"] == ["False", "True"]

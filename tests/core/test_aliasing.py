@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from declop._rules import aliasing
+from declop._dispatch import aliasing
 
 SLICES = st.builds(slice, st.integers(0, 5), st.integers(1, 6), st.integers(1, 3))
 
@@ -33,6 +33,6 @@ def test_a_borrowed_result_is_copied_exactly_when_it_shares_memory(stretches):
     tensors = [torch.from_numpy(array[start : start + length]) for start, length in stretches]
     half = len(tensors) // 2
     taken = tensors[:half]
-    for before, after in zip(tensors[half:], aliasing.unshared(tensors[half:], taken)):
+    for before, after in zip(tensors[half:], aliasing.clone_if_aliased(tensors[half:], taken)):
         assert (after is not before) == any(np.shares_memory(before.numpy(), other.numpy()) for other in taken)
         taken = [*taken, after]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import declop
-from declop._register import registry
+from declop._dispatch import registry
 
 _numbers = itertools.count()
 

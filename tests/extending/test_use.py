@@ -163,6 +163,6 @@ def test_the_environment_forces_kernels_for_the_whole_process():
 
 
 def test_a_malformed_setting_is_an_error(monkeypatch):
-    monkeypatch.setattr(declop._rules.forcing, "_SETTING", "pick=forward")
+    monkeypatch.setattr(declop._dispatch.forcing, "_SETTING", "pick=forward")
     with pytest.raises(ArgumentError, match="must have the form"):
         Pick.apply(torch.ones(1))

@@ -8,7 +8,7 @@ from torch import Tensor, func
 from torch.utils.checkpoint import checkpoint
 
 from declop import ContractError, MissingRuleError, Mut, Op, WithResiduals
-from declop._rules.derivatives import taped
+from declop._autograd import effects_tape
 
 from .tools import compiled, eager_and_compiled, gradient, numbers, through_numpy
 
@@ -186,7 +186,7 @@ def test_effects_happen_once_and_in_order(backend):
     torch.testing.assert_close(x.grad, 8 * x * (x * x + 1))
     del y
     gc.collect()
-    assert not taped._tapes
+    assert not effects_tape._tapes
 
 
 @eager_and_compiled

@@ -86,7 +86,7 @@ def test_workers_receive_ops_and_the_interpreter_exits_cleanly(tmp_path):
 def test_a_fork_while_another_thread_defines_an_op_leaves_the_child_able_to_define():
     source = """
         import os, signal, threading, time, torch, declop
-        from declop._register import registry
+        from declop._dispatch import registry
 
         def hold():
             with registry.lock:

@@ -70,7 +70,7 @@ def test_importing_registers_nothing_and_loads_no_compiler():
         before = state()
         assert declop.ops.aten.Addmm.apply(*[torch.eye(2)] * 3).sum() == 4
         from declop.ops.aten import Add, Addmm
-        assert state() == before and not declop._register.registry.operators()
+        assert state() == before and not declop._dispatch.registry.operators()
         assert "torch._dynamo" not in sys.modules and "sympy" not in sys.modules
         """
     )

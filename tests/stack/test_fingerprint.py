@@ -7,8 +7,8 @@ import types
 import pytest
 
 import declop
-from declop._register import registry
-from declop._rules.compiling import caches
+from declop._compile import caches
+from declop._dispatch import registry
 
 HELPERS = """
 FACTOR = 2

@@ -26,7 +26,7 @@ def obstacle(trial: Trial) -> Skipped | None:
 
 def from_eager(trial: Trial, eager: Run, actual: Outputs, slack: float = 1) -> Difference | None:
     expected = trial.against("the eager call", lambda point: eager(trial.fresh(point, together=False)), slack=slack)
-    if trial.definition.draws or not can_compare(trial, trial.ways[0]):
+    if trial.definition.is_random or not can_compare(trial, trial.ways[0]):
         found = difference_in_form(actual, expected.outputs, expected.whose)
         return None if found is None or "has the shape" in found.text else found
     return expected.difference(actual)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..._compare.named import Outputs, Point, Run
-from ..._rules import watch
+from ..._dispatch import escape_detection
 from ..._torch import keys
 from .._calculus import Fault, Inquiry, Problem, Reverse
 from .._derivatives import pullback, tracked
@@ -73,12 +73,12 @@ def has_reference(trial: Trial, route: Route) -> bool:
     return (
         trial.reference in sound_ways(trial)
         and definition.has_body
-        and not (definition.draws and route.way.name != "forward")
+        and not (definition.is_random and route.way.name != "forward")
     )
 
 
 def values_of(trial: Trial, route: Route, call: Run, names: list[str]) -> Run:
-    if not trial.definition.draws:
+    if not trial.definition.is_random:
         return trial.caller(trial.reference) if has_reference(trial, route) else call
     # A random op may run other code when it is differentiated, and that draws other numbers.
     return lambda point: call(tracked(point, names))
@@ -150,7 +150,7 @@ def _second_order(trial: Trial, route: Route, gradient: Gradient, reference: Run
         fault = inquiry.run()
     except Exception as error:
         if reason := lacks_rule(error) or (
-            watch.leaves_torch(error) and f"{route.name} leaves torch: {first_line(error)}"
+            escape_detection.leaves_torch(error) and f"{route.name} leaves torch: {first_line(error)}"
         ):
             return Skipped(reason, "second order")
         return Failed(route.name, f"In the second order, it {raised(error)}", _NOT_DIFFERENTIABLE)
@@ -171,7 +171,7 @@ def _surrogates(trial: Trial, working: list[tuple[Route, Gradient]]) -> Iterator
     """A surrogate gradient promises only that all of its rules agree."""
     if working:
         yield Skipped("surrogate=True: it runs, but is not held to forward's derivative", "values")
-    for route, gradient in working[:-1] if not trial.definition.draws else ():
+    for route, gradient in working[:-1] if not trial.definition.is_random else ():
         last, expected = working[-1]
 
         def run(point: Point, gradient: Gradient = expected) -> Outputs:

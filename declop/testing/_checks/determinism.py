@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._compare.named import Outputs, Point
 from ..._compare.snapshots import Snapshot
 from ..._compare.tensors import same_values
-from ..._rules import watch
+from ..._dispatch import escape_detection
 from .._guard import Guard
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial, Way
@@ -48,10 +48,10 @@ def _draws(trial: Trial, way: Way) -> Failed | None:
         return None
     trial.seed()
     tensors = list(trial.point.values())
-    before = watch.random_state(tensors)
+    before = escape_detection.random_state(tensors)
     trial.runner(way)(trial.point)
     # An op that takes a generator, and is given none, draws from torch's.
-    if watch.random_state(tensors) == before or (trial.definition.draws and not trial.generators):
+    if escape_detection.random_state(tensors) == before or (trial.definition.is_random and not trial.generators):
         return None
     if trial.generators:
         return Failed(way.name, "it draws from torch's generator", "it does not pass on the generator that it is given")
@@ -67,7 +67,7 @@ def _varies(trial: Trial, way: Way) -> Failed | None:
         again = trial.runner(way)(trial.point)
         # Further runs would vary too, and so pass for sensitivity to rounding.
         if difference := first.difference(again, closely=True):
-            remedy = "Draw from torch's generator" if trial.definition.draws else "Remove that, or declare it"
+            remedy = "Draw from torch's generator" if trial.definition.is_random else "Remove that, or declare it"
             return Failed(way.name, f"in a later run from the same seed, {difference.text}", f"{_STATE}. {remedy}")
     return None
 
@@ -101,7 +101,7 @@ def _reuses_memory(trial: Trial, way: Way) -> Failed | None:
 
 def _goes_stale(trial: Trial, way: Way) -> Failed | None:
     """Whether a kernel that is right once repeats that result when the values of an argument change."""
-    if way == trial.reference or trial.definition.draws:
+    if way == trial.reference or trial.definition.is_random:
         return None
     first, run = trial.runner(way)(trial.point), trial.runner(trial.reference)
     for name in floating(trial.point)[:6]:

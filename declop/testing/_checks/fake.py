@@ -64,9 +64,9 @@ def fake(trial: Trial) -> Iterator[Finding]:
 
 
 def promised(trial: Trial, point: Point, symbolic: bool = False, needs: Sequence[bool] | None = None) -> Outputs:
-    with checking.fakes(symbolic) as imitate, torch.no_grad():
+    with checking.fakes(symbolic) as to_fake, torch.no_grad():
         flat = trial.flat_of(
-            {name: imitate(tensor) for name, tensor in point.items()}, needs or trial.needs_patterns[0]
+            {name: to_fake(tensor) for name, tensor in point.items()}, needs or trial.needs_patterns[0]
         )
         return named.returned(trial.signature, trial.operator.call(flat))
 

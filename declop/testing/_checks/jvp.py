@@ -25,7 +25,7 @@ def jvp(trial: Trial) -> Iterator[Finding]:
         yield Skipped("its effects change its results from call to call")
     else:
         # With no written rule, a random op runs forward itself.
-        way = trial.reference if definition.draws and not definition.jvp and trial.reference in ways else ways[0]
+        way = trial.reference if definition.is_random and not definition.jvp and trial.reference in ways else ways[0]
         call, has_forward = trial.caller(way), has_reference(trial, route_of(trial, way))
         values = trial.caller(trial.reference) if has_forward else call
         reference = trial.plainly if has_forward else None

@@ -73,9 +73,9 @@ def _compare(trial: Trial, way: Way, reference: Way) -> Iterator[Finding]:
             yield Failed(way.name, trial.under(needs) + raised(error), "a branch on `needs` is wrong")
             return
         expected = trial.against(reference.name, trial.runner(reference, needs))
-        if definition.draws or not is_comparable:
+        if definition.is_random or not is_comparable:
             difference = difference_in_form(actual, expected.outputs, reference.name)
-            if definition.draws and difference is not None and not _has_fixed_form(trial, reference):
+            if definition.is_random and difference is not None and not _has_fixed_form(trial, reference):
                 yield Skipped("the shape of its result is random", way.name)
                 return
         else:
@@ -88,7 +88,7 @@ def _compare(trial: Trial, way: Way, reference: Way) -> Iterator[Finding]:
             return
     if not is_comparable:
         yield Skipped("its effects change its results, so only their shapes and dtypes are compared", way.name)
-    elif definition.draws and (problem := _in_distribution(trial, way, reference)):
+    elif definition.is_random and (problem := _in_distribution(trial, way, reference)):
         yield Failed(way.name, problem, "it may draw other numbers, but from the same distribution: check its scale")
     else:
         yield Passed(way.name)

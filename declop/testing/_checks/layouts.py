@@ -10,7 +10,7 @@ import torch
 from ..._compare.closeness import Difference, difference_in_form, roughly_equal
 from ..._compare.named import Outputs, Point, Run
 from ..._compare.tensors import is_dense, is_inexact, show
-from ..._rules import watch
+from ..._dispatch import escape_detection
 from .._errors import first_line, is_refusal, raised
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial, Way
@@ -106,13 +106,13 @@ def _in_layout(trial: Trial, method: str, run: Run, point: Point, label: str, la
             return Skipped(f"refused: {first_line(error)}", part)
         return Failed(method, label + raised(error), _STRIDES)
     # Which element gets which random number may follow the layout.
-    compare = difference_in_form(actual, expected.outputs, expected.whose) if trial.definition.draws else None
-    difference = compare if trial.definition.draws else expected.difference(actual)
+    compare = difference_in_form(actual, expected.outputs, expected.whose) if trial.definition.is_random else None
+    difference = compare if trial.definition.is_random else expected.difference(actual)
     return Passed(part) if difference is None else Failed(method, label + difference.text, _STRIDES)
 
 
 def _leaves_torch(trial: Trial, way: Way) -> bool:
-    with contextlib.suppress(Exception), watch.watching() as watcher:
+    with contextlib.suppress(Exception), escape_detection.watching() as watcher:
         trial.run_on(way, trial.fresh(trial.point))
     return way.name != "forward" or watcher.exit is not None
 
@@ -154,7 +154,7 @@ def _when_empty(trial: Trial, way: Way) -> Iterator[Finding]:
 
 def _against_reference(trial: Trial, actual: Outputs, point: Point) -> Difference | None:
     expected = trial.against(trial.reference.name, trial.runner(trial.reference), point, slack=4, lenient=True)
-    if trial.definition.draws:
+    if trial.definition.is_random:
         return difference_in_form(actual, expected.outputs, expected.whose)
     return expected.difference(actual)
 
@@ -190,7 +190,7 @@ def _in_dtypes(trial: Trial, way: Way) -> Iterator[Finding]:
 
 def _roughly(trial: Trial, method: str, run: Run, actual: Outputs, same: Point, label: str, part: str) -> Finding:
     """With no reference in that dtype, only garbage can be told from rounding."""
-    if trial.definition.draws:
+    if trial.definition.is_random:
         return Skipped("its draws may depend on the dtype", part)
     try:
         expected = trial.against("the sample's own dtype", run, same, lenient=True)

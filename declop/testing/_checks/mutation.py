@@ -13,7 +13,7 @@ from ..._compare.closeness import noise_like
 from ..._compare.named import Outputs, Point
 from ..._compare.snapshots import Snapshot
 from ..._compare.tensors import bytes_of, extent, is_dense, show
-from ..._rules import aliasing
+from ..._dispatch import aliasing
 from ..._torch import memory
 from .._derivatives import differentiated, incoming_name, tangent_name, tracked, weights_for
 from .._guard import Guard

@@ -93,7 +93,7 @@ def _compare(trial: Trial, way: Way, samples: list[Point], batched: tuple[str, .
         if reason := lacks_rule(error) or (is_refusal(error) and f"{method} refuses: {first_line(error)}"):
             return Skipped(reason, f"{' and '.join(batched)} batched")
         return Failed(method, f"{label}it {raised(error)}", _CAUSE)
-    if definition.draws or not can_compare(trial, way):
+    if definition.is_random or not can_compare(trial, way):
         difference = difference_in_form(actual, expected.outputs, expected.whose)
     else:
         difference = expected.difference(actual)

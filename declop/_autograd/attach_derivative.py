@@ -1,0 +1,121 @@
+"""Values that come from one place, with derivatives that come from another."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._errors import MissingRuleError
+from .._torch import autograd, transforms
+from . import deferred
+from .function import Gradients, Node, Pure, linearise
+
+
+@functools.cache
+def _node() -> Node:
+    return Node("DeclopGraft")
+
+
+def attach_derivative(values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`values`, with every derivative of `function(*tensors)`, at every level.
+
+    The function runs only when a derivative is really taken, so it may be one that raises.
+    """
+    if any(map(transforms.is_legacy_batched, (*values, *tensors))):
+        return _old_batched(values, function, tensors)
+    if not transforms.active():
+        live = [transforms.unwrap_if_dead(tensor) for tensor in tensors]
+        return _tie([value.detach() for value in values], function, live)
+    level = transforms.TransformLevel()
+    if level.kind == "Vmap":
+        return _batched(level, values, function, tensors)
+    tensors = [level.lift(tensor) for tensor in tensors]
+    inner_values, inner_tensors = ([level.unwrap(level.lift(t)) for t in group] for group in (values, tensors))
+    with level.lowered():
+        inner = attach_derivative(inner_values, function, inner_tensors)
+    wrapped = [level.wrap(value) for value in inner]
+    return wrapped if level.kind == "Functionalize" else _tie(wrapped, function, tensors)
+
+
+def _batched(
+    level: transforms.TransformLevel, values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    inner, dims = zip(*map(level.unbatch, tensors))
+    unbatched, size = [level.unbatch(value) for value in values], level.batch_size
+    is_batched = any(dim is not None for dim in dims)
+
+    def batched(*given: Tensor) -> Sequence[Tensor]:
+        if not is_batched:
+            return [to_front(output, None, size) for output in function(*given)]
+        outputs: Sequence[Tensor] = torch.vmap(lambda *sample: list(function(*sample)), in_dims=dims)(*given)
+        return outputs
+
+    with level.lowered():
+        if not is_batched and all(dim is None for _, dim in unbatched):
+            return attach_derivative(values, function, inner)
+        grafted = attach_derivative([to_front(value, dim, size) for value, dim in unbatched], batched, inner)
+    return [level.batch(value) for value in grafted]
+
+
+def _old_batched(values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Autograd follows the tensors inside those of `is_grads_batched`."""
+    level = transforms.LegacyVmapLevel()
+    inner, unbatched = ([level.unbatch(tensor) for tensor in group] for group in (tensors, values))
+    size = next(len(tensor) for tensor, dim in inner + unbatched if dim is not None)
+    dims = [dim for _, dim in inner]
+
+    def looped(*given: Tensor) -> Sequence[Tensor]:
+        samples = [function(*(t if dim is None else t[index] for t, dim in zip(given, dims))) for index in range(size)]
+        return [torch.stack(outputs) for outputs in zip(*samples)]
+
+    grafted = attach_derivative(
+        [to_front(value, dim, size) for value, dim in unbatched], looped, [tensor for tensor, _ in inner]
+    )
+    return [level.batch(value) for value in grafted]
+
+
+def to_front(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    """The tensor with its batch dimension first. One that has none is repeated."""
+    return tensor.expand(size, *tensor.shape).contiguous() if dim is None else tensor.movedim(dim, 0) if dim else tensor
+
+
+def _tie(values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    wanted = [tensor.requires_grad for tensor in tensors]
+
+    def pull(kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        present = [grad for grad in grads if grad is not None]
+        if not present:
+            return [None] * len(wanted)
+        try:
+            return linearise(function, kept, wanted)(grads)
+        except MissingRuleError as error:
+            if not deferred.can_wait(present):
+                raise
+            zero = deferred.zero_or_raise(present, error)
+            return [deferred.plus(torch.zeros_like(t), zero) if want else None for t, want in zip(kept, wanted)]
+
+    def push(tangents: Gradients) -> Gradients:
+        found = [autograd.unpack_dual(output)[1] for output in function(*tensors)]
+        return [None if tangent is None else tangent.clone() for tangent in found]
+
+    return _node().tie(tensors, values, tensors, pull, push)
+
+
+def raise_on_derivative(
+    values: Sequence[Tensor], error: Callable[[], Exception], anchors: Sequence[Tensor]
+) -> list[Tensor]:
+    """`values`, which keep their derivatives, except that taking one with respect to an anchor raises."""
+    if not anchors or not values:
+        return list(values)
+    (zero,) = attach_derivative([values[0].new_zeros(()).real], refusing(error), anchors)
+    return [deferred.plus(value, zero) for value in values]
+
+
+def refusing(error: Callable[[], Exception]) -> Pure:
+    def refuse(*tensors: Tensor) -> Sequence[Tensor]:
+        raise error()
+
+    return refuse

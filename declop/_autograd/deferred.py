@@ -1,0 +1,63 @@
+"""Backward passes that cannot be traced, and so wait for run time.
+
+A compiler traces the backward pass with the forward pass, whether or not it will run. So a missing derivative goes into
+the graph, and raises when a gradient really arrives. A derived one that needs data goes there as one opaque op.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .._dispatch import aliasing
+from .._dispatch.operator import Operator
+from .._errors import MissingRuleError
+from .._torch import keys, tracing, transforms
+from . import derived, serialized_backward
+
+if TYPE_CHECKING:
+    from .call_record import Record, TensorMeta
+    from .function import Gradients
+
+
+def run_derived_backward(
+    operator: Operator, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str
+) -> list[Tensor]:
+    record, gradients, wanted = serialized_backward.decode(operator, grads, sizes, text)
+    try:
+        with keys.with_autograd(), torch.no_grad():
+            found = derived.gradients(record, saved, gradients, wanted)
+    except MissingRuleError:
+        if any(grad.any() for grad in grads):
+            raise
+        found = [None] * len(wanted)
+    return aliasing.clone_if_aliased(serialized_backward.as_declared(found, wanted), [*grads, *saved])
+
+
+def can_wait(grads: Sequence[Tensor]) -> bool:
+    """Not where the gradient is itself differentiated: a graph might keep the derivative, and drop the check."""
+    return tracing.has_no_data(grads) and not (transforms.active() or torch.is_grad_enabled() or grads[0].is_meta)
+
+
+def zero_or_raise(grads: Sequence[Tensor], error: MissingRuleError) -> Tensor:
+    """A zero, whose computation raises unless all the gradients are zero."""
+    zeros = [torch.ops.declop.missing_rule.default(grad.detach(), str(error)).to(grads[0].device) for grad in grads]
+    total: Tensor = functools.reduce(torch.add, zeros)
+    return total
+
+
+def plus(tensor: Tensor, zero: Tensor) -> Tensor:
+    return tensor + zero.to(tensor.device, tensor.dtype)
+
+
+def derived_later(
+    record: Record, kept: Sequence[Tensor], grads: Gradients, wanted: Sequence[TensorMeta]
+) -> list[Tensor]:
+    """The gradients that `forward` gives, as an op that a compiler does not look inside."""
+    came, saved, sizes, text = serialized_backward.encode(record, kept, grads, wanted)
+    came, saved = ([tensor.detach() for tensor in group] for group in (came, saved))
+    return list(torch.ops.declop.derived_backward.default(came, saved, sizes, text, record.operator.qualname))

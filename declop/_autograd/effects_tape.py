@@ -1,0 +1,115 @@
+"""An `effects` op that has no `backward`, in a compiled graph that needs its gradients.
+
+A trace of `forward` would leave its effects out of the graph, and a second run would repeat them. So one opaque op runs
+`forward` under autograd, and another runs the backward pass of that. A *handle* tensor leads from the one to the other.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._compile import fake
+from .._dispatch import mutation
+from .._dispatch.operator import Operator
+from .._errors import ContractError, MissingRuleError
+from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._torch import autograd, keys
+from .._types.kind import Arity
+from . import derived, impure_autograd, serialized_backward
+from .call_record import Record, TensorMeta
+from .function import Gradients, Node
+
+_tapes: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
+"""The inputs and the outputs of each run whose handle is alive."""
+_numbers = itertools.count()
+
+
+def _call(operator: Operator, tensors: Sequence[Tensor], sizes: Sequence[int], text: str) -> tuple[Flat, list[bool]]:
+    record, _, refs = serialized_backward.decode(operator, (), sizes, text)
+    wanted = set(refs)
+    return (
+        fill(record.flat, tensors, kind=TensorMeta),
+        [ref in wanted for ref in tensors_in(record.flat, TensorMeta)],
+    )
+
+
+def run_forward(operator: Operator, tensors: list[Tensor], sizes: list[int], text: str) -> tuple[Tensor, list[Tensor]]:
+    # The compiler takes back the memory of arguments and results, so the tape holds copies.
+    with keys.with_autograd(), torch.enable_grad():
+        flat, wanted = _call(operator, [tensor.detach().clone() for tensor in tensors], sizes, text)
+        inputs = [tensor.requires_grad_() for tensor, want in zip(tensors_in(flat), wanted) if want]
+        flat = map_slots(torch.clone, flat, operator.signature.mutable)
+        returns = impure_autograd.under_autograd(operator, flat)
+        assert returns is not None
+        handle = torch.tensor(next(_numbers), device="cpu")
+        _tapes[int(handle)] = inputs, derived.outputs_of(operator, returns, flat)
+        weakref.finalize(handle.untyped_storage(), _tapes.pop, int(handle))
+        found = [*returns, *pick(flat, operator.signature.mutable)]
+        return handle, [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in found]
+
+
+def fake_forward(operator: Operator, tensors: list[Tensor], sizes: list[int], text: str) -> tuple[Tensor, list[Tensor]]:
+    flat = _call(operator, tensors, sizes, text)[0]
+    found = [*fake.fake(operator, flat), *pick(flat, operator.signature.mutable)]
+    return tensors[0].new_empty((), dtype=torch.int64, device="cpu"), [t.new_empty(t.shape) for t in found]
+
+
+def run_backward(
+    operator: Operator, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str
+) -> list[Tensor]:
+    (handle,) = saved
+    gradients, wanted = serialized_backward.decode(operator, grads, sizes, text)[1:]
+    if int(handle) not in _tapes:
+        raise ContractError(f"{operator.title} has lost its record of the forward pass.\nWrite a `backward` method.")
+    inputs, outputs = _tapes[int(handle)]
+    pairs = [(out, grad) for out, grad in zip(outputs, gradients) if grad is not None and out.requires_grad]
+    found: Gradients = [None] * len(wanted)
+    try:
+        with keys.with_autograd(), torch.no_grad():
+            if pairs:
+                found = autograd.gradients([out for out, _ in pairs], inputs, [grad for _, grad in pairs], retain=True)
+    except MissingRuleError:
+        if any(grad.any() for grad in grads):
+            raise
+    return [grad.clone() for grad in serialized_backward.as_declared(found, wanted)]
+
+
+def can_tape(operator: Operator) -> bool:
+    return all(c.is_tensor and c.arity is Arity.ONE and not c.structural for c in operator.signature.returns)
+
+
+def run(operator: Operator, flat: Flat, node: Node) -> Flat:
+    signature, tensors = operator.signature, tensors_in(flat)
+    written = pick(flat, signature.mutable)
+    mutation.refuse_overlap(operator, flat, [True] * len(written), "be differentiated")
+    skeleton = map_slots(TensorMeta.to, flat)
+    differentiable = set(pick(skeleton, signature.differentiable, TensorMeta))
+    pairs = [
+        (r, t) for r, t in zip(tensors_in(skeleton, TensorMeta), tensors) if r in differentiable and t.requires_grad
+    ]
+    wanted, record = [ref for ref, _ in pairs], Record(operator, skeleton, skeleton, [], [])
+    with autograd.modes(False, False):
+        _, _, sizes, text = serialized_backward.encode(record, (), (), wanted)
+        handle, found = torch.ops.declop.taped.default(
+            [tensor.detach() for tensor in tensors], sizes, text, operator.qualname
+        )
+    returns, new = found[: len(signature.returns)], fill(flat, found[len(signature.returns) :], signature.mutable)
+
+    def pull(kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        came, _, sizes, text = serialized_backward.encode(record, (), grads, wanted)
+        return (
+            torch.ops.declop.taped_backward.default(kept[0], came, sizes, text, operator.qualname)
+            if came
+            else [None] * len(wanted)
+        )
+
+    outputs = derived.outputs_of(operator, returns, new)
+    if outputs:
+        node.tie([tensor for _, tensor in pairs], outputs, [handle], pull, lambda tangents: ())
+    mutation.write_back(operator, flat, new, [True] * len(written))
+    return list(returns)

@@ -1,0 +1,122 @@
+"""`__init__`, `__call__` and `apply` on a class.
+
+Each begins as a stand-in, so that defining an op compiles nothing. On its first use it takes on the generated code and
+stays the same function, so that one which was stored before then is as quick.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from .._dispatch import registry
+from .._dispatch.operator import Operator
+from .._errors import DeclopError, DefinitionError
+from .._torch import tracing
+from .._torch.functions import set_code
+from .source import Module
+
+# Each class has copies of the stand-ins, in whose globals this is its own. They are no closures, since Dynamo would
+# guard on the cells.
+_d_class: Any = None
+
+
+def _init(op: object, /, **fields: object) -> None:
+    _d_prepare(_d_class, "__init__", is_dynamo_compiling())
+    _d_class._declop_init(op, **fields)
+
+
+def _call(op: object, /, *args: object, **kwargs: object) -> Any:
+    _d_prepare(_d_class, "__call__", is_dynamo_compiling())
+    return _d_class._declop_call(op, *args, **kwargs)
+
+
+def _apply(*args: object, **kwargs: object) -> Any:
+    _d_prepare(_d_class, "apply", is_dynamo_compiling())
+    return _d_class._declop_default_call(*args, **kwargs)
+
+
+_STAND_INS: dict[str, Any] = {"__init__": _init, "__call__": _call, "apply": _apply}
+_GENERATED = {"__init__": "_declop_init", "__call__": "_declop_call", "apply": "_declop_default_call"}
+
+
+class _ClassOnly(staticmethod):  # type: ignore[type-arg]
+    """`apply`, where Dynamo would not find it on the metaclass."""
+
+    def __get__(self, op: object, cls: type | None = None) -> Any:
+        if op is not None and not isinstance(op, type):
+            raise AttributeError("`apply` uses the defaults of the fields, not this instance's. Call the instance.")
+        return self.__func__
+
+
+def set_apply(cls: type, function: Any) -> None:
+    if tracing.TRACES_METACLASSES:
+        type.__setattr__(cls, "_declop_apply", staticmethod(function))
+    else:
+        type.__setattr__(cls, "apply", _ClassOnly(function))
+
+
+class _Functions:
+    def __init__(self, cls: Any) -> None:
+        self.cls = cls
+        self.module = Module(cls._declop.qualname if cls._declop else cls.__name__)
+        self.module.globals.update(_d_class=cls, _d_prepare=_d_prepare, is_dynamo_compiling=is_dynamo_compiling)
+        self.installed = {name: self._stand_in(name) for name in _STAND_INS}
+        self.kept: set[str] = set()
+        """The stand-ins that Dynamo has seen. They stay: it may trace a frame twice and must find the same code, and
+        a later change would make it compile again."""
+
+    def _stand_in(self, name: str) -> types.FunctionType:
+        # Dynamo keeps what it compiles with the code object, so each class needs its own.
+        function = types.FunctionType(_STAND_INS[name].__code__.replace(), self.module.globals, name)
+        function.__qualname__, function.__module__ = f"{self.cls.__qualname__}.{name}", self.cls.__module__
+        function.__doc__ = self.cls.__doc__
+        return tracing.skip_dynamo_in_callees(function)
+
+    def become(self, name: str, model: types.FunctionType) -> None:
+        function = self.installed[name]
+        if model.__defaults__ or model.__kwdefaults__:
+            function.__defaults__, function.__kwdefaults__ = model.__defaults__, model.__kwdefaults__
+        set_code(function, model.__code__)
+
+    def retire(self) -> None:
+        """A class that has been replaced checks its successor on each call."""
+        if not self.cls._declop.is_current:
+            self.kept.clear()
+            for name in ("__call__", "apply"):
+                self.become(name, self._stand_in(name))
+
+
+def install(cls: Any) -> None:
+    functions = cls._declop_functions = _Functions(cls)
+    cls.__init__, cls.__call__ = functions.installed["__init__"], functions.installed["__call__"]
+    set_apply(cls, functions.installed["apply"])
+    if cls._declop is not None:
+        cls._declop.on_change(functions.retire)
+
+
+@tracing.assume_constant_result
+def _d_prepare(cls: Any, name: str, is_traced: bool) -> None:
+    functions: _Functions = cls._declop_functions
+    if name in functions.kept:
+        return
+    from . import generate  # A program that only defines ops never needs it.
+
+    operator: Operator | None = cls._declop
+    if operator is None:
+        raise DefinitionError(
+            f"{cls.__name__} is abstract: it is only a base for ops.\n"
+            "Subclass it, and give the subclass a forward method and every abstract one."
+        )
+    with registry.lock:
+        follows = not operator.is_current and name != "__init__"
+        if follows and registry.successor(operator) is None:
+            raise DeclopError(registry.why_out_of_date(operator))
+        if _GENERATED[name] not in vars(cls):
+            setattr(cls, _GENERATED[name], staticmethod(generate.function(operator, functions.module, name)))
+        if not follows and is_traced:
+            functions.kept.add(name)
+        elif not follows:
+            functions.become(name, getattr(cls, _GENERATED[name]))

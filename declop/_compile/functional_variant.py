@@ -1,0 +1,114 @@
+"""An op that writes, for compilers that want none that does.
+
+torch takes the writes out by itself only if the op returns plain tensors, and then loses sight of its effects and its
+draws. Any other such op gets a twin, which runs it on copies and returns their new values last.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+from .._dispatch import mutation, subclasses
+from .._dispatch.operator import Operator
+from .._lower.signature import Flat, fill, pick, tensors_in
+from .._torch import autograd, keys, library, tracing
+from . import impure
+
+_NAMESPACE = "declop_functional"
+_SEPARATOR = "__from__"
+
+
+def needs_twin(operator: Operator) -> bool:
+    definition, signature = operator.definition, operator.signature
+    if not signature.mutable:
+        return False
+    odd_returns = signature.returned_arguments or any(kind != "Tensor" for kind in _returns(operator))
+    return bool(odd_returns or definition.is_random or definition.options.effects)
+
+
+def _returns(operator: Operator) -> list[str]:
+    return [entry.type for entry in library.parse_schema(operator.signature.schema).returns if not entry.aliased]
+
+
+def _twin_name(operator: Operator) -> str:
+    identity = operator.definition.identity
+    overload = f".{identity.overload}" * bool(identity.overload)
+    return f"{_NAMESPACE}::{identity.name}{_SEPARATOR}{identity.namespace}{overload}"
+
+
+def original_of(name: str) -> str:
+    """`namespace::name` of the op that this one is the twin of; for any other op, its own."""
+    namespace, _, rest = name.partition("::")
+    return "::".join(rest.rsplit(_SEPARATOR, 1)[::-1]) if namespace == _NAMESPACE else name
+
+
+def define_twin(operator: Operator) -> library.Library | None:
+    """The twin depends only on what the dispatcher has fixed, so it serves later definitions of that form too."""
+    if not needs_twin(operator):
+        return None
+    definition, qualname = operator.definition, _twin_name(operator)
+    own = library.Library(qualname, *definition.place)
+    tags = [tag for tag in operator.overload.tags if tag.name not in ("inplace", "out", "out_variant")]
+    try:
+        twin = own.define(qualname + _arguments(operator) + _results(operator), tags)
+
+        @tracing.skip_dynamo
+        def on_copies(*args: object, **kwargs: object) -> Any:
+            signature = operator.signature
+            flat = signature.bind(args, kwargs)
+            new = [tensor.clone() for tensor in pick(flat, signature.mutable)]
+            returns = operator.call(fill(flat, new, signature.mutable))
+            return (*returns, new) if returns else new
+
+        @tracing.skip_dynamo
+        def at_autograd(key_set: keys.KeySet, /, *args: object, **kwargs: object) -> Any:
+            tensors = tensors_in([*args, *kwargs.values()])
+            if autograd.in_dual_level() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+                return on_copies(*args, **kwargs)
+            with keys.below_autograd():
+                return twin.redispatch(key_set & keys.after("Autograd"), *args, **kwargs)
+
+        def at_tracer(mode: Any, func: object, types: object, args: Any, kwargs: Any) -> Any:
+            with impure.traced(definition, twin, mode, tensors_in([*args, *(kwargs or {}).values()]), ()):
+                return mode.__torch_dispatch__(func, types, args, kwargs)
+
+        own.implement(keys.DEFAULT, tracing.skip_dynamo(lambda _, /, *args, **kwargs: on_copies(*args, **kwargs)))
+        own.implement("Autograd", at_autograd)
+        own.implement_fake(on_copies)
+        own.implement_python(lambda kind: at_tracer if impure.concerns(definition, kind) else None)
+        if definition.options.effects:
+            own.declare_effects()
+    except BaseException:
+        own.destroy()
+        raise
+    return own
+
+
+def _arguments(operator: Operator) -> str:
+    schema = operator.signature.schema
+    text = schema[schema.index("(") : schema.rindex(" -> ")]
+    # A default that is a string may look like anything.
+    return re.sub(r'("(?:\\.|[^"\\])*")|(?<=Tensor)(?:\([^()]*\)|!)|(?<=\[\])\([^()]*\)', lambda m: m[1] or "", text)
+
+
+def _results(operator: Operator) -> str:
+    returns = _returns(operator)
+    return f" -> ({', '.join(returns)}, Tensor[])" if returns else " -> Tensor[]"
+
+
+def through_twin(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
+    signature = operator.signature
+    if subclasses.among(flat):
+        return None
+    written = pick(flat, signature.mutable)
+    with mode, impure.unless_replayable(operator, flat):
+        mutation.refuse_overlap(operator, flat, [True] * len(written), "be compiled")
+        args, kwargs = signature.unbind(flat)
+        results = library.find(_twin_name(operator))(*args, **kwargs)
+        *returns, new = results if signature.returns else [results]
+        for tensor, value in zip(written, new):
+            tensor.copy_(value)
+    return returns

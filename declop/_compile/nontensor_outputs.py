@@ -1,0 +1,103 @@
+"""Results that compilers cannot take from an op: floats, and wrapper subclasses made from plain tensors.
+
+Beneath autograd, such a call becomes one to `declop::carried`, which runs the op and returns only plain tensors. The
+rest of the result is known from the fake, and is put together again around them.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch import graph_expectations, serialized_call, subclasses
+from .._dispatch.operator import Operator
+from .._lower.signature import Flat
+from .._torch import compilers, library, tracing
+
+_last = threading.local()
+"""`result` is what the fake gave last."""
+
+
+def is_needed(operator: Operator) -> bool:
+    definition, returns = operator.definition, operator.signature.returns
+    is_odd = any(
+        column.base in ("float", "Scalar") or (column.cls and not column.is_python_only_subclass) for column in returns
+    )
+    return is_odd and not (definition.mutates or definition.is_random or definition.options.effects)
+
+
+def run(tensors: Sequence[Tensor], sizes: Sequence[int], call: str) -> list[Tensor]:
+    return _taken_apart(_call(tensors, sizes, call))
+
+
+def fake(tensors: Sequence[Tensor], sizes: Sequence[int], call: str) -> list[Tensor]:
+    _last.result = _call(tensors, sizes, call)
+    tracing.forget_unknown(_last.result)
+    return _taken_apart(_last.result)
+
+
+def _serialize(operator: Operator, flat: Flat) -> tuple[list[Tensor], list[torch.SymInt], str]:
+    tensors: list[Tensor] = []
+
+    def write(tensor: Tensor) -> object:
+        tensors.append(tensor)
+        return {"tensor": len(tensors) - 1}
+
+    args, kwargs = operator.signature.unbind(flat)
+    return tensors, *serialized_call.dumps([operator.qualname, args, list(kwargs.items())], Tensor, write)
+
+
+def _call(tensors: Sequence[Tensor], sizes: Sequence[int], call: str) -> Any:
+    qualname, args, kwargs = serialized_call.loads(call, sizes, tensors.__getitem__)
+    return library.find(qualname)(*args, **dict(kwargs))
+
+
+def _taken_apart(result: Any) -> list[Tensor]:
+    """There is always a tensor, since compilers cannot keep a call that gives none."""
+    return list(_parts(result)) or [torch.empty(0, device="cpu")]
+
+
+def _parts(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _parts(item)
+    elif tracing.is_wrapper(value):
+        yield from _parts(tracing.inner_tensors(value))
+    elif isinstance(value, Tensor):
+        yield value
+    elif value is not None:  # a kernel cannot tell which ints the tracer does not know
+        yield torch.scalar_tensor(value if type(value) is int else 0, dtype=torch.int64, device="cpu")
+
+
+def _rebuilt(value: Any, parts: Iterator[Tensor]) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([_rebuilt(item, parts) for item in value])
+    if tracing.is_wrapper(value):
+        return tracing.map_inner(lambda inner: _rebuilt(inner, parts), value)
+    if value is None:
+        return None
+    part = next(parts)
+    if isinstance(value, torch.SymInt) and tracing.hint(value) is None:
+        return part.item()
+    return part if isinstance(value, Tensor) else value
+
+
+def rules_for(operator: Operator, mode: type) -> list[Callable[[Operator, Any, Flat], Flat | None]]:
+    if issubclass(mode, compilers.FunctionalMode) and is_needed(operator):
+        return [_at_functional]
+    has_skins = any(slot.column.is_python_only_subclass for slot in operator.signature.slots)
+    return [lambda operator, _, flat: operator.call(flat)] if has_skins and tracing.refuses_subclasses(mode) else []
+
+
+def _at_functional(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
+    if subclasses.among(flat) or not compilers.may_look_inside_ops():
+        return None
+    if graph_expectations.of(operator).check is not None:
+        tracing.keep_in_graphs(torch.ops.declop.carried.default)
+    with mode:
+        parts = torch.ops.declop.carried.default(*_serialize(operator, flat))
+        return operator.signature.from_dispatcher(_rebuilt(vars(_last).pop("result"), iter(parts)))

@@ -1,0 +1,120 @@
+"""One definition of an op, as its rules see it.
+
+Rules only read an `Operator`. The few attributes that change after construction are written by `_register` alone, and
+whatever a rule works out from them it keeps in a function of its own, marked `@cached_per_operator`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+from .._errors import MissingRuleError
+from .._lower.signature import Flat, Signature
+from .._read.definition import Definition, Kernel, Method
+from .._torch import keys, library
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Operator:
+    overload: library.Overload
+    """Set when the op is registered."""
+
+    def __init__(
+        self,
+        cls: type,
+        definition: Definition,
+        signature: Signature,
+        *,
+        forward_op: Operator | None = None,
+        python_call: Callable[..., Any] | None = None,
+    ) -> None:
+        self.cls, self.definition, self.signature = cls, definition, signature
+        self.title, self.qualname = definition.title, definition.identity.qualname
+        self.forward_op = forward_op
+        """For the op `<name>_backward`, the op whose backward kernels it holds."""
+        self.python_call = python_call
+        """For a higher-order op, what a call of the class runs in place of a call to the dispatcher."""
+
+        self.kernels: tuple[Kernel, ...] = definition.kernels
+        """The class's own, and those that others have added."""
+        self.backward_op: Operator | None = None
+        self.existing_keys: set[str] | None = None
+        """With `existing=`, the dispatch keys that are served by the kernels which the op already had."""
+        self.is_current = True
+        self.retired: str | None = None
+        """Why this definition can no longer be called."""
+
+        self._cached: dict[Hashable, Any] = {}
+        self._listeners: list[Callable[[], None]] = []
+
+    def on_change(self, listener: Callable[[], None]) -> None:
+        self._listeners.append(listener)
+
+    def changed(self) -> None:
+        """Say that calls may now take another path, so that nothing which was worked out before is used again."""
+        self._cached = {}
+        for listener in self._listeners:
+            listener()
+
+    def instance(self, flat: Flat) -> Any:
+        """The instance whose fields are in a flat call."""
+        return self.with_fields({field.parameter.name: field.rebuild(flat) for field in self.signature.fields})
+
+    def with_fields(self, fields: dict[str, Any]) -> Any:
+        """An instance, from values that were converted and validated when the first one was made."""
+        op: Any = object.__new__(self.cls)
+        vars(op).update(fields)
+        if hasattr(op, "__attrs_post_init__"):
+            op.__attrs_post_init__()
+            vars(op).update(fields)
+        return op
+
+    def invoke(self, method: Method, flat: Flat, *leading: object, **extra: object) -> Any:
+        """Call a method that takes `forward`'s parameters, and give what it returns."""
+        signature = self.signature
+        args, kwargs = signature.rebuild(flat)
+        if method.takes_needs and signature.needs is not None:
+            kwargs["needs"] = signature.read_needs(flat[signature.needs])
+        return method.function(self.instance(flat), *leading, *args, **kwargs, **extra)
+
+    def run(self, method: Method, flat: Flat, **extra: object) -> Flat:
+        """`invoke`, with the result checked and flattened."""
+        return self.signature.pack(self.invoke(method, flat, **extra), flat, method.name)
+
+    def call(self, flat: Flat) -> Flat:
+        """Call the op from the top of the dispatcher."""
+        args, kwargs = self.signature.unbind(flat)
+        return self.signature.from_dispatcher(self.overload(*args, **kwargs))
+
+    def redispatch(self, key_set: keys.KeySet, flat: Flat) -> Flat:
+        return self.call_handler(self.overload.redispatch, key_set, flat)
+
+    def call_handler(self, handler: library.Handler, key_set: keys.KeySet, flat: Flat) -> Flat:
+        """Call a kernel that takes its arguments as the dispatcher passes them."""
+        args, kwargs = self.signature.unbind(flat)
+        return self.signature.from_dispatcher(handler(key_set, *args, **kwargs))
+
+    def is_foreign(self, *dispatch_keys: str) -> bool:
+        """Whether one of these keys has a kernel that was registered through `torch.library`, and not by declop."""
+        if self.existing_keys is not None:
+            return not self.existing_keys.isdisjoint(dispatch_keys)
+        return any(library.foreign_name(self.qualname, key) in library.FOREIGN for key in dispatch_keys)
+
+    def missing(self, what: str, reason: str, remedy: str) -> MissingRuleError:
+        return MissingRuleError(f"{self.title} ({self.qualname}, {self.definition.place}) {what}: {reason}.\n{remedy}.")
+
+
+def cached_per_operator(function: _Function) -> _Function:
+    """Like `functools.cache`, for a function of an operator. The results go when that changes, or is freed."""
+
+    @functools.wraps(function)
+    def cached(operator: Operator, *args: Hashable) -> Any:
+        known, key = operator._cached, (function, *args)
+        if key not in known:
+            known[key] = function(operator, *args)
+        return known[key]
+
+    return cast(_Function, cached)

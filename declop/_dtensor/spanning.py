@@ -1,0 +1,82 @@
+"""Running plain torch code on DTensors, as long as that means what it would mean on whole tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._torch import distributed, keys, memory, tracing
+from .._types import tree
+
+_T = TypeVar("_T")
+
+_MEMORY = frozenset(("numpy", "data_ptr", "const_data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"))
+_VALUES = frozenset(("item", "tolist", "is_nonzero", "__bool__", "__float__", "__int__", "__index__", "__complex__"))
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_WRITES = frozenset(f"__i{name}__" for name in _OPERATORS)
+
+
+class _NeedsWhole(RuntimeError):
+    pass
+
+
+class _Guard(TorchFunctionMode):
+    """Stops what DTensor would get wrong in silence: reading a shard as if it were all, and writing through a view,
+    which may be a gathered copy."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.viewed: dict[int, Tensor] = {}
+        self.tripped = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        spread = [leaf for leaf in tree.leaves([args, kwargs]) if distributed.is_dtensor(leaf)]
+        if spread and not self._is_safe(getattr(func, "__name__", "").partition(".")[0], args, kwargs, spread):
+            self.tripped = True
+            raise _NeedsWhole
+        result = func(*args, **kwargs)
+        for made in filter(distributed.is_dtensor, tree.leaves(result) if spread else ()):
+            if memory.is_view(made):
+                self.viewed.update((id(tensor), tensor) for tensor in (made, spread[0]))
+        return result
+
+    def _is_safe(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], spread: Sequence[Any]) -> bool:
+        if name in _MEMORY or name == "__setitem__":
+            return False
+        if name in _VALUES:
+            return all(placement.is_replicate() for placement in spread[0].placements)
+        in_place = name in _WRITES or kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
+        written = tree.leaves([args[:1] if in_place and name != "requires_grad_" else (), kwargs.get("out", ())])
+        return all(
+            distributed.is_dtensor(tensor)
+            and id(tensor) not in self.viewed
+            and not any(placement.is_partial() for placement in tensor.placements)
+            for tensor in written
+            if tensor is not None
+        )
+
+
+def without_pointer(tensor: Tensor) -> Tensor:
+    """A DTensor has no memory of its own, and compiled extensions would follow its null pointer."""
+    if not distributed.is_dtensor(tensor):
+        return tensor
+    fresh: Tensor = distributed.rewrapped(tensor)
+    tracing.forbid_pointer(fresh)
+    return fresh
+
+
+def attempt(code: Callable[[], _T]) -> _T | None:
+    """None if the code needs whole tensors. A mistake in it will show again when it gets them."""
+    guard = _Guard()
+    try:
+        with keys.with_autograd(), distributed.plain_as_replicated(), tracing.function_modes_enabled(), guard:
+            value = code()
+    except Exception:
+        return None
+    return None if guard.tripped else value

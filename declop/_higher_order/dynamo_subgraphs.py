@@ -1,0 +1,187 @@
+"""Getting a function's graphs out of Dynamo.
+
+Dynamo makes a subgraph of whatever function a node is given, and lifts all that it uses, in no useful order. It gets
+the *carrier*: a function that asks `probe` how the op calls its function, makes that call, and asks again. The carrier
+never runs. When its node does, the graph is cut at the probes, into one graph for each call.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator as operators
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, fx
+
+from .._dispatch import autocast, registry
+from .._dispatch.operator import Operator
+from .._dispatch.serialized_call import Template, from_template, to_template
+from .._lower.signature import Flat, map_slots, tensors_in
+from .._torch import autograd, higher_order, tracing
+from . import calls, capture
+from .calls import Sample
+from .closure import WIDTH, Closure
+from .free_tensors import escapes
+
+MAX_CALLS = 256
+
+
+class _Last(threading.local):
+    """What the latest probe found, beside its tensors."""
+
+    is_done = False
+    template: Template = ()
+
+
+_last = _Last()
+
+
+@tracing.assume_constant_result
+def _prepare() -> None:
+    torch.compiler.allow_in_graph(probe)
+
+
+@tracing.assume_constant_result
+def _is_done() -> bool:
+    return _last.is_done
+
+
+@tracing.assume_constant_result
+def _template() -> Template:
+    return _last.template
+
+
+def carry(node: Any, qualname: str, function: Callable[..., Any], operands: Flat) -> Any:
+    """The returns of the op, for Dynamo to trace."""
+    _prepare()
+    tensors = [value for slot in operands for value in (slot if isinstance(slot, list) else [slot])]
+    devices = [value.device.type for value in tensors if isinstance(value, Tensor)]
+    device = devices[0] if devices and devices[0] != "meta" else "cpu"
+    casting = device if torch.is_autocast_enabled(device) else ""
+
+    def carrier() -> Any:
+        samples: list[Any] = []
+        while True:
+            made = probe(qualname, casting, operands, samples)
+            template = _template()
+            if _is_done():
+                return from_template(template, list(made))
+            args, kwargs = from_template(template, list(made))
+            outputs: list[Tensor] = []
+            result = to_template(function(*args, **kwargs), outputs)
+            samples = [*samples, [template, list(made), result, outputs]]
+
+    def without_autocast() -> Any:
+        with torch.autocast(device, enabled=False):
+            return carrier()
+
+    return node(without_autocast if casting else carrier)
+
+
+def probe(qualname: str, casting: str, operands: Flat, known: Sequence[Any]) -> tuple[Tensor, ...]:
+    """On fake tensors: arguments for the next call that is not known yet, or else the op's results.
+
+    `casting` is the device on which the caller has autocast on, if any.
+    """
+    operator, samples = registry.current(qualname), [Sample(*each) for each in known]
+    assert operator is not None
+    operands = [list(slot) if isinstance(slot, list | tuple) else slot for slot in operands]
+    if casting:
+        with torch.autocast(casting):
+            operands = autocast.cast(operator, [None] * WIDTH + operands)[WIDTH:]
+    for sample in samples[-1:]:
+        capture.check_unwritten(operator, sample.inputs, [0] * len(sample.inputs))
+    stand_in = capture.StandIn(samples)
+    try:
+        capture.explore(operator, stand_in, operands)
+        with autograd.modes(False, False):
+            returns = operator.call(Closure(stand_in).slots() + operands)
+    except capture.Unknown as unknown:
+        if len(samples) >= MAX_CALLS:
+            reason = f"it calls its function with more than {MAX_CALLS} different shapes or constants"
+            raise operator.missing("cannot be traced", reason, "Pass a tensor in place of a counter") from None
+        _last.is_done, _last.template = False, unknown.arguments
+        # Dynamo drops the backward of an autograd.Function whose arguments need no gradient.
+        return tuple(map(_tracked, unknown.inputs))
+    needed = (tensor.requires_grad for tensor in tensors_in(operands))
+    if torch.is_grad_enabled() and (any(needed) or any(escapes(each.outputs, each.inputs) for each in samples)):
+        returns = map_slots(_tracked, returns, operator.signature.differentiable_returns)
+    results: list[Tensor] = []
+    _last.is_done, _last.template = True, to_template(returns, results)
+    return tuple(results)
+
+
+def _tracked(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(torch.is_grad_enabled() and autograd.is_inexact(tensor)).clone()
+
+
+@attrs.frozen
+class Cargo:
+    """What a carrier holds."""
+
+    graphs: list[fx.GraphModule]
+    text: str
+    unpack: fx.GraphModule
+    """From the arguments of the carrier's node to the operands, and what the function closes over."""
+
+
+def unload(operator: Operator, carrier: fx.GraphModule) -> Cargo:
+    if "declop_cargo" not in carrier.meta:
+        carrier.meta["declop_cargo"] = _cut(operator, carrier)
+    cargo: Cargo = carrier.meta["declop_cargo"]
+    return cargo
+
+
+def _cut(operator: Operator, carrier: fx.GraphModule) -> Cargo:
+    nodes = list(carrier.graph.nodes)
+    placeholders = [node for node in nodes if node.op == "placeholder"]
+    probes = [index for index, node in enumerate(nodes) if node.target is probe]
+    *_, operands, known = nodes[probes[-1]].args
+    samples = [Sample(*each) for each in known]
+    bodies = [
+        [node for node in nodes[start + 1 : end] if not _is_probed(node) and node.op != "placeholder"]
+        for start, end in itertools.pairwise(probes)
+    ]
+    used = _sources([node for body, sample in zip(bodies, samples) for node in (*body, *sample.outputs)])
+    closed = [node for node in placeholders if node in used]
+    closed.sort(key=lambda node: not isinstance(higher_order.example_of(node), Tensor))
+    graphs = [
+        _module(carrier, [*sample.inputs, *closed], body, tuple(sample.outputs))
+        for body, sample in zip(bodies, samples)
+    ]
+    examples = [Sample(*each) for each in fx.node.map_arg(known, higher_order.example_of)]
+    text = calls.describe(operator, examples, *fx.node.map_arg([operands, closed], higher_order.example_of))
+    return Cargo(graphs, text, _module(carrier, placeholders, [], (operands, closed)))
+
+
+def _is_probed(node: fx.Node) -> bool:
+    return node.target is operators.getitem and getattr(node.args[0], "target", None) is probe
+
+
+def _sources(nodes: Sequence[Any]) -> set[fx.Node]:
+    found, pending = set(), list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found and not _is_probed(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def _module(carrier: fx.GraphModule, inputs: Sequence[Any], body: Sequence[fx.Node], result: Any) -> fx.GraphModule:
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"arg{index}") for index, node in enumerate(inputs)}
+
+    def copy(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copy)
+        return copies[node]
+
+    for node in body:
+        copy(node)
+    graph.output(fx.node.map_arg(result, copy))
+    return fx.GraphModule(carrier, graph)

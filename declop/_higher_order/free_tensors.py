@@ -1,0 +1,165 @@
+"""A Python function, watched as it runs: to find the tensors that it closes over, and to put others in their place."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from .._dispatch.operator import Operator
+from .._torch import autograd, higher_order, memory, tracing, transforms
+from .._types import tree
+from .closure import Closure
+
+Function = Callable[..., Any]
+
+
+def tensors_of(value: object) -> list[Tensor]:
+    return [leaf for leaf in tree.leaves(value) if isinstance(leaf, Tensor)]
+
+
+class FreeTensorMode(TorchFunctionMode):
+    """Passes each tensor that the code neither was given nor made to `meet`, and uses what that returns."""
+
+    def __init__(self, meet: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.meet = meet
+        self.own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = tree.map_leaves(self._leaf, (args, kwargs or {}))
+        return self._owning(func(*args, **(kwargs or {})))
+
+    def _leaf(self, leaf: object) -> object:
+        return self.meet(leaf) if isinstance(leaf, Tensor) and id(leaf) not in self.own else leaf
+
+    def _owning(self, value: Any) -> Any:
+        self.own.update((id(tensor), tensor) for tensor in tensors_of(value))
+        return value
+
+    def call(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], aliased: bool = True) -> Any:
+        """The function may also close over a tensor that it is given. An alias tells the two uses apart."""
+        args, kwargs = self._owning(tree.map_leaves(_alias, (args, kwargs)) if aliased else (args, kwargs))
+        with tracing.function_modes_enabled(), self:
+            result = function(*args, **kwargs)
+        return tree.map_leaves(self._leaf, result)
+
+
+def _alias(leaf: object) -> object:
+    is_dense = isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+    return leaf.view_as(leaf) if is_dense and isinstance(leaf, Tensor) else leaf
+
+
+def within_outer_calls(function: Function) -> Function:
+    """A mode is set aside while an op runs. So an op inside a watched function passes the watch on to its own."""
+    for mode in [mode for mode in higher_order.function_modes() if isinstance(mode, FreeTensorMode)][::-1]:
+        function = _within(mode, function)
+    return function
+
+
+def _within(mode: FreeTensorMode, function: Function) -> Function:
+    return lambda *args, **kwargs: mode.call(function, args, kwargs)
+
+
+class Interrupted(BaseException):
+    """A tensor was found that the call has to be made again with."""
+
+
+def _has_derivative(tensor: Tensor, depth: int) -> bool:
+    """`depth` transforms were active when the function began. Tensors of any further one are its own."""
+    if len(transforms.layers(tensor)) > 1:
+        return len(transforms.kinds()) <= depth or higher_order.level_of(tensor) <= depth
+    if tensor.requires_grad:
+        return True
+    with autograd.modes(False, True) if autograd.in_dual_level() else contextlib.nullcontext():
+        return autograd.in_dual_level() and autograd.unpack_dual(tensor)[1] is not None
+
+
+class Watched:
+    """The code of a closure in eager mode."""
+
+    def __init__(self, operator: Operator, function: Function) -> None:
+        self.operator, self.function = operator, within_outer_calls(function)
+        self.found: dict[int, Tensor] = {}
+        """What it closes over that has a derivative. The tensors of a closure stand for these, in order."""
+        self.is_searching = True
+        self.interrupts = transforms.active()
+        """A tensor of a torch.func transform cannot be used in a kernel, which runs outside that transform."""
+        self.seen: set[int] = set()
+        """The outside tensors that this attempt has met."""
+        if isinstance(function, torch.jit.ScriptModule if hasattr(torch.jit, "ScriptModule") else ()):
+            # No mode sees inside it.
+            self.found.update((id(tensor), tensor) for tensor in function.parameters() if tensor.requires_grad)
+
+    def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        swaps = dict(zip(self.found, closure.tensors))
+        unused, given = set(swaps), set(map(id, closure.tensors))
+        depth, met_stranger = len(transforms.kinds()), False
+
+        def meet(tensor: Tensor) -> Tensor:
+            nonlocal met_stranger
+            unused.discard(id(tensor))
+            is_new = not (id(tensor) in swaps or id(tensor) in given or id(tensor) in self.seen)
+            if not self.is_searching:
+                met_stranger |= is_new and (isinstance(tensor, torch.nn.Parameter) or _has_derivative(tensor, depth))
+            elif is_new and _has_derivative(tensor, depth):
+                self._add(tensor)
+            elif id(tensor) in swaps or isinstance(tensor, torch.nn.Parameter):
+                self.seen.add(id(tensor))
+            return swaps.get(id(tensor), tensor)
+
+        result = FreeTensorMode(meet).call(self.function, args, kwargs)
+        if self.is_searching:
+            return result
+        can_walk = torch.is_grad_enabled() and not (self.interrupts or transforms.active())
+        inputs = [*tensors_of((args, kwargs)), *closure.tensors]
+        if (met_stranger and unused) or (can_walk and escapes(tensors_of(result), inputs)):
+            raise self._refuse(
+                "ran again for the backward pass, and used a tensor whose gradient would be lost. It reads a variable "
+                "that has changed since, or hands a parameter to an autograd.Function"
+            )
+        return result
+
+    def _add(self, tensor: Tensor) -> None:
+        # Each attempt must get further than the last, or there would be no end to them.
+        if self.interrupts and not self.seen.issuperset(self.found):
+            raise self._refuse("uses other outside tensors each time that it runs")
+        self.found[id(tensor)] = tensor
+        if self.interrupts:
+            self.seen.clear()
+            raise Interrupted
+
+    def _refuse(self, reason: str) -> Exception:
+        return self.operator.missing(
+            "cannot be differentiated",
+            f"{self.operator.definition.parameters[0].name} {reason}",
+            "Pass that tensor as an operand, or bind the variable with functools.partial",
+        )
+
+
+def escapes(outputs: Iterable[Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether autograd leads from the outputs to some leaf, other than by way of the inputs."""
+    seen = {None, *_nodes(inputs)}
+    pending = _nodes(outputs)
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                return True
+            pending += [following for following, _ in node.next_functions]
+    return False
+
+
+def _nodes(tensors: Iterable[Tensor]) -> list[Any]:
+    """Where their gradients go. A view that was made without grad mode says that it needs one, but leads nowhere."""
+    tracked = (tensor for tensor in tensors if tensor.requires_grad)
+    return [t.grad_fn or get_gradient_edge(t).node for t in tracked if t.grad_fn or not memory.is_view(t)]

@@ -1,0 +1,1 @@
+"""Ops under a `TorchDispatchMode`, and on Tensor subclasses that have a `__torch_dispatch__`."""

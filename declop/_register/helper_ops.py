@@ -1,0 +1,91 @@
+"""The ops in the namespace `declop`, which graphs hold in place of work that cannot be traced.
+
+A graph may come from a file or a compiler's cache, so they are defined with the first op, and their names and schemas
+never change. Each loads the code that it runs only when it is called.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch import registry
+from .._dispatch.operator import Operator
+from .._errors import DeclopError, MissingRuleError
+from .._torch import keys, library, tracing
+
+_CALL = "SymInt[] sizes, str outline, str op"
+
+
+def _operator(qualname: str, tensors: Sequence[Tensor]) -> Operator:
+    found: Any = registry.registrations.get(qualname)
+    if found is None:
+        raise DeclopError(f"This graph differentiates {qualname}, which is not defined. Import its module first.")
+    operator: Operator = found.operator
+    if operator.definition.identity.existing:
+        return found.differentiator(keys.backend_of(tensors), False) or operator
+    return operator
+
+
+def _missing_rule(grad: Tensor, message: str, *, is_fake: bool) -> Tensor:
+    if not (is_fake or grad.is_meta) and bool(grad.any()):
+        raise MissingRuleError(message)
+    return torch.zeros((), device=grad.device)
+
+
+def _derived_backward(
+    grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str, op: str, *, is_fake: bool
+) -> list[Tensor]:
+    from .._autograd import deferred, serialized_backward
+
+    run = serialized_backward.fake_grads if is_fake else deferred.run_derived_backward
+    return run(_operator(op, grads), grads, saved, sizes, text)
+
+
+def _taped(tensors: list[Tensor], sizes: list[int], text: str, op: str, *, is_fake: bool) -> Any:
+    from .._autograd import effects_tape
+
+    run = effects_tape.fake_forward if is_fake else effects_tape.run_forward
+    return run(_operator(op, tensors), tensors, sizes, text)
+
+
+def _taped_backward(
+    handle: Tensor, grads: list[Tensor], sizes: list[int], text: str, op: str, *, is_fake: bool
+) -> list[Tensor]:
+    from .._autograd import effects_tape, serialized_backward
+
+    run = serialized_backward.fake_grads if is_fake else effects_tape.run_backward
+    return run(_operator(op, grads), grads, [handle], sizes, text)
+
+
+def _carried(tensors: list[Tensor], sizes: list[int], call: str, *, is_fake: bool) -> list[Tensor]:
+    from .._compile import nontensor_outputs
+
+    return (nontensor_outputs.fake if is_fake else nontensor_outputs.run)(tensors, sizes, call)
+
+
+def _define(schema: str, function: Callable[..., Any], *tags: torch.Tag) -> library.Library:
+    own = library.Library("declop::" + schema.partition("(")[0], __file__, 0)
+    own.define("declop::" + schema, tags or [torch.Tag.cudagraph_unsafe])
+    own.implement(keys.DEFAULT, tracing.skip_dynamo(lambda _, *args: function(*args, is_fake=False)))
+    own.implement_fake(tracing.skip_dynamo(lambda *args: function(*args, is_fake=True)))
+    return own
+
+
+@functools.cache
+def define() -> list[library.Library]:
+    """The cache keeps the libraries alive, and with them the ops."""
+    taped = _define(f"taped(Tensor[] tensors, {_CALL}) -> (Tensor, Tensor[])", _taped)
+    taped.declare_effects()
+    carried = "carried(Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]"
+    return [
+        _define("missing_rule(Tensor grad, str message) -> Tensor", _missing_rule),
+        _define(f"derived_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _derived_backward),
+        taped,
+        _define(f"taped_backward(Tensor handle, Tensor[] grads, {_CALL}) -> Tensor[]", _taped_backward),
+        _define(carried, _carried, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    ]

@@ -1,0 +1,190 @@
+"""Registering an op, and what happens when one is defined again, removed or given more kernels."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from .._compile import invalidation
+from .._dispatch import forcing, registry
+from .._dispatch.operator import Operator
+from .._errors import DefinitionError
+from .._read.definition import Function, Kernel
+from .._read.marks import KernelMark
+from .._torch import library
+from . import handlers, helper_ops, plugins, table
+from .entry import Entry
+
+
+def register(operator: Operator) -> None:
+    """All or nothing: after an error, whatever was registered before still is."""
+    if operator.definition.identity.existing:
+        from . import existing
+
+        existing.guard_forward(operator)
+    if operator.definition.backward_kernels:
+        from .._autograd import backward_op
+
+        operator.backward_op = backward_op.make(operator)
+    if not all(column.is_tensor and not column.structural for column in operator.signature.returns):
+        from .._compile import fake
+
+        fake.prepare(operator)
+    group = [member for member in (operator.backward_op, operator) if member is not None]
+    origin = operator.cls.__module__, operator.cls.__qualname__
+    with registry.lock:
+        helper_ops.define()
+        handlers.DISK_CACHE_KEYS.install()
+        for member in group:
+            _check_free(member, origin)
+        old = registry.current(operator.qualname)
+        dropped = plugins.carry(old, operator) if old else []
+        if old is not None and forcing.may_be_forced(old):
+            forcing.allow(operator)
+        operator.kernels = plugins.kernels_of(operator)
+        before = {member.qualname: registry.current(member.qualname) for member in group}
+        try:
+            for member in group:
+                _install(member, origin)
+        except BaseException as error:
+            for qualname, earlier in before.items():
+                _install(earlier, origin) if earlier else _remove(qualname)
+            if not isinstance(error, RuntimeError | ValueError):
+                raise
+            raise DefinitionError(
+                f"{operator.title} ({operator.definition.place}): torch refuses {operator.signature.schema}.\n{error}"
+            ) from error
+        if old is not None:
+            _succeed(old, operator)
+    for plugin in dropped:
+        warnings.warn_explicit(
+            f"{operator.title} has changed, so the kernel {plugin.qualname} ({plugin.kernel.method.place}) no longer "
+            f"serves it. To add it again, reload {plugin.module}.",
+            UserWarning,
+            *operator.definition.place,
+        )
+
+
+def _check_free(operator: Operator, origin: tuple[str, str]) -> None:
+    entry, attaches = registry.registrations.get(operator.qualname), operator.definition.identity.existing
+    if entry is None:
+        if attaches or not library.is_defined(operator.qualname):
+            return
+        first = "torch.library or C++; to attach to that op, pass existing="
+    elif entry.origin != origin or (attaches and isinstance(entry, Entry)):
+        first = f"{'.'.join(entry.origin)} ({entry.operator.definition.place})"
+    else:
+        return
+    problem, remedy = "is defined twice", "Give one of them another name=, namespace= or overload=."
+    if attaches:
+        problem, remedy = "has a class already", "Add kernels to the first with @declop.kernel(..., of=...)."
+    raise DefinitionError(
+        f"The op {operator.qualname} {problem}.\n"
+        f"  first: {first}\n"
+        f"  again: {'.'.join(origin)} ({operator.definition.place})\n{remedy}"
+    )
+
+
+def _install(operator: Operator, origin: tuple[str, str]) -> None:
+    entry = registry.registrations.get(operator.qualname)
+    if entry is None or not entry.swap(operator):
+        _remove(operator.qualname)
+        make: Callable[[Operator, tuple[str, str]], registry.Registration] = Entry
+        if operator.definition.identity.existing:
+            from .existing import Attachment
+
+            make = Attachment
+        registry.registrations[operator.qualname] = make(operator, origin)
+
+
+def _remove(qualname: str) -> None:
+    entry = registry.registrations.pop(qualname, None)
+    if entry is not None:
+        entry.library.destroy()
+
+
+def _succeed(old: Operator, new: Operator) -> None:
+    if old.backward_op is not None and new.backward_op is None:
+        _remove(old.backward_op.qualname)
+    name = f"{old.title} ({old.definition.place})"
+    if "<locals>" in old.cls.__qualname__:
+        reason = (
+            f"{name} was made inside a function, and a later run of that function has replaced {old.qualname}.\n"
+            "The two may have closed over different values. Give each its own name=."
+        )
+    elif old.signature.schema != new.signature.schema:
+        reason = f"{name} was redefined with another schema: {new.signature.schema}.\nUse the new class."
+    else:
+        reason = None
+    _retire(old, reason)
+
+
+def _retire(operator: Operator, reason: str | None) -> None:
+    operator.is_current, operator.retired = False, reason
+    operator.changed()
+    invalidation.invalidate(operator)  # compiled code would mix the new kernels with the old rules
+
+
+def unregister(operator: Operator) -> None:
+    with registry.lock:
+        if registry.current(operator.qualname) is not operator:
+            return
+        for member in filter(None, (operator.backward_op, operator)):
+            _remove(member.qualname)
+        _retire(operator, f"{operator.title} ({operator.qualname}) was unregistered. Run its class statement again.")
+
+
+def allow_forcing(operator: Operator) -> None:
+    """From now on, each call looks for a forced kernel."""
+    with registry.lock:
+        if not forcing.may_be_forced(operator):
+            forcing.allow(operator)
+            registry.registrations[operator.qualname].update_keys()
+            operator.changed()
+
+
+def add_kernel(operator: Operator, function: Function, mark: KernelMark) -> None:
+    plugin = plugins.read(operator, function, mark)
+    with registry.lock:
+        others = [other for other in plugins.of(operator.cls) if not plugin.replaces(other)]
+        _set_plugins({operator.cls: [*others, plugin]})
+
+
+def remove_kernel(function: Function) -> bool:
+    """Whether the function was a plug-in of any op."""
+    with registry.lock:
+        changes = {}
+        for cls in {cls for operator in registry.operators() for cls in operator.cls.__mro__ if plugins.of(cls)}:
+            others = [plugin for plugin in plugins.of(cls) if plugin.kernel.method.function != function]
+            if len(others) < len(plugins.of(cls)):
+                changes[cls] = others
+        _set_plugins(changes)
+    return bool(changes)
+
+
+def _set_plugins(changes: Mapping[type, Sequence[plugins.Plugin]]) -> None:
+    before = {cls: plugins.of(cls) for cls in changes}
+    affected = {heir: heir.kernels for cls in changes for heir in plugins.heirs(cls) if heir.is_current}
+    try:
+        for cls, given in changes.items():
+            plugins.store(cls, given)
+        _set_kernels([(operator, plugins.kernels_of(operator)) for operator in affected])
+    except BaseException:
+        for cls, earlier in before.items():
+            plugins.store(cls, earlier)
+        _set_kernels(affected.items())
+        raise
+
+
+def _set_kernels(changes: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> None:
+    for operator, kernels in changes:
+        targets = [kernel.target for kernel in set(kernels) ^ set(operator.kernels)]
+        if not targets:
+            continue
+        operator.kernels = kernels
+        operator.changed()
+        registry.registrations[operator.qualname].update_keys()
+        # A graph picks among the backends' kernels as it runs. All else was decided when it was traced.
+        is_live = all(isinstance(target, str) and table.is_backend(target) for target in targets)
+        if not is_live:
+            invalidation.invalidate(operator)

@@ -1,0 +1,83 @@
+"""An op under `torch.func`. It handles the innermost transform, and calls itself for those further out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._autograd.autograd_kernel import differentiate
+from .._dispatch import autocast, kernels, mutation
+from .._dispatch.operator import Operator
+from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._torch import autograd, keys, library, transforms
+from . import vmap
+
+
+class _Wrapped:
+    """A level of `grad`, `jvp` or `functionalize`."""
+
+    def __init__(self, operator: Operator, level: transforms.TransformLevel) -> None:
+        self.operator, self.level = operator, level
+
+    def lift(self, flat: Flat) -> Flat:
+        return map_slots(self.level.lift, flat)
+
+    def run(self, flat: Flat, copied: Sequence[bool] = ()) -> tuple[Flat, Flat]:
+        level, mutable = self.level, self.operator.signature.mutable
+        tensors = pick(flat, mutable)
+        flags = copied or [False] * len(tensors)
+        for tensor, flag in zip(tensors, flags):
+            if not flag:
+                _announce_write(tensor)
+        inner = map_slots(level.unwrap, flat)
+        with level.lowered():
+            inner = mutation.with_copies(self.operator, inner, copied)
+            returns = self.operator.call(inner)
+        new = [level.wrap(value) if flag else old for old, value, flag in zip(tensors, pick(inner, mutable), flags)]
+        return map_slots(level.wrap, returns), fill(flat, new, mutable)
+
+
+def _announce_write(tensor: Tensor) -> None:
+    """A write to no element, so that the transform counts it, and refuses it if the tensor is from outside."""
+    with autograd.modes(False, False):
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            tensor.unsqueeze(0)[:0].zero_()
+        else:
+            autograd.bump_versions([tensor])
+
+
+def at_transforms(torch_kernel: library.Handler, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    signature, level = operator.signature, transforms.TransformLevel()
+    if operator.definition.options.autocast:
+        flat = autocast.cast(operator, flat)
+    if level.kind in ("Grad", "Jvp") and not _autograd_is_replaced(operator, flat):
+        before, vmap.awaiting.operator = vmap.awaiting.operator, operator
+        try:
+            maybe_dual = level.kind == "Jvp" or autograd.in_dual_level()
+            return differentiate(operator, flat, _Wrapped(operator, level), maybe_dual)
+        finally:
+            vmap.awaiting.operator = before
+    if level.kind == "Functionalize" and signature.mutable:
+        return _functionalized(operator, _Wrapped(operator, level), flat)
+    if level.kind == "Vmap" and operator.definition.is_random and not operator.is_foreign("FuncTorchBatched"):
+        return vmap.at_batched(operator, key_set, flat)  # even if no argument is batched
+    return operator.call_handler(torch_kernel, key_set, flat)
+
+
+def _autograd_is_replaced(operator: Operator, flat: Flat) -> bool:
+    return kernels.replaces_autograd(operator, keys.backend_of(tensors_in(flat)))
+
+
+def _functionalized(operator: Operator, level: _Wrapped, flat: Flat) -> Flat:
+    written = pick(flat, operator.signature.mutable)
+    copied = [True] * len(written)
+    mutation.refuse_overlap(operator, flat, copied, "be functionalized")
+    returns, new = level.run(level.lift(flat), copied)
+    for tensor, value in zip(written, pick(new, operator.signature.mutable)):
+        if level.level.owns(tensor):
+            level.level.replace(tensor, value)
+        else:
+            tensor.copy_(value)
+    return returns

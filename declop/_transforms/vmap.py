@@ -1,0 +1,285 @@
+"""`vmap`: the written rule, or `forward` batched, or a loop over the op."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from .._autograd import derived
+from .._autograd.attach_derivative import attach_derivative, to_front
+from .._autograd.call_record import TensorMeta
+from .._autograd.function import may_differentiate
+from .._dispatch import escape_detection, kernels
+from .._dispatch.operator import Operator
+from .._errors import ContractError, DeclopError
+from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._markers import Dims, WithResiduals
+from .._torch import autograd, keys, tracing, transforms
+from .._types.kind import Arity, Column
+
+
+class _Awaiting(threading.local):
+    operator: Operator | None = None
+    """The op whose call a transform is recording, while the transforms further out work on it."""
+
+
+awaiting = _Awaiting()
+
+_rule_drops_residuals: weakref.WeakSet[Operator] = weakref.WeakSet()
+"""The ops whose `vmap` has returned a bare result, as one that calls the op does."""
+
+
+@attrs.frozen
+class Batch:
+    """One call on a batch. Its results are batched in front, but for the outlines, which all samples share."""
+
+    operator: Operator
+    flat: Flat
+    batched: Sequence[bool]
+    """For each tensor in `flat`, whether its first dimension is the batch."""
+    size: int
+    randomness: str = "error"
+
+    @property
+    def stacked(self) -> list[int]:
+        return [i for i, column in enumerate(self.operator.signature.returns) if not column.structural]
+
+    def on(self, tensors: Sequence[Tensor]) -> Batch:
+        return attrs.evolve(self, flat=fill(self.flat, tensors, kind=(Tensor, TensorMeta)))  # type: ignore[arg-type]
+
+    def sample(self, index: int) -> Flat:
+        return fill(self.flat, [t[index] if flag else t for t, flag in zip(tensors_in(self.flat), self.batched)])
+
+    def loop(self) -> Flat:
+        operator, tensors = self.operator, tensors_in(self.flat)
+        if self.size == 0:
+            return self._empty()
+        replayed = []
+        if operator.definition.is_random and self.randomness == "same":
+            replayed = escape_detection.generators(tensors) + tensors_in(self.flat, torch.Generator)
+        if replayed and tracing.has_no_data(tensors):
+            raise operator.missing(
+                "cannot be traced under vmap(randomness='same')", "a loop would draw anew each time", "Write `vmap`"
+            )
+        with tracing.real_tensors():
+            states = [generator.get_state() for generator in replayed]
+        samples = []
+        for index in range(self.size):
+            for generator, state in zip(replayed, states):
+                generator.set_state(state)
+            samples.append(operator.call(self.sample(index)))
+        shapes = [repr(map_slots(lambda tensor: tensor.shape, sample)) for sample in samples]
+        if len(set(shapes)) > 1:
+            raise ContractError(
+                f"{operator.title} cannot be batched: its samples differ in shape, or in a result that is no tensor.\n"
+                "Call it once for each sample."
+            )
+        return fill(
+            samples[0], map(torch.stack, zip(*(pick(sample, self.stacked) for sample in samples))), self.stacked
+        )
+
+    def _empty(self) -> Flat:
+        """With no sample to run, one of zeros shows the shapes."""
+        if self.operator.definition.mutates or self.operator.definition.options.effects:
+            if not self.operator.signature.returns:
+                return []
+            raise self.operator.missing("cannot run on an empty batch", "no sample shows its shapes", "Write `vmap`")
+        tensors = zip(tensors_in(self.flat), self.batched)
+        sample = fill(self.flat, [t.sum(0, dtype=t.dtype) if flag else t for t, flag in tensors])
+        return map_slots(lambda tensor: tensor[None][:0], self.operator.call(sample), self.stacked)
+
+    def forward(self) -> Flat:
+        """`forward` under `vmap`."""
+        returns: Flat = []
+
+        def run(*tensors: Tensor) -> list[Tensor]:
+            returns[:] = derived.run_forward(self.operator, fill(self.flat, tensors))
+            return pick(returns, self.stacked)
+
+        dims = tuple(0 if flag else None for flag in self.batched)
+        with escape_detection.watching():
+            results = torch.vmap(run, dims, randomness=self.randomness)(*tensors_in(self.flat))
+        return fill(returns, [result.clone() for result in results], self.stacked)
+
+    def written(self) -> Flat:
+        operator, signature = self.operator, self.operator.signature
+        assert operator.definition.vmap is not None
+        flags = fill(self.flat, self.batched)
+        dims, flat = {}, list(self.flat)
+        for argument in signature.arguments:
+            slots = [slot for slot in argument.slots if signature.slots[slot].column.is_tensor]
+            dims[argument.parameter.name] = any(pick(flags, slots, bool))
+            if dims[argument.parameter.name]:  # a structure is batched as a whole
+                pairs = zip(pick(flat, slots), pick(flags, slots, bool))
+                flat = fill(flat, [to_front(t, 0 if flag else None, self.size) for t, flag in pairs], slots)
+        with keys.without_autocast():
+            value = operator.invoke(operator.definition.vmap, flat, Dims(**dims))
+        if signature.residuals and not isinstance(value, WithResiduals):  # as from a rule that calls the op
+            _rule_drops_residuals.add(operator)
+            returns = self._pack_result(value) + [self._no_residual(column) for column in signature.residuals.columns]
+        else:
+            returns = signature.pack(value, None, "vmap")
+        for tensor in pick(returns, self.stacked):
+            if tensor.dim() == 0 or tensor.shape[0] != self.size:
+                raise ContractError(
+                    f"{operator.title}.vmap returned a tensor of shape {tuple(tensor.shape)}, for a batch of "
+                    f"{self.size}.\nReturn every result with the batch dimension first."
+                )
+        shared = {id(tensor) for tensor in tensors_in(flat)}
+        return map_slots(lambda tensor: tensor.clone() if id(tensor) in shared else tensor, returns)
+
+    def _pack_result(self, value: object) -> Flat:
+        return attrs.evolve(self.operator.signature, residuals=None).pack(value, None, "vmap")
+
+    def _no_residual(self, column: Column) -> object:
+        if column.arity is not Arity.ONE:
+            return [] if column.arity is Arity.MANY else None
+        if not column.is_tensor:
+            return {"bool": False, "float": 0.0}.get(column.base, 0)
+        return tensors_in(self.flat)[0].new_empty((self.size, 0)).detach()
+
+    def with_derivative_of(self, returns: Flat, source: Callable[[Batch], Flat]) -> Flat:
+        bare = attrs.evolve(self, flat=map_slots(TensorMeta.to, self.flat))
+
+        def outputs(*tensors: Tensor) -> list[Tensor]:
+            return derived.outputs_of(self.operator, source(bare.on(tensors)), bare.flat)
+
+        values = derived.outputs_of(self.operator, returns, bare.flat)
+        tied = dict(zip(map(id, values), attach_derivative(values, outputs, tensors_in(self.flat)) if values else ()))
+        return map_slots(lambda tensor: tied[id(tensor)] if id(tensor) in tied else tensor.detach(), returns)
+
+    def run(self) -> Flat:
+        definition = self.operator.definition
+        self.check_writes()
+        is_pure = not (definition.mutates or definition.options.effects)
+        differentiated = may_differentiate(tensors_in(self.flat))
+        if definition.vmap is not None:
+            return self._by_rule(is_pure and not definition.is_random, differentiated)
+        backend = keys.backend_of(tensors_in(self.flat))
+        bypasses = differentiated and (
+            definition.has_written_derivative or kernels.replaces_autograd(self.operator, backend)
+        )
+        if definition.has_body and is_pure and not bypasses and self.size != 0:
+            try:
+                returns = self.forward()
+            except Exception as error:  # forward is no code that vmap takes. If it is wrong as well, the loop says so.
+                if not definition.is_random and "randomness error mode" in str(error):
+                    raise ContractError(
+                        f"vmap: {self.operator.title} draws random numbers, but does not say so.\n"
+                        "Pass random=True as a class keyword."
+                    ) from error
+                return self.loop()
+            outputs = derived.outputs_of(self.operator, returns, [None] * len(self.flat))
+            if not differentiated or all(_is_tracked(output) for output in outputs):
+                return returns
+        return self.loop()
+
+    def _by_rule(self, repeatable: bool, differentiated: bool) -> Flat:
+        """The rule gives the values. Derivatives are the op's own, unless the rule gets them by calling the op."""
+        operator = self.operator
+        if operator.signature.residuals and awaiting.operator is operator:
+            # A transform further in waits for residuals, which a rule that calls the op neither asks for nor gets.
+            if not repeatable or operator in _rule_drops_residuals:
+                return self.loop()
+            returns = self._by_written(differentiated)
+            return self.loop() if operator in _rule_drops_residuals else returns
+        if differentiated and not repeatable:
+            return self.loop()
+        return self._by_written(differentiated)
+
+    def _by_written(self, differentiated: bool) -> Flat:
+        operator = self.operator
+        if not differentiated:
+            return self.written()
+        try:
+            with escape_detection.watching() as watcher:
+                returns = self.written()
+        except Exception as error:
+            if isinstance(error, DeclopError) or not escape_detection.leaves_torch(error):
+                raise
+            return self.loop()
+        return returns if operator.overload in watcher.called else self.with_derivative_of(returns, Batch.loop)
+
+    def check_writes(self) -> None:
+        signature, flags = self.operator.signature, fill(self.flat, self.batched)
+        for argument in signature.arguments:
+            if not all(pick(flags, [slot for slot in argument.slots if slot in signature.mutable], bool)):
+                name = argument.parameter.name
+                raise ContractError(
+                    f"vmap: {self.operator.title} writes to {name}, which is not batched, so every sample would write "
+                    f"to the same place.\nGive {name} a batch dimension too."
+                )
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    """Whether any level of autograd follows this tensor. Where none does, only the op's own rule knows why."""
+    layers = [layer for layer in transforms.layers(tensor) if not transforms.is_batched(layer)]
+    return any(layer.requires_grad for layer in layers) or autograd.has_tangent(layers[0])
+
+
+def _unbatched(flat: Flat, unbatch: Callable[[Tensor], tuple[Tensor, int | None]]) -> tuple[Any, ...]:
+    pairs = [unbatch(tensor) for tensor in tensors_in(flat)]
+    return fill(flat, [tensor for tensor, _ in pairs]), [dim for _, dim in pairs]
+
+
+def at_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    level = transforms.TransformLevel()
+    flat, dims = _unbatched(flat, level.unbatch)
+    draws = operator.definition.is_random
+    with level.lowered():
+        fronts = [tensor.movedim(dim, 0) if dim else tensor for tensor, dim in zip(tensors_in(flat), dims)]
+        flags = [dim is not None for dim in dims]
+        batch = Batch(operator, fill(flat, fronts), flags, level.batch_size, level.randomness)
+        with _without_draws(batch) if draws and batch.randomness == "error" else contextlib.nullcontext():
+            if not any(flags) and not (draws and batch.randomness == "different"):
+                return operator.call(flat)
+            if draws and (not any(flags) or (batch.randomness == "same" and operator.definition.vmap)):
+                batch.check_writes()
+                returns = batch.loop()
+            else:
+                returns = batch.run()
+    return map_slots(level.batch, returns, batch.stacked)
+
+
+@contextlib.contextmanager
+def _without_draws(batch: Batch) -> Iterator[None]:
+    """As with dropout at p=0, a call that draws nothing is fine."""
+    operator, tensors = batch.operator, tensors_in(batch.flat)
+    error = ContractError(
+        f"vmap: {operator.title} draws random numbers, and randomness='error'.\n"
+        "Pass randomness='same' or randomness='different' to vmap."
+    )
+    own = tensors_in(batch.flat, torch.Generator)
+    if not tracing.has_no_data(tensors):
+        state = escape_detection.random_state(tensors, own)
+        yield
+        if state != escape_detection.random_state(tensors, own):
+            raise error
+        return
+    if own or not operator.definition.has_body or operator.definition.options.effects:
+        raise error
+    try:
+        with escape_detection.watching(), escape_detection.Draws() as draws:
+            derived.run_forward(operator, map_slots(torch.clone, batch.sample(0), operator.signature.mutable))
+    except Exception as cause:
+        raise error from cause
+    if draws.drew:
+        raise error
+    yield
+
+
+def at_legacy_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    """The vmap behind `is_grads_batched`, whose own fallback takes neither lists nor writes."""
+    level = transforms.LegacyVmapLevel()
+    flat, dims = _unbatched(flat, level.unbatch)
+    size = next(tensor.shape[0] for tensor, dim in zip(tensors_in(flat), dims) if dim is not None)
+    batch = Batch(operator, flat, [dim is not None for dim in dims], size)
+    batch.check_writes()
+    return map_slots(level.batch, batch.loop(), batch.stacked)
