@@ -59,14 +59,15 @@ def restore_defined(qualname: str, module: str, title: str, fields: dict[str, ob
 def _imported(qualname: str, title: str) -> Any:
     from ._imported.classes import class_for
 
-    cls = class_for(qualname + ".default" * ("." in title and "." not in qualname))
+    # The classes `Relu` and `Relu.default` have the same qualname, so the title tells them apart.
+    cls = class_for(f"{qualname}.default" if "." in title and "." not in qualname else qualname)
     if cls is None:
         raise DeclopError(f"A pickle holds the op {qualname}, which is not defined. Import or load its library first.")
     return cls()
 
 
 def _find(qualname: str, module: str, title: str) -> Operator | None:
-    """A class may have moved, or its op may have been renamed. Where the two names part, the op's counts."""
+    """A class may have moved, or its op may have been renamed. If the two names lead to different ops, qualname wins."""
     owner: object = sys.modules.get(module)
     for part in title.split("."):
         with contextlib.suppress(TypeError):
@@ -94,19 +95,18 @@ def _instance(operator: Operator, stored: dict[str, object]) -> Any:
         elif field.init:
             raise DeclopError(f"A pickle holds {title} without the field {field.name}. Give that field a default.")
     for field in known.values():
-        if field.validator is not None and field.name in vars(op):
+        if field.validator is not None and field.name in vars(op) and not attrs.validators.get_disabled():
             field.validator(op, field, vars(op)[field.name])
     return operator.with_fields(vars(op))
 
 
 def _default(field: Any, op: object) -> object:
-    value: Any = field.default
-    converter: Any = field.converter
+    value, converter = field.default, field.converter
     if isinstance(value, attrs.Factory):  # type: ignore[arg-type]
         value = value.factory(op) if value.takes_self else value.factory()
-    if isinstance(converter, attrs.Converter):
-        wrapper: Any = converter
-        return wrapper.converter(value, *[op] * wrapper.takes_self, *[field] * wrapper.takes_field)
+    if isinstance(field.converter, attrs.Converter):
+        extra = [given for given, wanted in ((op, converter.takes_self), (field, converter.takes_field)) if wanted]
+        return converter.converter(value, *extra)
     return value if converter is None else converter(value)
 
 

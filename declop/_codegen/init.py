@@ -1,7 +1,12 @@
-"""`__init__`. It does what attrs' own does, in a way that Dynamo can trace, and gives each field its declared type."""
+"""Generating an op class's `__init__`.
+
+It does what the `__init__` of attrs does, and also converts each field to its declared type. attrs' own cannot be
+used, because Dynamo must be able to trace the construction of an op inside a compiled function.
+"""
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import attrs
@@ -10,42 +15,47 @@ from .._dispatch.operator import Operator
 from .source import Module, indented
 
 
-def _call(function: Any, module: Module, field: Any, value: str) -> str:
-    if isinstance(function, attrs.Converter):
-        wrapper: Any = function
-        extra = ["_d_op"] * wrapper.takes_self + [module.name(field, f"{field.name}_field")] * wrapper.takes_field
-        return f"{module.name(wrapper.converter)}({', '.join([value, *extra])})"
-    return f"{module.name(function)}({value})"
+def _converter_call(field: Any, module: Module) -> str:
+    converter, arguments = field.converter, [field.alias]
+    if not isinstance(converter, attrs.Converter):
+        return f"{module.name(converter)}({field.alias})"
+    if field.converter.takes_self:
+        arguments.append("_d_op")
+    if field.converter.takes_field:
+        arguments.append(module.name(field, f"{field.name}_field"))
+    return f"{module.name(field.converter.converter)}({', '.join(arguments)})"
 
 
 def generate_init(operator: Operator, module: Module) -> Any:
     cls, name = operator.cls, module.name
     parameters, body, checks = [], [], []
-    if hasattr(cls, "__attrs_pre_init__"):
-        body.append("_d_op.__attrs_pre_init__()")
+    if pre_init := getattr(cls, "__attrs_pre_init__", None):
+        takes_fields = len(inspect.signature(pre_init).parameters) > 1
+        keywords = [f"{field.alias}={field.alias}" for field in attrs.fields(cls) if field.init and takes_fields]
+        body.append(f"_d_op.__attrs_pre_init__({', '.join(keywords)})")
     for field, binding in zip(attrs.fields(cls), operator.signature.fields):
         local, default = field.alias, field.default
         if default is attrs.NOTHING and not field.init:
             continue
-        given = "" if default is attrs.NOTHING else name(default, f"{field.name}_default")
+        has_factory = isinstance(default, attrs.Factory)  # type: ignore[arg-type]
+        given = name(attrs.NOTHING if has_factory else default, f"{field.name}_default")
         if field.init:
-            parameters.append(f"{local}={given}" if given else local)
+            parameters.append(local if default is attrs.NOTHING else f"{local}={given}")
         else:
             body.append(f"{local} = {given}")
-        if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
-            body += [
-                f"if {local} is {given}:",
-                f"    {local} = {name(default.factory)}({'_d_op' * default.takes_self})",
-            ]
+        if has_factory:
+            owner = "_d_op" if default.takes_self else ""
+            body += [f"if {local} is {given}:", f"    {local} = {name(default.factory)}({owner})"]
         if field.converter is not None:
-            body.append(f"{local} = {_call(field.converter, module, field, local)}")
+            body.append(f"{local} = {_converter_call(field, module)}")
         exact, normalise = binding.parameter.kind.exact, f"{local} = {name(binding, field.name)}.normalise({local})"
         body += [f"if {name(type)}({local}) is not {name(exact)}:", "    " + normalise] if exact else [normalise]
         body.append(f"{name(object)}.__setattr__(_d_op, {field.name!r}, {local})")
         if field.validator is not None:
             checks.append(f"{name(field.validator, 'validate')}(_d_op, {name(field, field.name + '_field')}, {local})")
-    body += checks
+    if checks:
+        body += [f"if not {name(attrs.validators.get_disabled)}():", *indented(checks)]
     if hasattr(cls, "__attrs_post_init__"):
         body.append("_d_op.__attrs_post_init__()")
-    header = ", ".join(["_d_op", *["*"] * bool(parameters), *parameters])
+    header = f"_d_op, *, {', '.join(parameters)}" if parameters else "_d_op"
     return module.define("__init__", [f"def __init__({header}):", *indented(body or ["pass"])])

@@ -46,6 +46,22 @@ def test_register_kernel_and_its_removal(cls, lib):
     assert ran(cls) == 1
 
 
+@pytest.mark.parametrize("file", ["/ab/k.cpp", "/a b/k.cpp"])
+def test_a_cpp_kernel_counts_whatever_its_source_path(cls, lib, file):
+    """Only the dispatcher's table shows such a kernel, so this one is registered without `torch.library`."""
+
+    class Fresh(cls):
+        pass
+
+    extension = torch._C._dispatch_library("IMPL", lib.ns, "", file, 1)
+    try:
+        extension.impl("fresh", "CPU", lambda x: x + 2, False)
+        for call in calls(Fresh):
+            assert call(torch.zeros(1)) == call(torch.zeros(1, requires_grad=True)) == 2
+    finally:
+        extension.reset()
+
+
 def test_register_fake(cls, lib):
     torch.library.register_fake(declop.info(cls).qualname, lambda x: x.new_empty(5), lib=lib)
     for call in calls(cls):

@@ -40,8 +40,9 @@ def test_lookup():
     assert declop.lookup("registry::scale") is declop.lookup("registry::scale.default") is Scale
     about = declop.info(declop.lookup("aten::add.Tensor"))
     assert about.overload is torch.ops.aten.add.Tensor and "CPU" in about.kernels
-    with pytest.raises(LookupError, match="Did you mean registry::scale"):
+    with pytest.raises(declop.UnknownOpError, match="Did you mean registry::scale") as caught:
         declop.lookup("registry::scael")
+    assert isinstance(caught.value, LookupError) and isinstance(caught.value, DeclopError)
     for wrong in ("scale", "", "::", "a::b::c", "registry::scale.other", "aten::é", "registry::name", 3):
         with pytest.raises(DeclopError):
             declop.lookup(wrong)

@@ -90,7 +90,7 @@ def test_a_missing_rule_raises_only_when_a_gradient_arrives():
     x, weight, grad = arguments()
     program, plain = load("missing_rule", "declop.missing_rule"), library.DIFFERENTIATED["missing_rule"][1]
     assert_close(program(x, weight, 0 * grad), library.with_gradients(plain)(x, weight, 0 * grad))
-    with pytest.raises(MissingRuleError, match="Bodiless .* cannot be differentiated"):
+    with pytest.raises(MissingRuleError, match=r"Bodiless .* cannot be differentiated"):
         program(x, weight, grad)
 
 
