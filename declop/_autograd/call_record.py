@@ -117,7 +117,7 @@ class Record:
             for want in rule.parameters
         ]
         args, kwargs = spread([(want.name, want.style) for want in rule.parameters], values)
-        return rule.function(self.operator.instance(self.flat), *leading, *args, **kwargs)
+        return self.operator.call_method(rule.function, self.flat, *leading, *args, **kwargs)
 
     def run_save(self) -> None:
         definition = self.operator.definition

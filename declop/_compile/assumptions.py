@@ -1,4 +1,4 @@
-"""What graphs take from a fake on trust, held against what the kernel really returns.
+"""Checks that a kernel returns the values that its fake gave to a graph.
 
 A number, a string or a None that a fake returns becomes a constant of the graph. If it was only a placeholder, the
 compiled code would go on with the wrong value, and nothing else would notice.
@@ -18,7 +18,7 @@ from .._dispatch import graph_expectations
 from .._dispatch.operator import Operator
 from .._errors import ContractError
 from .._lower.signature import Flat, map_slots
-from .._torch import tracing
+from .._torch import compilers, patches, tracing
 from .._types.kind import Arity
 from .._types.results import ENCODED_VALUES
 from . import forms, invalidation, shape_annotations
@@ -43,7 +43,7 @@ def _gives_values(operator: Operator) -> bool:
     return any(column is ENCODED_VALUES or not column.is_tensor for column in operator.signature.returns)
 
 
-def _are_made(operator: Operator) -> bool:
+def _has_assumptions(operator: Operator) -> bool:
     """A fake that is `forward` itself assumes nothing, unless `forward` gives something else on each run."""
     definition, signature = operator.definition, operator.signature
     if definition.fake is None and signature.returns and shape_annotations.describes(signature):
@@ -54,17 +54,17 @@ def _are_made(operator: Operator) -> bool:
 
 def when_defined(operator: Operator, fake: Fake) -> None:
     """A program that is loaded from a file was traced in another process."""
-    if _gives_values(operator) and _are_made(operator):
-        graph_expectations.of(operator).check = functools.partial(_audit, fake)
+    if _gives_values(operator) and _has_assumptions(operator):
+        graph_expectations.of(operator).check = functools.partial(_check_returns, fake)
 
 
 def when_traced(operator: Operator, fake: Fake) -> None:
-    if not _are_made(operator):
+    if not _has_assumptions(operator):
         return
     if graph_expectations.of(operator).check is None:
-        graph_expectations.of(operator).check = functools.partial(_audit, fake)
+        graph_expectations.of(operator).check = functools.partial(_check_returns, fake)
     if _gives_values(operator):
-        tracing.keep_in_graphs(operator.overload)
+        patches.keep_in_graphs(operator.overload)
 
 
 def _comes_from_class() -> bool:
@@ -117,7 +117,7 @@ def _show(operator: Operator, returns: Flat) -> str:
     return repr(values[0] if len(values) == 1 else tuple(values))
 
 
-def _audit(fake: Fake, operator: Operator, flat: Flat, returns: Flat) -> None:
+def _check_returns(fake: Fake, operator: Operator, flat: Flat, returns: Flat) -> None:
     if not (invalidation.was_traced(operator) or tracing.may_have_loaded_programs()):
         return
     assumed = forms.remembered(_assumed, fake, operator, flat)
@@ -139,7 +139,7 @@ def _audit(fake: Fake, operator: Operator, flat: Flat, returns: Flat) -> None:
 def _assumed(fake: Fake, operator: Operator, flat: Flat) -> Assumed | None:
     with_shapes = operator.definition.fake is None and shape_annotations.describes(operator.signature)
     try:
-        with tracing.new_fake_mode() as to_fake:
+        with compilers.apart_from_modes() as to_fake:
             returns = fake(operator, map_slots(to_fake, flat))
             return Assumed(_facts(operator, returns, with_shapes), with_shapes, _show(operator, returns))
     except Exception:  # No graph can have been traced with such arguments.

@@ -29,7 +29,7 @@ def label(value: object) -> str:
     return repr(value) if is_constant(value) else str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
-class Binding(NamedTuple):
+class VariableBinding(NamedTuple):
     """A variable that some code reads, and what it held."""
 
     name: str
@@ -37,7 +37,7 @@ class Binding(NamedTuple):
     value: object
 
     @classmethod
-    def now(cls, name: str, home: Mapping[str, object] | types.CellType) -> Binding:
+    def now(cls, name: str, home: Mapping[str, object] | types.CellType) -> VariableBinding:
         if not isinstance(home, types.CellType):
             return cls(name, home, home.get(name, _UNSET))
         try:
@@ -46,7 +46,7 @@ class Binding(NamedTuple):
             return cls(name, home, _UNSET)
 
     def holds(self) -> bool:
-        value = Binding.now(self.name, self.home).value
+        value = VariableBinding.now(self.name, self.home).value
         return value is self.value or (
             is_constant(value) and is_constant(self.value) and label(value) == label(self.value)
         )

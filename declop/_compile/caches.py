@@ -12,6 +12,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .._dispatch import registry
 from .._dispatch.forcing import forced_name
 from .._dispatch.operator import Operator
@@ -65,11 +67,20 @@ def _traced_rules(operator: Operator, trains: bool) -> list[Any]:
     definition = operator.definition
     derives = trains and not (definition.backward or definition.backward_kernels or definition.options.effects)
     rules = [definition.fake, *([definition.backward, definition.save] if trains else [])]
-    return [*filter(None, rules), *[definition.forward] * (derives or inlining.is_allowed(operator))]
+    if derives or inlining.is_allowed(operator):
+        rules.append(definition.forward)
+    return list(filter(None, rules))
 
 
 def _package(operator: Operator) -> str:
     return operator.cls.__module__.partition(".")[0]
+
+
+def ops_in(root: object) -> set[str]:
+    modules = root.modules() if isinstance(root, torch.nn.Module) else ()
+    nodes = (node for module in modules if isinstance(module, torch.fx.GraphModule) for node in module.graph.nodes)
+    # A higher-order op, such as auto_functionalized, has the op among its arguments.
+    return {name for node in nodes for value in (node.target, *node.args) if (name := compilers.op_name(value))}
 
 
 def describe(names: set[str]) -> list[tuple[str, str]]:

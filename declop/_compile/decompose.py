@@ -1,4 +1,4 @@
-"""An op replaced by its `forward` in an exported program.
+"""Replacing an op by its `forward` in an exported program, so that the program runs without the op's library.
 
 torch applies a table of decompositions beneath functionalization. There an op that writes is already wrapped in
 another, and in-place code in `forward` would stay in the graph. So the table's entries are applied from above.
@@ -18,12 +18,12 @@ from .._read.keywords import TORCH_NAMESPACES
 from .._torch import autograd, export, keys, tracing
 
 
-class _State(threading.local):
+class _Expansion(threading.local):
     is_expanding = False
     """Ops that an expanded `forward` calls are expanded too: the result must not need them."""
 
 
-_state = _State()
+_state = _Expansion()
 
 
 class Decomposition:

@@ -1,4 +1,7 @@
-"""Results without data: for meta tensors, and for tracing."""
+"""An op's fake: the shapes, dtypes and strides of its results, which meta tensors and tracers need.
+
+It is the written `fake` method, or else it is derived from the shape annotations or from a run of `forward`.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _REMEDY = "Write a `fake` method that returns empty tensors of the right shapes,
 
 def fake(operator: Operator, flat: Flat) -> Flat:
     invalidation.note_traced(operator)
-    returns = fake_cache.once_per_compile(imitated, operator, flat)
+    returns = fake_cache.once_per_compile(_written_or_derived, operator, flat)
     if any(isinstance(value, torch.SymFloat | torch.SymBool) and tracing.hint(value) is None for value in returns):
         raise operator.missing(
             "cannot be traced",
@@ -36,20 +39,20 @@ def fake(operator: Operator, flat: Flat) -> Flat:
         expected.restride = functools.partial(strides.as_traced, derived)
         expected.contiguous.update(tracing.surely_contiguous(tensor) for tensor in tensors_in(returns))
     if tracing.is_recording():
-        assumptions.when_traced(operator, imitated)
+        assumptions.when_traced(operator, _written_or_derived)
     return returns
 
 
 def prepare(operator: Operator) -> None:
     """Get ready for graphs that were traced elsewhere: exported programs, and those in a compiler's cache."""
-    assumptions.when_defined(operator, imitated)
+    assumptions.when_defined(operator, _written_or_derived)
 
 
 def at_meta(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     return fake(operator, flat)
 
 
-def imitated(operator: Operator, flat: Flat) -> Flat:
+def _written_or_derived(operator: Operator, flat: Flat) -> Flat:
     """The returns of the written fake, or else of the derived one."""
     written = operator.definition.fake
     with autograd.modes(False, False), keys.without_autocast():
@@ -83,22 +86,21 @@ def _from_forward(operator: Operator, flat: Flat) -> Flat:
         raise operator.missing("cannot be traced", "it has no fake, and forward has no body", _REMEDY)
     made: dict[int, Tensor] = {}
     stand_ins = map_slots(lambda tensor: made.setdefault(id(tensor), _stand_in(tensor)), flat)
-    with tracing.real_tensors_allowed():
-        try:
-            with tracing.private_sizes([*flat, *tensors_in(flat)]) as public, escape_detection.watching():
-                returns = _run(operator, operator.definition.forward, stand_ins)
-        except Exception as error:
-            is_about_data = escape_detection.leaves_torch(error) or tracing.is_data_dependent(error)
-            if isinstance(error, MissingRuleError) or not is_about_data:
-                raise
-            reason = f"it has no fake, and forward needs data ({escape_detection.summary(error)})"
-            raise operator.missing("cannot be traced", reason, _REMEDY + "; see declop.dynamic_size") from error
-        return [
-            results.encode_in_sizes(list(map(public, value.shape)))
-            if column is results.ENCODED_VALUES
-            else _shown(value, public)
-            for column, value in zip(operator.signature.returns, returns)
-        ]
+    try:
+        with tracing.private_sizes([*flat, *tensors_in(flat)]) as public, escape_detection.watching():
+            returns = _run(operator, operator.definition.forward, stand_ins)
+    except Exception as error:
+        is_about_data = escape_detection.leaves_torch(error) or tracing.is_data_dependent(error)
+        if isinstance(error, MissingRuleError) or not is_about_data:
+            raise
+        reason = f"it has no fake, and forward needs data ({escape_detection.summary(error)})"
+        raise operator.missing("cannot be traced", reason, _REMEDY + "; see declop.dynamic_size") from error
+    return [
+        results.encode_in_sizes(list(map(public, value.shape)))
+        if column is results.ENCODED_VALUES
+        else _fresh_result(value, public)
+        for column, value in zip(operator.signature.returns, returns)
+    ]
 
 
 def _run(operator: Operator, method: Method, flat: Flat) -> Flat:
@@ -118,17 +120,13 @@ def _on_meta(operator: Operator, method: Method, flat: Flat) -> Flat:
     """A fake tensor cannot be made an instance of a subclass, as the method expects, but a meta tensor can."""
     device = next((tensor.device for tensor in tensors_in(flat)), torch.get_default_device())
     with tracing.meta_tensors():
-        returns = _pack(operator, method, map_slots(lambda tensor: _like(tensor, "meta"), flat))
+        returns = _pack(operator, method, map_slots(lambda tensor: tracing.empty_like(tensor, "meta"), flat))
     return [
         results.encode_in_sizes(value.shape)
         if column is results.ENCODED_VALUES
-        else map_slots(lambda t: _like(t, device), [value])[0]
+        else map_slots(lambda t: tracing.empty_like(t, device), [value])[0]
         for column, value in zip(operator.signature.returns, returns)
     ]
-
-
-def _like(tensor: Tensor, device: torch.device | str) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -139,18 +137,18 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return stand_in
 
 
-def _shown(value: Any, public: Callable[[Any], Any]) -> Any:
+def _fresh_result(value: Any, public: Callable[[Any], Any]) -> Any:
     """A return that owns its memory, and has only sizes that the graph may hold."""
     if isinstance(value, list):
-        return [_shown(item, public) for item in value]
+        return [_fresh_result(item, public) for item in value]
     if not isinstance(value, Tensor):
         return public(value)
     if tracing.is_wrapper(value):
-        return tracing.map_inner(lambda inner: _shown(inner, public), value)
+        return tracing.map_inner(lambda inner: _fresh_result(inner, public), value)
     if value.layout is not torch.strided or value.is_nested:
         return value.clone()
     sizes = list(value.shape)
-    shown = [public(size) for size in sizes]
-    if all(new is old for new, old in zip(shown, sizes)):
+    public_sizes = [public(size) for size in sizes]
+    if all(new is old for new, old in zip(public_sizes, sizes)):
         return torch.empty_like(value)
-    return value.new_empty(shown)
+    return value.new_empty(public_sizes)

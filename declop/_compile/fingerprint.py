@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from .._torch import compilers, tracing
-from .bindings import ATOMS, ATOMS_OF_TORCH, Binding, is_constant, label
+from .bindings import ATOMS, ATOMS_OF_TORCH, VariableBinding, is_constant, label
 from .bytecode import summarise
 
 _VALUE_MODULES = ("decimal", "fractions", "operator", "re")
@@ -70,7 +70,7 @@ class Fingerprint:
         """Every name that the code mentions."""
         self.ops: set[str] = set()
         """The ops that were met as objects, as `namespace::name`."""
-        self.bindings: list[Binding] = []
+        self.bindings: list[VariableBinding] = []
         self.stored: set[str] = set()
         """The variables that the code assigns to."""
         self._hash = hashlib.sha256()
@@ -241,7 +241,7 @@ class Fingerprint:
         if origin is not None:
             # It may be a decorator's wrapper around code that is read.
             yield from (origin, function.__qualname__, vars(function).get("__wrapped__"))
-            held = (Binding.now(name, cell).value for name, cell in cells.items())
+            held = (VariableBinding.now(name, cell).value for name, cell in cells.items())
             yield from (value for value in held if isinstance(value, types.FunctionType))
             return
         if function.__code__.co_filename.startswith("<attrs"):  # it holds a hash that differs between runs
@@ -272,7 +272,7 @@ class Fingerprint:
 
     def _bind(self, name: str, home: Mapping[str, object] | types.CellType) -> object:
         """The value of a variable, which is noted in `bindings`."""
-        self.bindings.append(Binding.now(name, home))
+        self.bindings.append(VariableBinding.now(name, home))
         return self.bindings[-1].value
 
     def _imported(self, name: str, package: str | None, wanted: tuple[str, ...]) -> list[object]:

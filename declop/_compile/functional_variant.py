@@ -1,7 +1,7 @@
-"""An op that writes, for compilers that want none that does.
+"""The functional variant of an op that writes to its arguments, since compilers work on graphs without writes.
 
-torch takes the writes out by itself only if the op returns plain tensors, and then loses sight of its effects and its
-draws. Any other such op gets a twin, which runs it on copies and returns their new values last.
+torch's `auto_functionalized` serves only ops that return plain tensors, and it hides that an op is random or has
+effects. Any other op gets a second op, which runs it on copies and returns their new values last.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _NAMESPACE = "declop_functional"
 _SEPARATOR = "__from__"
 
 
-def needs_twin(operator: Operator) -> bool:
+def is_needed(operator: Operator) -> bool:
     definition, signature = operator.definition, operator.signature
     if not signature.mutable:
         return False
@@ -33,27 +33,27 @@ def _returns(operator: Operator) -> list[str]:
     return [entry.type for entry in library.parse_schema(operator.signature.schema).returns if not entry.aliased]
 
 
-def _twin_name(operator: Operator) -> str:
+def _variant_name(operator: Operator) -> str:
     identity = operator.definition.identity
-    overload = f".{identity.overload}" * bool(identity.overload)
+    overload = f".{identity.overload}" if identity.overload else ""
     return f"{_NAMESPACE}::{identity.name}{_SEPARATOR}{identity.namespace}{overload}"
 
 
 def original_of(name: str) -> str:
-    """`namespace::name` of the op that this one is the twin of; for any other op, its own."""
+    """`namespace::name` of the op that this one is the variant of; for any other op, its own."""
     namespace, _, rest = name.partition("::")
     return "::".join(rest.rsplit(_SEPARATOR, 1)[::-1]) if namespace == _NAMESPACE else name
 
 
-def define_twin(operator: Operator) -> library.Library | None:
-    """The twin depends only on what the dispatcher has fixed, so it serves later definitions of that form too."""
-    if not needs_twin(operator):
+def define(operator: Operator) -> library.Library | None:
+    """The variant depends only on what the dispatcher has fixed, so it serves later definitions of that form too."""
+    if not is_needed(operator):
         return None
-    definition, qualname = operator.definition, _twin_name(operator)
+    definition, qualname = operator.definition, _variant_name(operator)
     own = library.Library(qualname, *definition.place)
     tags = [tag for tag in operator.overload.tags if tag.name not in ("inplace", "out", "out_variant")]
     try:
-        twin = own.define(qualname + _arguments(operator) + _results(operator), tags)
+        variant = own.define(qualname + _arguments(operator) + _results(operator), tags)
 
         @tracing.skip_dynamo
         def on_copies(*args: object, **kwargs: object) -> Any:
@@ -69,10 +69,10 @@ def define_twin(operator: Operator) -> library.Library | None:
             if autograd.in_dual_level() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
                 return on_copies(*args, **kwargs)
             with keys.below_autograd():
-                return twin.redispatch(key_set & keys.after("Autograd"), *args, **kwargs)
+                return variant.redispatch(key_set & keys.after("Autograd"), *args, **kwargs)
 
         def at_tracer(mode: Any, func: object, types: object, args: Any, kwargs: Any) -> Any:
-            with impure.traced(definition, twin, mode, tensors_in([*args, *(kwargs or {}).values()]), ()):
+            with impure.traced(definition, variant, mode, tensors_in([*args, *(kwargs or {}).values()]), ()):
                 return mode.__torch_dispatch__(func, types, args, kwargs)
 
         own.implement(keys.DEFAULT, tracing.skip_dynamo(lambda _, /, *args, **kwargs: on_copies(*args, **kwargs)))
@@ -99,7 +99,7 @@ def _results(operator: Operator) -> str:
     return f" -> ({', '.join(returns)}, Tensor[])" if returns else " -> Tensor[]"
 
 
-def through_twin(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
+def at_functional(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
     signature = operator.signature
     if subclasses.among(flat):
         return None
@@ -107,7 +107,7 @@ def through_twin(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
     with mode, impure.unless_replayable(operator, flat):
         mutation.refuse_overlap(operator, flat, [True] * len(written), "be compiled")
         args, kwargs = signature.unbind(flat)
-        results = library.find(_twin_name(operator))(*args, **kwargs)
+        results = library.find(_variant_name(operator))(*args, **kwargs)
         *returns, new = results if signature.returns else [results]
         for tensor, value in zip(written, new):
             tensor.copy_(value)

@@ -1,4 +1,8 @@
-"""Ops that draw or have effects, while they are traced: no call may be merged, repeated, or made at compile time."""
+"""Tracing an op that is random or has effects.
+
+Tracers take an op for a pure function. They would merge equal calls, recompute one to save memory, or run it at
+compile time.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from .._dispatch import subclasses
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, pick, tensors_in
 from .._read.definition import Definition
-from .._torch import compilers, inductor, library
+from .._torch import compilers, library, patches
 
 
 def concerns(definition: Definition, kind: type) -> bool:
@@ -25,12 +29,12 @@ def concerns(definition: Definition, kind: type) -> bool:
 def traced(
     definition: Definition, overload: library.Overload, mode: Any, tensors: Sequence[Tensor], written: Sequence[Tensor]
 ) -> Iterator[None]:
-    inductor.repair_lowerings(overload)
+    patches.constrain_wrapped_op(overload)
     with contextlib.ExitStack() as stack:
         if definition.options.effects:
-            stack.enter_context(compilers.values_hidden(mode, tensors, written))
+            stack.enter_context(patches.hide_constants(mode, tensors, written))
         if definition.is_random and compilers.is_proxy_mode(type(mode)):
-            compilers.never_merge(overload)
+            patches.never_merge(overload)
             stack.enter_context(compilers.never_recomputed(mode, in_checkpoint=False))
         yield
 

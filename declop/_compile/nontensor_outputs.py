@@ -16,7 +16,7 @@ from torch import Tensor
 from .._dispatch import graph_expectations, serialized_call, subclasses
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat
-from .._torch import compilers, library, tracing
+from .._torch import compilers, library, patches, tracing
 
 _last = threading.local()
 """`result` is what the fake gave last."""
@@ -24,20 +24,20 @@ _last = threading.local()
 
 def is_needed(operator: Operator) -> bool:
     definition, returns = operator.definition, operator.signature.returns
-    is_odd = any(
+    is_unsupported = any(
         column.base in ("float", "Scalar") or (column.cls and not column.is_python_only_subclass) for column in returns
     )
-    return is_odd and not (definition.mutates or definition.is_random or definition.options.effects)
+    return is_unsupported and not (definition.mutates or definition.is_random or definition.options.effects)
 
 
 def run(tensors: Sequence[Tensor], sizes: Sequence[int], call: str) -> list[Tensor]:
-    return _taken_apart(_call(tensors, sizes, call))
+    return _flatten(_call(tensors, sizes, call))
 
 
 def fake(tensors: Sequence[Tensor], sizes: Sequence[int], call: str) -> list[Tensor]:
     _last.result = _call(tensors, sizes, call)
-    tracing.forget_unknown(_last.result)
-    return _taken_apart(_last.result)
+    patches.forget_unbacked_ints(_last.result)
+    return _flatten(_last.result)
 
 
 def _serialize(operator: Operator, flat: Flat) -> tuple[list[Tensor], list[torch.SymInt], str]:
@@ -56,7 +56,7 @@ def _call(tensors: Sequence[Tensor], sizes: Sequence[int], call: str) -> Any:
     return library.find(qualname)(*args, **dict(kwargs))
 
 
-def _taken_apart(result: Any) -> list[Tensor]:
+def _flatten(result: Any) -> list[Tensor]:
     """There is always a tensor, since compilers cannot keep a call that gives none."""
     return list(_parts(result)) or [torch.empty(0, device="cpu")]
 
@@ -73,11 +73,11 @@ def _parts(value: Any) -> Iterator[Tensor]:
         yield torch.scalar_tensor(value if type(value) is int else 0, dtype=torch.int64, device="cpu")
 
 
-def _rebuilt(value: Any, parts: Iterator[Tensor]) -> Any:
+def _unflatten(value: Any, parts: Iterator[Tensor]) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)([_rebuilt(item, parts) for item in value])
+        return type(value)([_unflatten(item, parts) for item in value])
     if tracing.is_wrapper(value):
-        return tracing.map_inner(lambda inner: _rebuilt(inner, parts), value)
+        return tracing.map_inner(lambda inner: _unflatten(inner, parts), value)
     if value is None:
         return None
     part = next(parts)
@@ -89,15 +89,16 @@ def _rebuilt(value: Any, parts: Iterator[Tensor]) -> Any:
 def rules_for(operator: Operator, mode: type) -> list[Callable[[Operator, Any, Flat], Flat | None]]:
     if issubclass(mode, compilers.FunctionalMode) and is_needed(operator):
         return [_at_functional]
-    has_skins = any(slot.column.is_python_only_subclass for slot in operator.signature.slots)
-    return [lambda operator, _, flat: operator.call(flat)] if has_skins and tracing.refuses_subclasses(mode) else []
+    if tracing.refuses_subclasses(mode) and any(s.column.is_python_only_subclass for s in operator.signature.slots):
+        return [lambda operator, _, flat: operator.call(flat)]
+    return []
 
 
 def _at_functional(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
     if subclasses.among(flat) or not compilers.may_look_inside_ops():
         return None
     if graph_expectations.of(operator).check is not None:
-        tracing.keep_in_graphs(torch.ops.declop.carried.default)
+        patches.keep_in_graphs(torch.ops.declop.carried.default)
     with mode:
         parts = torch.ops.declop.carried.default(*_serialize(operator, flat))
-        return operator.signature.from_dispatcher(_rebuilt(vars(_last).pop("result"), iter(parts)))
+        return operator.signature.from_dispatcher(_unflatten(vars(_last).pop("result"), iter(parts)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._dispatch import graph_expectations
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, fill, map_slots, tensors_in
-from .._torch import tracing
+from .._torch import compilers, tracing
 from . import forms
 
 
@@ -25,7 +25,7 @@ def as_traced(fake: Callable[[Operator, Flat], Flat], operator: Operator, flat: 
     actual = [tensor.stride() for tensor in results]
     if traced is None or traced == actual or list(map(len, traced)) != list(map(len, actual)):
         return returns
-    return fill(returns, map(_laid_out, results, traced))
+    return fill(returns, map(_restrided, results, traced))
 
 
 def _traced_strides(
@@ -33,14 +33,14 @@ def _traced_strides(
 ) -> list[tuple[int | None, ...]] | None:
     """Those of each result of the fake. One that depends on data is None."""
     try:
-        with tracing.new_fake_mode() as to_fake:
+        with compilers.apart_from_modes() as to_fake:
             results = tensors_in(fake(operator, map_slots(to_fake, flat)))
     except Exception:  # No graph can have been traced with such arguments, so any strides will do.
         return None
     return [tuple(map(tracing.hint, tensor.stride())) for tensor in results]
 
 
-def _laid_out(tensor: Tensor, strides: tuple[int | None, ...]) -> Tensor:
+def _restrided(tensor: Tensor, strides: tuple[int | None, ...]) -> Tensor:
     order = sorted(range(len(strides)), key=lambda dim: 0 if None in strides else -(strides[dim] or 0))
     if tensor.permute(order).is_contiguous():
         return tensor

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, Signature
 from .._read.definition import Definition, Kernel, Method
-from .._torch import keys, library
+from .._torch import keys, library, tracing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -78,7 +78,16 @@ class Operator:
         args, kwargs = signature.rebuild(flat)
         if method.takes_needs and signature.needs is not None:
             kwargs["needs"] = signature.read_needs(flat[signature.needs])
-        return method.function(self.instance(flat), *leading, *args, **kwargs, **extra)
+        return self.call_method(method.function, flat, *leading, *args, **kwargs, **extra)
+
+    def call_method(self, function: Callable[..., Any], flat: Flat, /, *args: object, **kwargs: object) -> Any:
+        """Every rule calls the author's code through here, with the instance whose fields are in `flat`."""
+        if not tracing.is_faking():
+            return function(self.instance(flat), *args, **kwargs)
+        from . import traced_methods
+
+        with traced_methods.traced():
+            return function(self.instance(flat), *args, **kwargs)
 
     def run(self, method: Method, flat: Flat, **extra: object) -> Flat:
         """`invoke`, with the result checked and flattened."""

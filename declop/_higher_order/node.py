@@ -27,7 +27,7 @@ from .closure import WIDTH, Closure
 CALLS = "function_calls"
 
 
-class Node(higher_order.Node):
+class Node(higher_order.SubgraphOperator):
     """It outlives each definition of its op, since programs refer to it."""
 
     def __init__(self, qualname: str) -> None:

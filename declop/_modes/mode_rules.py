@@ -1,4 +1,7 @@
-"""Rules for dispatch modes, and for Tensor subclasses that have a `__torch_dispatch__`."""
+"""Which rules serve an op under a dispatch mode, or with a Tensor subclass that has a `__torch_dispatch__`.
+
+Every tracer is such a mode, so this is where the rules of `_compile` are chosen.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,7 @@ def _derived_rules(operator: Operator, kind: type) -> list[PythonRule]:
         (caches.note, issubclass(kind, compilers.FakeMode)),
         (decompose.at_functional, functionalizes),
         (inlining.inline, functionalizes and inlining.is_allowed(operator)),
-        (functional_variant.through_twin, functionalizes and functional_variant.needs_twin(operator)),
+        (functional_variant.at_functional, functionalizes and functional_variant.is_needed(operator)),
         (impure.trace, impure.concerns(operator.definition, kind)),
         (impure.in_checkpoint, is_impure and (functionalizes or compilers.is_checkpoint_mode(kind))),
         (flops.count, compilers.is_flop_mode(kind)),

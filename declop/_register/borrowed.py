@@ -1,4 +1,4 @@
-"""Kernels of an existing op, dressed as methods of a class."""
+"""Wraps the kernels of an existing op as methods, so that the rules which take a method can run them too."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ import torch
 
 from .._dispatch import registry
 from .._dispatch.operator import Operator
-from .._torch import keys, library, overloads, tracing
+from .._torch import keys, library, patches, tracing
 from . import handlers, table
 
 
@@ -25,7 +25,7 @@ class Entry:
         self.library = library.Library(operator.qualname, *operator.definition.place)
         try:
             self.overload = operator.overload = self.library.define(operator.signature.schema, self.form[1])
-            overloads.intercept(self.overload, _call_overload, self)
+            patches.intercept_calls(self.overload, _call_overload, self)
             self.library.implement_fake(handlers.for_fake_tensors(self))
             self.library.implement_python(lambda kind: handlers.in_python(self.operator, kind))
             if operator.definition.options.effects:
@@ -33,7 +33,7 @@ class Entry:
             if operator.signature.mutable:
                 from .._compile import functional_variant
 
-                self.library.own(functional_variant.define_twin(operator))
+                self.library.own(functional_variant.define(operator))
             self.update_keys()
         except BaseException:
             self.library.destroy()

@@ -19,7 +19,7 @@ from .._dtensor import sharding
 from .._errors import DefinitionError, MissingRuleError, Place
 from .._lower.signature import Flat, tensors_in
 from .._read.keywords import TORCH_NAMESPACES
-from .._torch import autograd, compilers, keys, library, tables, tracing, transforms
+from .._torch import autograd, compilers, keys, library, tables, transforms
 from . import borrowed, handlers, table
 
 _AUTOGRAD_KEYS = sorted({keys.autograd_key(backend) for backend in keys.BACKENDS})
@@ -42,7 +42,10 @@ class Attachment:
         """The op's own kernels, with those that the class overrides."""
         self._own_python = tables.python_rules(operator.qualname)
         self._composite = handlers.previous_rule(operator.qualname, _composite_key(operator.qualname))
-        self._has_fake = self._has_twin = self._keeps_strides = False
+        self._has_fake = self._has_variant = self._keeps_strides = False
+        was_traced = tables.was_traced(self.overload)
+        self._has_older_graphs = was_traced and is_signature_alone(operator)
+        """Compiled code from before now, which has no guard on this class, is still right and is kept."""
         try:
             self.update_keys()
             self.library.implement_python(self._in_python, first=operator.definition.identity.override)
@@ -52,8 +55,8 @@ class Attachment:
         except BaseException:
             self.library.destroy()
             raise
-        if operator.definition.identity.override:  # compiled code has the rules that were there before
-            tracing.reset_dynamo()
+        if was_traced and not self._has_older_graphs:  # Nothing tells which functions hold the op.
+            compilers.reset_dynamo()
 
     def swap(self, operator: Operator) -> bool:
         """What the op lacks can be seen only once this class has let go of it."""
@@ -72,15 +75,16 @@ class Attachment:
         if "Meta" in rules and not self._has_fake:
             self._has_fake = True
             self.library.implement_fake(handlers.for_fake_tensors(self, functools.partial(self._traced, rules["Meta"])))
-        if self._supplies() and not self._has_twin:
-            self.library.own(functional_variant.define_twin(operator))
-            self._has_twin = True
-        self.library.withdraw(keep=[*wanted, *["Meta"] * self._has_fake])
+        if self._supplies() and not self._has_variant:
+            self.library.own(functional_variant.define(operator))
+            self._has_variant = True
+        self.library.withdraw(keep=[*wanted, "Meta"] if self._has_fake else wanted)
         operator.existing_keys = {key for key in self.own if key not in self.library.keys}
         if operator.existing_keys.intersection(_AUTOGRAD_KEYS) and not operator.definition.has_written_derivative:
             operator.existing_keys.add("Autograd")
-        if self.library.keys:  # the op's own fake would not say when it is traced
-            invalidation.note_traced(operator)
+        # Tracers decompose a composite before any rule of the class sees it.
+        if not is_signature_alone(operator) and (library.IMPLICIT in self.own or self._has_older_graphs):
+            invalidation.note_unguarded(operator)
 
     def has_own(self, key: str) -> bool:
         """Whether the op serves a key by itself, directly or through an alias."""
@@ -205,7 +209,7 @@ class Attachment:
         if definition.backward or backend in definition.backward_kernels or (definition.jvp and is_dual):
             return operator
         if not self.has_own(key):
-            if operator.qualname in _inside.forwards and torch.is_grad_enabled():
+            if operator.qualname in _running.forwards and torch.is_grad_enabled():
                 raise _calls_itself(operator)
             return operator
         if key in self.own or library.IMPLICIT not in self.own or backend in self.own:
@@ -251,6 +255,8 @@ class Attachment:
 
     def _in_python(self, kind: type) -> library.Handler | None:
         operator, definition = self.operator, self.operator.definition
+        if issubclass(kind, compilers.FakeMode):  # The op's own fake would not say that it is traced.
+            invalidation.note_traced(operator)
         is_written = (
             kernels.candidates(operator, kind)
             or (definition.flops and compilers.is_flop_mode(kind))
@@ -282,12 +288,12 @@ def _composite_key(qualname: str) -> str:
     return next((key for key, by in served if by.source == library.IMPLICIT and key != "Undefined"), library.IMPLICIT)
 
 
-class _Inside(threading.local):
+class _RunningForwards(threading.local):
     def __init__(self) -> None:
         self.forwards: set[str] = set()
 
 
-_inside = _Inside()
+_running = _RunningForwards()
 
 
 def _calls_itself(operator: Operator) -> MissingRuleError:
@@ -304,12 +310,12 @@ def guard_forward(operator: Operator) -> None:
 
     @functools.wraps(method.function)
     def forward(*args: object, **kwargs: object) -> Any:
-        if operator.qualname in _inside.forwards:
+        if operator.qualname in _running.forwards:
             raise _calls_itself(operator)
-        _inside.forwards.add(operator.qualname)
+        _running.forwards.add(operator.qualname)
         try:
             return method.function(*args, **kwargs)
         finally:
-            _inside.forwards.remove(operator.qualname)
+            _running.forwards.remove(operator.qualname)
 
     operator.definition = attrs.evolve(operator.definition, forward=attrs.evolve(method, function=forward))

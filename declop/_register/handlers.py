@@ -15,17 +15,14 @@ from .._dispatch import aliasing, kernels
 from .._dispatch.operator import Operator
 from .._dispatch.registry import Registration
 from .._lower.signature import Flat, tensors_in
-from .._torch import cache_keys, keys, library, tables, tracing
+from .._torch import keys, library, patches, tables, tracing
 from . import table
 
 
-def _describe_for_caches(names: set[str]) -> object:
+def describe_for_caches(key: object, graph: object) -> object:
     from .._compile import caches
 
-    return caches.describe(names)
-
-
-DISK_CACHE_KEYS = cache_keys.KeyExtension(_describe_for_caches)
+    return caches.describe(caches.ops_in(graph))
 
 
 class _RunningKernels(threading.local):
@@ -96,6 +93,8 @@ def _at_key(
     operator = registration.operator
     flat = operator.signature.bind(args, kwargs)
     returns = None
+    if tracing.is_faking():  # A kernel above the fake may take the call.
+        invalidation.note_traced(operator)
     if operator.kernels and not table.is_backend(key):
         here = keys.autograd_key(library.backend_in(key_set)) if key == "Autograd" else key
         returns = _run_written_kernel(operator, here, flat)
@@ -120,7 +119,7 @@ def for_fake_tensors(registration: Registration, rule: Callable[[Operator, Flat]
 
 def in_python(operator: Operator, kind: type) -> library.Handler | None:
     """For a dispatch mode, or a Tensor subclass."""
-    DISK_CACHE_KEYS.install()
+    patches.extend_cache_keys(describe_for_caches)  # in case another finder imported the caches
     rules = table.mode_rules()(operator, kind)
     if not rules:
         return None

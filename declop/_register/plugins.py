@@ -75,7 +75,7 @@ def kernels_of(operator: Operator) -> tuple[Kernel, ...]:
     return tuple(kernels)
 
 
-def heirs(cls: Any) -> Iterator[Operator]:
+def ops_under(cls: Any) -> Iterator[Operator]:
     """The ops of a class and of all its subclasses."""
     pending, seen = [cls], set()
     while pending:
@@ -87,7 +87,7 @@ def heirs(cls: Any) -> Iterator[Operator]:
                 yield cls._declop
 
 
-def carry(old: Operator, new: Operator) -> list[Plugin]:
+def hand_over(old: Operator, new: Operator) -> list[Plugin]:
     """Hand a redefined op the plug-ins that still compute what it means. Gives those of other modules that do not."""
     plugins = of(old.cls)
     if not plugins:

@@ -11,7 +11,7 @@ from .._dispatch.operator import Operator
 from .._errors import DefinitionError
 from .._read.definition import Function, Kernel
 from .._read.marks import KernelMark
-from .._torch import library
+from .._torch import library, patches
 from . import handlers, helper_ops, plugins, table
 from .entry import Entry
 
@@ -34,11 +34,11 @@ def register(operator: Operator) -> None:
     origin = operator.cls.__module__, operator.cls.__qualname__
     with registry.lock:
         helper_ops.define()
-        handlers.DISK_CACHE_KEYS.install()
+        patches.extend_cache_keys(handlers.describe_for_caches)
         for member in group:
             _check_free(member, origin)
         old = registry.current(operator.qualname)
-        dropped = plugins.carry(old, operator) if old else []
+        dropped = plugins.hand_over(old, operator) if old else []
         if old is not None and forcing.may_be_forced(old):
             forcing.allow(operator)
         operator.kernels = plugins.kernels_of(operator)
@@ -55,7 +55,7 @@ def register(operator: Operator) -> None:
                 f"{operator.title} ({operator.definition.place}): torch refuses {operator.signature.schema}.\n{error}"
             ) from error
         if old is not None:
-            _succeed(old, operator)
+            _supersede(old, operator)
     for plugin in dropped:
         warnings.warn_explicit(
             f"{operator.title} has changed, so the kernel {plugin.qualname} ({plugin.kernel.method.place}) no longer "
@@ -103,7 +103,7 @@ def _remove(qualname: str) -> None:
         entry.library.destroy()
 
 
-def _succeed(old: Operator, new: Operator) -> None:
+def _supersede(old: Operator, new: Operator) -> None:
     if old.backward_op is not None and new.backward_op is None:
         _remove(old.backward_op.qualname)
     name = f"{old.title} ({old.definition.place})"
@@ -122,7 +122,7 @@ def _succeed(old: Operator, new: Operator) -> None:
 def _retire(operator: Operator, reason: str | None) -> None:
     operator.is_current, operator.retired = False, reason
     operator.changed()
-    invalidation.invalidate(operator)  # compiled code would mix the new kernels with the old rules
+    invalidation.invalidate(operator)
 
 
 def unregister(operator: Operator) -> None:
@@ -164,7 +164,7 @@ def remove_kernel(function: Function) -> bool:
 
 def _set_plugins(changes: Mapping[type, Sequence[plugins.Plugin]]) -> None:
     before = {cls: plugins.of(cls) for cls in changes}
-    affected = {heir: heir.kernels for cls in changes for heir in plugins.heirs(cls) if heir.is_current}
+    affected = {op: op.kernels for cls in changes for op in plugins.ops_under(cls) if op.is_current}
     try:
         for cls, given in changes.items():
             plugins.store(cls, given)
@@ -186,5 +186,5 @@ def _set_kernels(changes: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> None
         registry.registrations[operator.qualname].update_keys()
         # A graph picks among the backends' kernels as it runs. All else was decided when it was traced.
         is_live = all(isinstance(target, str) and table.is_backend(target) for target in targets)
-        if not is_live:
+        if not is_live or operator.definition.identity.existing:  # an existing composite was traced through
             invalidation.invalidate(operator)

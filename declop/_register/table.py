@@ -1,4 +1,4 @@
-"""Which rule serves which dispatch key."""
+"""The dispatch keys and tags that an op is registered with, and the rule that serves each key."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ import keyword
 import math
 from collections.abc import Collection
 
-from .._torch.catalogue import Argument, Declaration, Type
+from .._torch.catalogue import Declaration, DeclaredArgument, Type
 
 ALIASES = {
     "_int": "int | torch.SymInt",
@@ -86,7 +86,7 @@ class Writer:
         unnamed = [f"**{_unused('keywords', used)}: {self._name('object')}"] * (len(named) < len(keywords))
         return [*words, *named, *unnamed]
 
-    def _parameter(self, name: str, argument: Argument, has_default: bool) -> str:
+    def _parameter(self, name: str, argument: DeclaredArgument, has_default: bool) -> str:
         return f"{name}: {self._type(argument.type, is_result=False)}" + f" = {_default(argument)}" * has_default
 
     def _type(self, kind: Type, is_result: bool) -> str:
@@ -118,7 +118,7 @@ def _unused(name: str, used: Collection[str]) -> str:
     return _unused(name + "_", used) if name in used or keyword.iskeyword(name) else name
 
 
-def _default(argument: Argument) -> str:
+def _default(argument: DeclaredArgument) -> str:
     """The value, where the schema holds it as the caller would write it; it holds a dtype as a number."""
     value, kind = argument.default, argument.type
     while kind.kind == "Optional":

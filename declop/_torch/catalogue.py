@@ -19,22 +19,12 @@ def interpreter_ops() -> frozenset[str]:
     return frozenset(schema.name for schema in C._jit_get_all_schemas()) - dispatched
 
 
-def _candidates() -> list[str]:
-    """The dispatcher also lists ops that have a kernel and no schema, yet or any more."""
-    return [*interpreter_ops(), *C._dispatch_get_all_op_names()]
-
-
-def _exists(candidate: str) -> bool:
-    return candidate in interpreter_ops() or library.is_defined(candidate)
-
-
 def namespaces() -> list[str]:
     """Those that have an op."""
-    found: set[str] = set()
-    for candidate in _candidates():
-        namespace = candidate.partition("::")[0]
-        if namespace not in found and _exists(candidate):
-            found.add(namespace)
+    found = {name.partition("::")[0] for name in interpreter_ops()}
+    for name in C._dispatch_get_all_op_names():
+        if name.partition("::")[0] not in found and library.is_defined(name):
+            found.add(name.partition("::")[0])
     return sorted(found)
 
 
@@ -43,13 +33,15 @@ def names(namespace: str, like: str | None = None) -> list[str]:
 
     `dir(torch.ops.aten)` has only the ops that were used so far.
     """
-    prefix, letters = f"{namespace}::", like and like.replace("_", "").lower()
-    found = set()
-    for candidate in _candidates():
-        if candidate.startswith(prefix):
-            name = candidate[len(prefix) :].partition(".")[0]
-            if (like is None or name.replace("_", "").lower() == letters) and _exists(candidate):
-                found.add(name)
+
+    def bare(qualname: str) -> str:
+        return qualname.partition("::")[2].partition(".")[0]
+
+    def is_wanted(qualname: str) -> bool:
+        return like is None or bare(qualname).replace("_", "").lower() == like.replace("_", "").lower()
+
+    interpreted = [name for name in interpreter_ops() if name.startswith(f"{namespace}::") and is_wanted(name)]
+    found = set(map(bare, interpreted + library.names_in(namespace, is_wanted)))
     return sorted(found - {"name"})  # `torch.ops.prim.name` is a string, so nothing can call the op prim::name
 
 
@@ -84,7 +76,7 @@ class Type(NamedTuple):
     parts: tuple[Type, ...] = ()
 
 
-class Argument(NamedTuple):
+class DeclaredArgument(NamedTuple):
     name: str
     type: Type
     keyword_only: bool
@@ -93,7 +85,7 @@ class Argument(NamedTuple):
 
 
 class Declaration(NamedTuple):
-    arguments: tuple[Argument, ...]
+    arguments: tuple[DeclaredArgument, ...]
     """With the types that a call from Python accepts, which are sometimes wider than the schema's."""
     returns: tuple[Type, ...]
     open_arguments: bool
@@ -112,14 +104,16 @@ def declaration(schema: Any) -> Declaration:
     )
 
 
-def _argument(argument: Any, wraps_numbers: bool) -> Argument:
+def _argument(argument: Any, wraps_numbers: bool) -> DeclaredArgument:
     kind = _type(argument.real_type)
     inner = kind.parts[0] if kind.kind == "Optional" else kind
     if argument.N and inner.kind == "List" and inner.parts[0].kind in ("Int", "Float"):  # int[2] repeats one int
         kind = Type("Union", (inner.parts[0], kind))
     if wraps_numbers and kind.kind == "Tensor" and not argument.is_write:
         kind = Type("Union", (kind, Type("Number")))
-    return Argument(argument.name, kind, argument.kwarg_only, argument.has_default_value(), argument.default_value)
+    return DeclaredArgument(
+        argument.name, kind, argument.kwarg_only, argument.has_default_value(), argument.default_value
+    )
 
 
 def _type(kind: Any) -> Type:

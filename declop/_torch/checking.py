@@ -17,9 +17,7 @@ has_storage: Callable[[Tensor], bool] = C._has_storage
 @contextlib.contextmanager
 def fakes(symbolic: bool = False) -> Iterator[Callable[[Tensor], Tensor]]:
     """Yields the function that makes a fake tensor from a real one. With `symbolic`, each size is a symbol."""
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    mode = T._subclasses.FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True)
+    mode = tracing.new_fake_mode()
 
     def to_fake(real: Tensor) -> Tensor:
         with T._subclasses.fake_tensor.unset_fake_temporarily():

@@ -1,4 +1,4 @@
-"""The compilers' guards, passes and tracing modes. Nothing here loads a compiler."""
+"""Dynamo's guards, and the dispatch modes of the compilers and the FLOP counter. Nothing here loads a compiler."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,10 +16,11 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
-from . import C, T
+from . import C, T, tracing
 
 FakeMode, FunctionalMode = FakeTensorMode, FunctionalTensorMode
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+has_modes = tracing.dispatch_modes
 
 
 def _is_loaded_subclass(kind: type, module: str, name: str) -> bool:
@@ -43,35 +46,67 @@ def op_name(value: object) -> str | None:
     return str(value._qualified_op_name) if isinstance(value, T._ops.OpOverloadPacket) else None
 
 
-def current_compile() -> object | None:
-    """An object that stands for the graph that is being compiled on this thread."""
-    context: object | None = T._guards.TracingContext.try_get()
-    return context
+class CompileGuard:
+    """All that declop requires of one compiled graph. Dynamo calls it before each run, so it is a single guard."""
 
-
-class _Test:
-    def __init__(self, holds: Callable[[], bool] | None = None) -> None:
-        self.holds = holds
+    def __init__(self) -> None:
+        self.tests: list[Callable[[], bool]] = []
+        self.subjects: list[str] = []
+        """What Dynamo's logs say when the guard fails."""
+        self.code: types.CodeType | None = None
+        self.is_expired = False
 
     def __call__(self, frame: object) -> bool:
-        return self.holds is None or self.holds()
+        for test in self.tests:
+            if not test():
+                return False
+        return not self.is_expired
 
     def __reduce__(self) -> tuple[object, ...]:
         """A function that is compiled ahead of time has its guards pickled, and this one is about one process."""
-        return _Test, ()
+        return CompileGuard, ()
+
+    def installed(self, subject: str) -> CompileGuard:
+        source = sys.modules.get("torch._dynamo.source")
+        if source is not None and not self.subjects:
+            guard = T._guards.Guard(source.GlobalStateSource(), functools.partial(DECLOP_OP, test=self))
+            T._guards.TracingContext.get().guards_context.dynamo_guards.add(guard)
+        if subject not in self.subjects:
+            self.subjects.append(subject)
+        return self
+
+    def expire(self) -> None:
+        """Dynamo counts dead graphs towards a function's recompile limit, so they are dropped before they fill it."""
+        self.is_expired = True
+        frames = C._dynamo.eval_frame
+        if self.code and 2 * len(frames._debug_get_cache_entry_list(self.code)) >= T._dynamo.config.recompile_limit:
+            frames.reset_code(self.code)
 
 
-def DECLOP_OP(builder: Any, guard: Any, *, test: _Test, text: str) -> None:
+def DECLOP_OP(builder: Any, guard: Any, *, test: CompileGuard) -> None:
     """Dynamo names a kind of guard after the function that builds it."""
-    builder.guard_manager.root.add_lambda_guard(test, [text], None)
+    test.code = builder.f_code
+    builder.guard_manager.root.add_lambda_guard(test, [f"unchanged: {'; '.join(test.subjects)}"], None)
 
 
-def recompile_unless(holds: Callable[[], bool], text: str) -> None:
-    """Add a guard to the function that Dynamo is compiling."""
-    source = sys.modules.get("torch._dynamo.source")
-    if source is not None:
-        guard = T._guards.Guard(source.GlobalStateSource(), functools.partial(DECLOP_OP, test=_Test(holds), text=text))
-        T._guards.TracingContext.get().guards_context.dynamo_guards.add(guard)
+_compiles: weakref.WeakKeyDictionary[Any, CompileGuard] = weakref.WeakKeyDictionary()
+
+
+def current_compile() -> CompileGuard | None:
+    """The guard of the graph that is being compiled on this thread, which also stands for that compile."""
+    context = T._guards.TracingContext.try_get()
+    return None if context is None else _compiles.setdefault(context.guards_context, CompileGuard())
+
+
+def recompile_unless(holds: Callable[[], bool], subject: str) -> None:
+    guard = current_compile()
+    if guard is not None:
+        guard.installed(subject).tests.append(holds)
+
+
+def reset_dynamo() -> None:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 def may_look_inside_ops() -> bool:
@@ -79,14 +114,6 @@ def may_look_inside_ops() -> bool:
     from torch._functorch import config
 
     return bool(config.decompose_custom_triton_ops)
-
-
-def never_merge(overload: Any) -> None:
-    """Common subexpression elimination goes by a list of random ops, and not by their tag."""
-    from torch._functorch.compile_utils import rand_ops
-
-    if overload.overloadpacket not in rand_ops:
-        rand_ops.append(overload.overloadpacket)
 
 
 @contextlib.contextmanager
@@ -103,36 +130,10 @@ def never_recomputed(proxy_mode: Any = None, *, in_checkpoint: bool) -> Iterator
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-@contextlib.contextmanager
-def values_hidden(mode: Any, read: Iterable[Tensor], written: Sequence[Tensor]) -> Iterator[None]:
-    """A tracer that knows the values of all arguments runs the real kernel, there and then. Keep them from it."""
-    holders: list[Any] = list(read)
-    if isinstance(mode, FakeTensorMode):
-        for tensor in written:
-            if (constant := getattr(tensor, "constant", None)) is not None:
-                mode.fake_tensor_converter.invalidate_constant_aliases(constant)
-    else:
-        holders = [mode.tracer.tensor_tracker.get(tensor) for tensor in holders]
-        for holder in filter(None, map(mode.tracer.tensor_tracker.get, written)):
-            holder.constant = None
-    known = [(holder, holder.constant) for holder in holders if getattr(holder, "constant", None) is not None]
-    for holder, _ in known:
-        holder.constant = None
-    try:
-        yield
-    finally:
-        for holder, constant in known:
-            holder.constant = constant
-
-
 def foreign_rules(qualname: str) -> list[object]:
     """The fake, and the rules for modes and subclasses, that `torch.library` holds for an op."""
     entry = T._library.simple_registry.singleton.find(qualname)
     return [entry.fake_impl.kernel and entry.fake_impl.kernel.func, *entry.torch_dispatch_rules._data.values()]
-
-
-def has_modes() -> bool:
-    return bool(C._len_torch_dispatch_stack())
 
 
 def add_flops(mode: Any, overload: Any, count: int) -> None:
@@ -154,29 +155,20 @@ def counting_flops(like: Any) -> Iterator[Callable[[], int]]:
 
 
 @contextlib.contextmanager
-def apart_from_modes(tensors: Iterable[Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
+def apart_from_modes(tensors: Iterable[Tensor] = ()) -> Iterator[Callable[[Tensor], Tensor]]:
     """Compute on fake tensors, unseen by the active modes. Yields the function that makes a stand-in for a tensor."""
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
     fakes = (mode for tensor in tensors if (mode := T._subclasses.fake_tensor.maybe_get_fake_mode(tensor)))
-    mode = next(fakes, None) or FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    mode = next(fakes, None) or tracing.new_fake_mode()
 
     def to_fake(tensor: Tensor) -> Tensor:
-        if tensor.layout is not torch.strided:
-            return mode.from_tensor(tensor)
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        return tracing.empty_like(tensor) if tensor.layout is torch.strided else mode.from_tensor(tensor)
 
     private = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
     with T.utils._python_dispatch._disable_current_modes(), mode, private:
         yield to_fake
 
 
-def is_faking() -> bool:
-    """Whether new tensors are fake ones."""
-    return C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None
-
-
-def static_form(tensor: Tensor) -> tuple[Any, ...] | None:
+def static_metadata(tensor: Tensor) -> tuple[Any, ...] | None:
     """All that there is to a fake tensor, if that is dense, with no symbolic size and no known value."""
     fake: Any = tensor
     if type(fake) is not FakeTensor or fake._has_symbolic_sizes_strides or fake.constant is not None:

@@ -98,4 +98,4 @@ def untraced_fakes(tensors: Sequence[DTensor]) -> Iterator[list[Tensor]]:
     """Fake tensors with the global shapes. Nothing that the block does with them enters a graph."""
     mode = T._guards.detect_fake_mode([shard_of(tensor) for tensor in tensors]) or T._subclasses.FakeTensorMode()
     with T.utils._python_dispatch._disable_current_modes(), mode:
-        yield [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
+        yield list(map(tracing.empty_like, tensors))

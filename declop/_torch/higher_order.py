@@ -1,4 +1,7 @@
-"""torch's higher-order operators: nodes of a graph that hold other graphs."""
+"""torch's higher-order operators: nodes of a graph that hold other graphs, as `torch.cond` does.
+
+`HigherOrderOp` is built on these, so that a function which is passed to an op becomes a subgraph.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +18,13 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 
-from . import C, T, export, keys, tracing
+from . import C, T, export, keys, library, tracing
 
 Function = Callable[..., Any]
 _Base: Any = BaseHOP
 
 
-class Node(_Base):  # type: ignore[misc]
+class SubgraphOperator(_Base):  # type: ignore[misc]
     """Dynamo makes a subgraph of the first argument of any `BaseHOP`. Nothing else of that class is used.
 
     A subclass has `__call__`, `at_autograd`, `traced` and `count`. The first `count` arguments are functions.
@@ -64,14 +67,10 @@ class Node(_Base):  # type: ignore[misc]
         return track_tensor_tree(returns, proxy, constant=None, tracer=tracer)
 
 
-def graph_break(reason: str) -> None:
-    T._dynamo.graph_break(msg=reason)
-
-
 def imitation(tensor: Tensor) -> Tensor:
     """A tensor like this one, which is fake if tensors now are."""
     with unobserved([]):
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        return tracing.empty_like(tensor)
 
 
 def trace(function: Function, examples: Sequence[object]) -> Any:
@@ -103,13 +102,9 @@ def profiled(name: str) -> contextlib.AbstractContextManager[object]:
     return block
 
 
-def is_faking(tensors: Iterable[Tensor]) -> bool:
-    return C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None or tracing.has_no_data(tensors)
-
-
 is_autocasting: Callable[[], bool] = C._is_any_autocast_enabled
 level_of: Callable[[Tensor], int] = C._functorch.maybe_get_level
-dispatch_modes: Callable[[], list[Any]] = T.utils._python_dispatch._get_current_dispatch_mode_stack
+is_faking, dispatch_modes, graph_break = tracing.is_faking, tracing.dispatch_modes, library.break_graph
 function_modes: Callable[[], list[Any]] = T.overrides._get_current_function_mode_stack
 
 
@@ -150,16 +145,16 @@ def formula(size: Any, known: Sequence[Any]) -> Any:
         each.node.expr: index for index, each in reversed(list(enumerate(known))) if isinstance(each, torch.SymInt)
     }
 
-    def spell(term: Any) -> Any:
+    def to_lists(term: Any) -> Any:
         if term.is_Integer:
             return int(term)
         if term in positions:
             return ["known", positions[term]]
         if type(term).__name__ not in _OPERATIONS:
             raise LookupError(str(term))
-        return [type(term).__name__, *map(spell, term.args)]
+        return [type(term).__name__, *map(to_lists, term.args)]
 
-    return spell(size.node.expr) if isinstance(size, torch.SymInt) else size
+    return to_lists(size.node.expr) if isinstance(size, torch.SymInt) else size
 
 
 def evaluate(term: Any, known: Sequence[Any]) -> Any:
@@ -174,9 +169,7 @@ def evaluate(term: Any, known: Sequence[Any]) -> Any:
 
 
 def surely_equal(first: Any, second: Any) -> bool:
-    """Asking adds no guard."""
-    equal = first == second
-    return equal if isinstance(equal, bool) else bool(T.fx.experimental.symbolic_shapes.statically_known_true(equal))
+    return tracing.surely(first == second)
 
 
 def example_of(node: torch.fx.Node) -> Any:

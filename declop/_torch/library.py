@@ -1,9 +1,14 @@
-"""Defining operators, and giving them kernels."""
+"""Defining operators, and giving them kernels.
+
+`Library` is built on the dispatcher's own library and not on `torch.library.Library`, so that it can replace and
+withdraw single kernels, and so that declop's kernels can be told from those that others register.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +17,7 @@ import torch
 from torch._library.effects import EffectType
 from torch._library.simple_registry import singleton
 
-from . import C, T, for_speed, keys, overloads, tables
+from . import C, T, for_speed, keys, patches, tables
 
 Overload: TypeAlias = torch._ops.OpOverload[..., Any]
 TypedOverload: TypeAlias = torch._ops.OpOverload[..., object]
@@ -48,20 +53,14 @@ def foreign_name(qualname: str, key: str) -> str:
     return f"{qualname.replace('::', '/')}/{key}"
 
 
-def is_defined(qualname: str) -> bool:
-    return overloads.is_defined(qualname)
+is_defined = patches.is_defined
+find: Callable[[str], Overload] = patches.find
 
 
-def find(qualname: str) -> Overload:
-    found: Overload = overloads.find(qualname)
-    return found
-
-
-def names_in(namespace: str) -> list[str]:
-    """The qualified names of a namespace's ops."""
-    return sorted(
-        name for name in C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::") and is_defined(name)
-    )
+def names_in(namespace: str, wanted: Callable[[str], bool] = bool) -> list[str]:
+    """The qualified names of a namespace's overloads. The dispatcher also lists some that have no schema."""
+    names = (name for name in C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::"))
+    return sorted(name for name in names if wanted(name) and is_defined(name))
 
 
 def is_runtime_key(name: str) -> bool:
@@ -173,17 +172,14 @@ class Library:
         return C._dispatch_library("FRAGMENT", self.namespace, "", *self.place)
 
     def define(self, schema: str, tags: Iterable[torch.Tag]) -> Overload:
-        overloads.make_room(self.qualname)
-        self._library.define(schema.partition("::")[2], "", tuple(tags))
+        define = functools.partial(self._library.define, schema.partition("::")[2], "", tuple(tags))
+        patches.announce_overload(self.qualname, define)
         self._defined = True
-        T.library._defs.add(self.qualname)
-        self._undo.append(lambda: T.library._defs.discard(self.qualname))
         if self.qualname not in _pins:
             # The dispatcher frees an operator with its last registration, and then a handle
             # that somebody still holds points at freed memory. This registration is never removed.
             pin = _pins[self.qualname] = C._dispatch_library("FRAGMENT", self.namespace, "", "declop", 0)
             pin.impl(self.name, tables.PIN, torch.library.fallthrough_kernel, False)
-        overloads.refresh(self.qualname)
         return self.attach()
 
     def attach(self) -> Overload:
@@ -241,28 +237,16 @@ class Library:
 
     def _changed(self) -> None:
         if self._overload is not None:
-            overloads.forget_dispatch(self._overload)
+            patches.clear_dispatch_cache(self._overload)
 
     def implement_fake(self, handler: Handler) -> None:
         holder = singleton.find(self.qualname).fake_impl
-        register = holder.register
-        self._undo.append(register(handler, "declop", lib=_NoMeta(), allow_override=True).destroy)
-        # Every declop op has a fake, so `torch.library.register_fake` could never be used without this.
-        vars(holder)["register"] = lambda *args, **kwargs: register(*args, **{**kwargs, "allow_override": True})
-        self._undo.append(lambda: vars(holder).pop("register"))
+        self._undo.append(holder.register(handler, "declop", lib=_NoMeta(), allow_override=True).destroy)
+        self._undo.append(patches.allow_fake_override(self.qualname))
 
     def implement_python(self, find_rule: Callable[[type], Handler | None], first: bool = False) -> None:
         """`find_rule` gives the op's rule for a dispatch mode or Tensor subclass, after those of others or `first`."""
-        holder = singleton.find(self.qualname).torch_dispatch_rules
-        vars(holder)["find"] = lambda kind: (first and find_rule(kind)) or holder._data.get(kind) or find_rule(kind)
-
-        def register(kind: type, rule: Handler) -> object:
-            plain = type(holder)(self.qualname)
-            plain._data = holder._data
-            return plain.register(kind, rule)
-
-        vars(holder)["register"] = register
-        self._undo.append(lambda: (vars(holder).pop("find"), vars(holder).pop("register")))
+        self._undo.append(patches.find_torch_dispatch_rules(self.qualname, find_rule, first))
 
     def declare_effects(self) -> None:
         holder = singleton.find(self.qualname).effect
@@ -270,15 +254,7 @@ class Library:
             self._undo.append(holder.register(EffectType.ORDERED).destroy)
 
     def add_tags(self, tags: Iterable[torch.Tag]) -> None:
-        """To an op of somebody else's. Compilers read the tags from Python."""
-        overload: Any = self._overload
-        before = {
-            name: vars(overload)[name] for name in ("_tags", "_nondeterministic_seeded") if name in vars(overload)
-        }
-        overload._tags = list(dict.fromkeys([*overload._tags, *tags]))
-        if before["_tags"] != overload._tags:
-            overload._nondeterministic_seeded = torch.Tag.nondeterministic_seeded in overload._tags
-        self._undo.append(lambda: (vars(overload).pop("_nondeterministic_seeded", None), vars(overload).update(before)))
+        self._undo.append(patches.add_tags(self._overload, tags))
 
     def own(self, other: Library | None) -> None:
         """Destroy another library with this one."""
@@ -291,7 +267,7 @@ class Library:
         self.withdraw()
         self._library.reset()
         if self._defined and self._overload is not None:
-            overloads.retire(self._overload)
+            patches.retire_overload(self._overload)
 
 
 class _NoMeta:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch._library.simple_registry import singleton
 
 from .._errors import Place
-from . import C, T, for_speed
+from . import C, T, for_speed, tracing
 
 for_speed("_C._dispatch_dump")
 
@@ -79,9 +79,14 @@ def python_rules(qualname: str) -> dict[type, Any]:
     return dict(singleton.find(qualname).torch_dispatch_rules._data)
 
 
+def was_traced(overload: Any) -> bool:
+    """Whether any tracer has met the op since its kernels last changed. Only tracers dispatch in Python."""
+    return bool(overload._dispatch_cache)
+
+
 def active_modes() -> list[type]:
     """The dispatch modes of this thread, from the innermost."""
-    return [type(mode) for mode in T.utils._python_dispatch._get_current_dispatch_mode_stack()[::-1]]
+    return [type(mode) for mode in reversed(tracing.dispatch_modes())]
 
 
 def dispatches_in_python(tensor: Any) -> bool:

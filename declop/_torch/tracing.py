@@ -1,4 +1,4 @@
-"""Dynamo, fake tensors and symbolic sizes."""
+"""Questions about the tracers that are active, and helpers for code that runs on fake tensors and symbolic sizes."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from . import VERSION, C, T, keys, transforms
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 DispatchMode = TorchDispatchMode
+dispatch_modes: Callable[[], list[Any]] = T.utils._python_dispatch._get_current_dispatch_mode_stack
+_FAKE = C._TorchDispatchModeKey.FAKE
 
 TRACES_METACLASSES = VERSION >= (2, 13)
 """Whether Dynamo finds an attribute of a class on its metaclass."""
@@ -44,11 +46,6 @@ def assume_constant_result(function: _F) -> _F:
     """Dynamo calls this function once, as it traces, and takes the result for a constant."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
-
-
-def reset_dynamo() -> None:
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()
 
 
 def is_recording() -> bool:
@@ -104,17 +101,29 @@ def call_with_subclasses(overload: Any, /, *args: object, **kwargs: object) -> A
     return C._dispatch_call_boxed(overload._handle, *args, **kwargs)
 
 
-def keep_in_graphs(overload: Any) -> None:
-    """Let no compiler drop a call to this op, though nothing uses its results."""
-    T.fx.node.has_side_effect(overload)
-
-
 def has_no_data(tensors: Iterable[Tensor]) -> bool:
     """Whether any of these is a fake or meta tensor, under whatever wrappers."""
     for tensor in map(transforms.innermost, tensors):
         if tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor)):
             return True
     return False
+
+
+def is_faking(tensors: Iterable[Tensor] = ()) -> bool:
+    """Whether new tensors are fake ones, or any of these has no data."""
+    return C._get_dispatch_mode(_FAKE) is not None or (bool(tensors) and has_no_data(tensors))
+
+
+def new_fake_mode() -> FakeTensorMode:
+    """It allows sizes that depend on data, and gives each symbolic size a symbol of its own."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), static_shapes=True, allow_non_fake_inputs=True)
+
+
+def empty_like(tensor: Tensor, device: torch.device | str | None = None) -> Tensor:
+    """A plain tensor with the same sizes and strides. It is fake if new tensors are."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device)
 
 
 def _fake_context() -> Any:
@@ -186,34 +195,6 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def new_fake_mode() -> Iterator[Callable[[Tensor], Tensor]]:
-    """Yields the function that makes a fake tensor from a real one."""
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
-    with mode:
-        yield lambda real: torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=real.device)
-
-
-@contextlib.contextmanager
-def real_tensors_allowed() -> Iterator[None]:
-    """Let code on fake tensors use real ones that it holds: a global table, or the weights of a module."""
-    state = T._subclasses.fake_tensor.fake_tensor_tls
-    before, state.allow_non_fake_inputs_override = state.allow_non_fake_inputs_override, True
-    try:
-        yield
-    finally:
-        state.allow_non_fake_inputs_override = before
-
-
-def allow_real_tensors_in_graph() -> None:
-    """Let the graph that is being traced take real tensors for constants."""
-    mode = C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE)
-    if mode is not None:
-        mode.allow_non_fake_inputs = True
-
-
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -250,14 +231,6 @@ def is_wrapper(tensor: object) -> bool:
 
 def inner_tensors(wrapper: Any) -> list[Tensor]:
     return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
-
-
-def forget_unknown(result: object) -> None:
-    """Leave out of the graph those ints of a result that depend on data: another node will give them."""
-    for value in result if isinstance(result, tuple) else [result]:
-        if isinstance(value, torch.SymInt) and hint(value) is None:
-            pending = value.node.shape_env.pending_fresh_unbacked_symbols
-            pending[:] = [symbol for symbol in pending if symbol != value.node.expr]
 
 
 def map_inner(function: Callable[[Tensor], Tensor], wrapper: Tensor) -> Tensor:

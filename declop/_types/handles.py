@@ -1,4 +1,4 @@
-"""Objects that the dispatcher cannot carry. They travel as a name that leads back to them."""
+"""Arguments that no schema type can hold: `Opaque` objects and process groups. A call passes a name for each."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._errors import ArgumentError
 from .._torch import compilers, identity, tracing
 from .kind import Arity, Column, Mismatch, Namer, Shortcut, a
 from .leaves import Leaf
-from .snapshot import Snapshot
+from .snapshot import ObjectSnapshot
 
 _PREFIX = f"opaque:{os.urandom(6).hex()}:"
 """Differs between processes, so that a stored name never leads to another object."""
@@ -95,10 +95,7 @@ class OpaqueKind(Leaf):
             )
         if slot in _in_graphs and tracing.records_ops() and compilers.current_compile() is not None:
             # Code that is traced, a backward for one, bakes in whatever it reads from the object.
-            snapshot = Snapshot(token.value)
-            compilers.recompile_unless(snapshot.holds, f"the contents of {self.path} are unchanged")
-            if snapshot.has_tensors:
-                tracing.allow_real_tensors_in_graph()
+            compilers.recompile_unless(ObjectSnapshot(token.value).holds, f"the contents of {self.path}")
         return token.value
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:

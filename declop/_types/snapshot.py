@@ -1,4 +1,4 @@
-"""Noticing that an object which is passed by identity has changed."""
+"""Noticing that an `Opaque` argument has changed, since a traced method bakes in what it reads from one."""
 
 from __future__ import annotations
 
@@ -56,12 +56,11 @@ def _nearest(value: object) -> list[object]:
     return found
 
 
-class Snapshot:
+class ObjectSnapshot:
     """Items, attributes, what a function closes over, and how often each tensor has been written."""
 
     def __init__(self, value: object) -> None:
         self.parts = _nearest(value)
-        self.has_tensors = any(isinstance(part, Tensor) for part in self.parts)
 
     def holds(self) -> bool:
         now = _nearest(self.parts[0])

@@ -219,6 +219,6 @@ def test_the_key_is_extended_even_if_the_op_is_never_traced():
         graph = torch.fx.symbolic_trace(lambda x: torch.ops.main.twice(x))
         from torch._inductor.codecache import FxGraphHashDetails
         assert "main::twice" in dict(FxGraphHashDetails(graph, [], {}, []).declop_ops)
-        assert not any("declop" in type(finder).__module__ and "Key" in repr(finder) for finder in sys.meta_path)
+        assert not any("Codecache" in repr(finder) for finder in sys.meta_path)
         """
     )

@@ -83,7 +83,7 @@ def test_a_decomposed_program_loads_once_the_library_is_imported(tmp_path):
     )
 
 
-def test_the_twin_follows_its_op():
+def test_the_functional_variant_follows_its_op():
     def define(step):
         class Bump(Writing):
             def forward(self, x: Mut[Tensor]) -> list[Tensor]:
