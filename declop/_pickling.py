@@ -67,7 +67,7 @@ def _imported(qualname: str, title: str) -> Any:
 
 
 def _find(qualname: str, module: str, title: str) -> Operator | None:
-    """A class may have moved, or its op may have been renamed. If the two names lead to different ops, qualname wins."""
+    """A class may have moved, or its op may have been renamed. If the names lead to two ops, qualname wins."""
     owner: object = sys.modules.get(module)
     for part in title.split("."):
         with contextlib.suppress(TypeError):

@@ -1,1 +1,1 @@
-"""The command line. Each command is a module whose `add(subparsers)` adds a parser and sets its `run`."""
+"""The command line. Each command is a module with `add_arguments(parser)` and `run(arguments)`; `main` lists them."""

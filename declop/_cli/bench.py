@@ -1,4 +1,4 @@
-"""`declop bench`."""
+"""`declop bench`: times the kernels of ops, and prints a table or JSON."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import sys
 
 import attrs
 
+from .._explain.report import table
 from ..testing._checking import Examination
 from ..testing._timing import Timing, resized, timings
 from ..testing._trial import Trial
 from . import loading
-from .check import examinations, table
-from .main import Subparsers
+from .check import examinations
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -24,10 +24,8 @@ def _size(text: str) -> tuple[int, int]:
     return int(old), int(new)
 
 
-def add(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "bench", description="Time each kernel of an op, forward and backward, beside forward and compiled forward."
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Time each kernel of an op, forward and backward, beside forward and compiled forward."
     parser.add_argument("targets", nargs="+", metavar="MODULE:Class", help=loading.TARGET_HELP)
     parser.add_argument("--sample", type=int, metavar="N", help="its index (default: the largest on each device)")
     parser.add_argument(
@@ -43,17 +41,14 @@ def add(subparsers: Subparsers) -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave out compiled forward")
     parser.add_argument("--seconds", type=float, default=0.2, help="spent on each figure (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print a JSON list; times are in seconds")
-    loading.add_imports(parser)
-    parser.set_defaults(run=run)
 
 
 def _chosen(examination: Examination) -> list[Trial]:
-    by_size = sorted(examination.trials.values(), key=lambda trial: sum(t.numel() for t in trial.point.values()))
+    by_size = sorted(examination.trials.values(), key=lambda trial: sum(t.numel() for t in trial.inputs.values()))
     return list({trial.devices[0]: trial for trial in by_size}.values())
 
 
 def run(arguments: argparse.Namespace) -> int:
-    loading.load_all(arguments.imports)
     records = []
     for examination in examinations(arguments.targets, device=arguments.device).values():
         examination.index = arguments.sample
@@ -62,9 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
         for trial in trials:
             with contextlib.redirect_stdout(sys.stderr):
                 found = list(timings(trial, None if arguments.no_compile else arguments.backend, arguments.seconds))
-            records.append(
-                {"op": trial.operator.qualname, "sample": str(trial), "timings": [*map(attrs.asdict, found)]}
-            )
+            figures = [attrs.asdict(timing) for timing in found]
+            records.append({"op": trial.operator.qualname, "sample": str(trial), "timings": figures})
             if not arguments.json:
                 print(f"{trial}\n{_text(found)}\n", flush=True)
     if arguments.json:
@@ -90,4 +84,4 @@ def _text(found: list[Timing]) -> str:
         figures = [_duration(timing.forward), speed(timing.forward, forward)]
         figures += [_duration(timing.backward), speed(timing.backward, backward)]
         rows.append([timing.name, *figures, timing.note])
-    return table(rows)
+    return "\n".join(table(rows))

@@ -1,4 +1,4 @@
-"""`declop check`."""
+"""`declop check`: runs `declop.testing` on every op of some modules, and prints a table or JSON."""
 
 from __future__ import annotations
 
@@ -9,21 +9,18 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 
+from .._explain.report import table
 from .._op import Op
 from ..testing import CHECKS, CheckError, Report
 from ..testing._checking import Examination, selected
 from ..testing._samples import required_fields
 from ..testing._trial import Settings
 from . import loading
-from .main import Subparsers
 
 
-def add(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "check",
-        description="Test every promise that ops make, on their samples. The exit status is 1 if a check fails.",
-        epilog=f"The checks are: {', '.join(CHECKS)}.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Test every promise that ops make, on their samples. The exit status is 1 if a check fails."
+    parser.epilog = f"The checks are: {', '.join(CHECKS)}."
     parser.add_argument("targets", nargs="+", metavar="MODULE", help=loading.TARGET_HELP)
     for option, text in (("--only", "run just these checks"), ("--skip", "leave out these checks")):
         parser.add_argument(option, action="extend", type=lambda names: names.split(","), metavar="A,B", help=text)
@@ -33,8 +30,6 @@ def add(subparsers: Subparsers) -> None:
         parser.add_argument(option, type=float, default=0.0, help="error to allow beyond rounding")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with one record for each op")
     parser.add_argument("-q", "--quiet", action="store_true", help="show neither progress nor the reasons for skips")
-    loading.add_imports(parser)
-    parser.set_defaults(run=run)
 
 
 def subjects(cls: type[Op]) -> Sequence[Op | type[Op]]:
@@ -47,30 +42,28 @@ def subjects(cls: type[Op]) -> Sequence[Op | type[Op]]:
 def examinations(
     targets: Iterable[str], settings: Settings | None = None, device: str | None = None
 ) -> dict[str, Examination]:
-    """By a name that tells them apart."""
+    """One for each op of the targets, under a title that is unique."""
     classes = list(dict.fromkeys(cls for target in targets for cls in loading.load_ops(target)))
     names = [cls.__name__ for cls in classes]
-    return {
-        f"{cls.__module__}." * (names.count(cls.__name__) > 1)
-        + (repr(subject) if isinstance(subject, Op) else cls.__qualname__): Examination(subject, None, settings, device)
-        for cls in classes
-        for subject in subjects(cls)
-    }
+    found = {}
+    for cls in classes:
+        prefix = f"{cls.__module__}." if names.count(cls.__name__) > 1 else ""
+        for subject in subjects(cls):
+            title = repr(subject) if isinstance(subject, Op) else cls.__qualname__
+            found[prefix + title] = Examination(subject, None, settings, device)
+    return found
 
 
 def run(arguments: argparse.Namespace) -> int:
     names = selected(arguments.only, arguments.skip)
-    loading.load_all(arguments.imports)
-    found = examinations(
-        arguments.targets, Settings(arguments.rtol, arguments.atol, arguments.backend), arguments.device
-    )
+    settings = Settings(arguments.rtol, arguments.atol, arguments.backend)
+    found = examinations(arguments.targets, settings, arguments.device)
     reports = {}
     for index, (title, examination) in enumerate(found.items(), 1):
         # What a kernel prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr):
-            reports[title] = _examine(
-                examination, names, None if arguments.quiet else f"[{index}/{len(found)}] {title}"
-            )
+            progress = None if arguments.quiet else f"[{index}/{len(found)}] {title}"
+            reports[title] = _examine(examination, names, progress)
     if arguments.json:
         print(json.dumps([report.as_dict() for report in reports.values()], indent=2))
     else:
@@ -96,16 +89,11 @@ def _examine(examination: Examination, names: Sequence[str], progress: str | Non
     return report
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def _cell(report: Report, name: str) -> str:
     if name in report.failed or "samples" in report.failed:
         return "FAIL" if name in report.failed else "?"
-    is_partial = any(part.startswith(f"{name}: ") for part in report.skipped)
-    return "ok" + "*" * is_partial if name in report.passed else "-"
+    passed = "ok*" if any(part.startswith(f"{name}: ") for part in report.skipped) else "ok"
+    return passed if name in report.passed else "-"
 
 
 def _text(reports: dict[str, Report], names: Sequence[str], quiet: bool) -> str:
@@ -120,5 +108,5 @@ def _text(reports: dict[str, Report], names: Sequence[str], quiet: bool) -> str:
         blocks.insert(0, "\n".join(["Skipped (-), or skipped in part (*):", *lines]))
     rows = [[title, *(_cell(report, name) for name in names)] for title, report in reports.items()]
     failed = sum(bool(report.failures) for report in reports.values())
-    summary = f"{len(reports)} op{'s' * (len(reports) > 1)} checked, {failed} failed."
-    return "\n\n".join([*blocks, table([["op", *names], *rows]), summary])
+    summary = f"{len(reports)} {'ops' if len(reports) > 1 else 'op'} checked, {failed} failed."
+    return "\n\n".join([*blocks, "\n".join(table([["op", *names], *rows])), summary])

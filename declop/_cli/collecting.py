@@ -23,11 +23,11 @@ class Collection:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if isinstance(collector, pytest.Session):
-            report.result += [Target.from_parent(collector, name=name, nodeid=name) for name in self.targets]
+            report.result += [OneTarget.from_parent(collector, name=name, nodeid=name) for name in self.targets]
         return report
 
 
-class Target(pytest.Collector):
+class OneTarget(pytest.Collector):
     def collect(self) -> Iterator[pytest.Collector]:
         try:
             found = examinations([self.name])

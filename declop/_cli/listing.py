@@ -1,4 +1,4 @@
-"""`declop list`."""
+"""`declop list`: prints the ops of some modules, with their schemas and kernels."""
 
 from __future__ import annotations
 
@@ -7,19 +7,15 @@ import json
 
 from .._functions import info
 from . import loading
-from .main import Subparsers
 
 
-def add(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser("list", description="List the ops of modules, with their schemas and kernels.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "List the ops of modules, with their schemas and kernels."
     parser.add_argument("targets", nargs="+", metavar="MODULE", help=loading.TARGET_HELP)
     parser.add_argument("--json", action="store_true", help="print a JSON list")
-    loading.add_imports(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    loading.load_all(arguments.imports)
     classes = dict.fromkeys(cls for target in arguments.targets for cls in loading.load_ops(target))
     rows = [(f"{cls.__module__}:{cls.__qualname__}", info(cls)) for cls in classes]
     if arguments.json:

@@ -1,8 +1,7 @@
-"""From a name on the command line to modules and ops."""
+"""Turning the names on a command line into modules and ops, with a short error where that fails."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import importlib
 import importlib.machinery
@@ -26,18 +25,6 @@ TARGET_HELP = "MODULE, a path to a .py file, either with :Class after it, or nam
 
 class CommandError(DeclopError):
     """The command cannot do its job. Its message is shown in place of a traceback."""
-
-
-def add_imports(parser: argparse.ArgumentParser) -> None:
-    """The option `--import`, for `load_all(arguments.imports)`."""
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="first import this module or .py file, or load this shared library (may be repeated)",
-    )
 
 
 def load_all(names: Iterable[str]) -> None:
@@ -90,7 +77,7 @@ def _load_path(given: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def _reporting(name: str) -> Iterator[None]:
-    """What a module prints while it loads must not end up in the JSON."""
+    """Turn a failed import into a short error. What the module prints goes to stderr, to keep JSON output clean."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield

@@ -8,14 +8,9 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
 
 from .._errors import DeclopError
-
-if TYPE_CHECKING:
-    Subparsers: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
-else:
-    Subparsers = argparse._SubParsersAction
+from . import loading
 
 COMMANDS = {
     "list": ("listing", "list the ops of a module"),
@@ -25,6 +20,7 @@ COMMANDS = {
     "stubs": ("stubs", "write the .pyi file that types the imports from a namespace"),
 }
 """The module and the summary of each command. Only the module of the command that runs is imported."""
+_IMPORT_HELP = "first import this module or .py file, or load this shared library (may be repeated)"
 
 
 def _parser(command: str | None) -> argparse.ArgumentParser:
@@ -33,10 +29,12 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--traceback", action="store_true", help="show the traceback of an error")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (module, summary) in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary)
         if name == command:
-            importlib.import_module(f".{module}", __package__).add(subparsers)
-        else:
-            subparsers.add_parser(name, help=summary)
+            found = importlib.import_module(f".{module}", __package__)
+            found.add_arguments(subparser)
+            subparser.add_argument("--import", dest="imports", action="append", metavar="MODULE", help=_IMPORT_HELP)
+            subparser.set_defaults(run=found.run)
     return parser
 
 
@@ -52,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = _parser(next((word for word in words if not word.startswith("-")), None)).parse_args(words)
     try:
+        loading.load_all(arguments.imports or ())
         status = int(arguments.run(arguments) or 0)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `declop explain aten::add | head`; Python would complain again when it exits

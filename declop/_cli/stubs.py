@@ -1,4 +1,4 @@
-"""`declop stubs`."""
+"""`declop stubs`: writes the .pyi file that gives types to the imports from `declop.ops.<namespace>`."""
 
 from __future__ import annotations
 
@@ -8,22 +8,16 @@ from pathlib import Path
 from .._imported.namespaces import why_no_namespace
 from .._stubs.module import render
 from . import loading
-from .main import Subparsers
 
 
-def add(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "stubs", description="Write FOLDER/declop/ops/NAMESPACE.pyi, which types the imports from that module."
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Write FOLDER/declop/ops/NAMESPACE.pyi, which types the imports from that module."
     parser.add_argument("namespaces", nargs="+", metavar="NAMESPACE", help="a namespace of torch.ops")
-    loading.add_imports(parser)
     parser.add_argument("--out", type=Path, default=Path("stubs"), metavar="FOLDER", help="default: stubs")
     parser.add_argument("--check", action="store_true", help="write nothing; exit with 1 if a file is out of date")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    loading.load_all(arguments.imports)
     for reason in filter(None, map(why_no_namespace, arguments.namespaces)):
         raise loading.CommandError(f"{reason}\nTo import a module here, pass --import MODULE.")
     status = 0

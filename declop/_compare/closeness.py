@@ -16,7 +16,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from .named import Outputs, Point, Run
+from .named import Inputs, Outputs, Run
 from .tensors import is_dense, is_inexact, numbers, position, shape_of, short, show
 
 EPS32 = torch.finfo(torch.float32).eps
@@ -44,13 +44,13 @@ class Difference:
 
 
 def eps_of(values: Iterable[object]) -> float:
-    """Inputs of 8 bits are data: nobody computes in them."""
+    """The coarsest precision among the tensors. Dtypes of 8 bits only store data, so they do not count."""
     dtypes = (value.dtype for value in values if isinstance(value, Tensor) and is_inexact(value))
     return max((torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1), default=0.0)
 
 
 def unit(eps: float) -> float:
-    """The relative error to expect of honest code. Short floats accumulate in longer ones, and so round only once."""
+    """The relative error to expect of correct code. Short floats accumulate in longer ones, and so round only once."""
     return eps if eps > 2 * EPS32 else 16 * eps if eps > 2 * EPS64 else 1024 * eps
 
 
@@ -60,20 +60,21 @@ def rms(values: Tensor) -> float:
     return largest * (finite / largest).square().mean().sqrt().item() if largest else 0.0
 
 
-def widened(point: Point) -> Point:
-    def widen(tensor: Tensor) -> Tensor:
-        if not (is_inexact(tensor) and is_dense(tensor)) or tensor.dtype.itemsize == 1:
-            return tensor
-        return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+def floating(inputs: Inputs) -> list[str]:
+    """The names of the dense floating and complex inputs. Those of 8 bits are left out, as in `eps_of`."""
+    return [name for name, tensor in inputs.items() if is_inexact(tensor) and is_dense(tensor) and tensor.itemsize > 1]
 
-    return {name: widen(tensor) for name, tensor in point.items()}
+
+def widened(inputs: Inputs) -> Inputs:
+    wide = {name: torch.complex128 if inputs[name].is_complex() else torch.float64 for name in floating(inputs)}
+    return inputs | {name: inputs[name].to(dtype) for name, dtype in wide.items()}
 
 
 def noise_like(tensor: Tensor, seed: int) -> Tensor:
     """Numbers of either sign and of a size from 1/2 to 1, which every floating dtype holds exactly."""
     generator = torch.Generator().manual_seed(seed)
-    shape = (*tensor.shape, *[2] * tensor.is_complex())
-    steps = torch.randint(128, (*shape,), generator=generator, device="cpu")
+    shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+    steps = torch.randint(128, shape, generator=generator, device="cpu")
     noise = (0.5 + (steps // 2) / 128) * (1 - 2 * (steps % 2))
     noise = torch.view_as_complex(noise.float()) if tensor.is_complex() else noise
     return noise.to(tensor.device, tensor.dtype)
@@ -114,16 +115,16 @@ def _is_near(first: Tensor, second: Tensor, floor: float) -> bool:
     return bool(gap.isfinite().all()) and rms(gap) <= 0.25 * rms(first) + floor
 
 
-def _floor(point: Point, eps: float) -> float:
-    sizes = [rms(numbers(tensor)) for tensor in point.values() if is_inexact(tensor)]
+def _floor(inputs: Inputs, eps: float) -> float:
+    sizes = [rms(numbers(tensor)) for tensor in inputs.values() if is_inexact(tensor)]
     return 8 * eps * min(max(sizes, default=1.0), 1e3)
 
 
-def roughly_equal(first: Outputs, second: Outputs, point: Point) -> bool:
+def roughly_equal(first: Outputs, second: Outputs, inputs: Inputs) -> bool:
     """For runs in different dtypes. Integers are left out: rounding may tip them either way."""
     if list(first) != list(second):
         return False
-    floor = _floor(point, eps_of([*point.values(), *first.values(), *second.values()]))
+    floor = _floor(inputs, eps_of([*inputs.values(), *first.values(), *second.values()]))
     pairs = [(_numbers(first[name]), _numbers(second[name])) for name in first]
     return all(
         one is None or other is None or not one.is_floating_point() or _is_near(one, other, floor)
@@ -133,18 +134,18 @@ def roughly_equal(first: Outputs, second: Outputs, point: Point) -> bool:
 
 
 class Reference:
-    """A computation that others are held against, at one point. `run` must leave its inputs alone."""
+    """A computation that others are compared with, on one set of inputs. `run` must not write to them."""
 
-    def __init__(self, whose: str, run: Run, point: Point, tolerance: Tolerance) -> None:
-        self.whose, self.run, self.point, self.tolerance = whose, run, point, tolerance
-        self.outputs = run(point)
-        self.eps = max(tolerance.eps, eps_of(point.values()))
+    def __init__(self, whose: str, run: Run, inputs: Inputs, tolerance: Tolerance) -> None:
+        self.whose, self.run, self.inputs, self.tolerance = whose, run, inputs, tolerance
+        self.outputs = run(inputs)
+        self.eps = max(tolerance.eps, eps_of(inputs.values()))
 
-    def _attempt(self, point: Point) -> dict[str, Tensor]:
+    def _attempt(self, inputs: Inputs) -> dict[str, Tensor]:
         """What can be compared of another run, which may well refuse its inputs."""
         found = {}
         with contextlib.suppress(Exception):
-            for name, value in self.run(point).items():
+            for name, value in self.run(inputs).items():
                 other, own = _numbers(value), _numbers(self.outputs.get(name))
                 if other is not None and own is not None and other.shape == own.shape:
                     found[name] = other
@@ -152,44 +153,43 @@ class Reference:
 
     @functools.cached_property
     def _exact(self) -> dict[str, Tensor]:
-        wide = widened(self.point)
-        return self._attempt(wide) if any(wide[name] is not self.point[name] for name in wide) else {}
+        wide = widened(self.inputs)
+        return self._attempt(wide) if any(wide[name] is not self.inputs[name] for name in wide) else {}
 
     def _trusts_exact(self, name: str, expected: Tensor) -> bool:
         exact = self._exact.get(name)
         if exact is None or not expected.is_floating_point():
             return exact is not None
-        return _is_near(expected, exact, _floor(self.point, self.eps))
+        return _is_near(expected, exact, _floor(self.inputs, self.eps))
 
     @functools.cached_property
     def _sensitivity(self) -> dict[str, Tensor]:
         own = {name: found for name, value in self.outputs.items() if (found := _numbers(value)) is not None}
         is_wide = bool(self._exact) and all(self._trusts_exact(name, own[name]) for name in self._exact)
-        point, base = (widened(self.point), self._exact) if is_wide else (self.point, own)
+        inputs, base = (widened(self.inputs), self._exact) if is_wide else (self.inputs, own)
         # Whole numbers are masks, counts or positions, and are not rounded.
-        loose = [
-            name
-            for name, tensor in point.items()
-            if is_inexact(tensor) and is_dense(tensor) and tensor.dtype.itemsize > 1 and numbers(tensor).frac().any()
-        ]
+        loose = [name for name in floating(inputs) if numbers(inputs[name]).frac().any()]
         size, moved = min(unit(self.eps) * self.tolerance.slack, 0.125), dict[str, Tensor]()
         for attempt in range(8 if loose else 0):
             step = size if attempt % 2 else -size
             changed = {
-                name: point[name] + point[name] * noise_like(point[name], 100 * (attempt // 2) + index) * step
+                name: inputs[name] + inputs[name] * noise_like(inputs[name], 100 * (attempt // 2) + index) * step
                 for index, name in enumerate(loose)
             }
-            disturbed = {name: torch.where(point[name].isfinite(), new, point[name]) for name, new in changed.items()}
-            for name, value in self._attempt(point | disturbed).items():
+            disturbed = {name: torch.where(inputs[name].isfinite(), new, inputs[name]) for name, new in changed.items()}
+            for name, value in self._attempt(inputs | disturbed).items():
                 if name in base:
                     gap = _gap(value, base[name]).nan_to_num(0, 0)
                     moved[name] = torch.maximum(gap, moved.get(name, gap))
         return moved
 
-    def difference(self, actual: Outputs, closely: bool = False) -> Difference | None:
-        """With `closely`, the reference is not run again, and so only the rounding of the outputs is allowed for."""
+    def difference(self, actual: Outputs, closely: bool = False, values: bool = True) -> Difference | None:
+        """The first difference, in metadata or, unless `values` is false, in values.
+
+        With `closely`, the reference is not run again, and so only the rounding of the outputs is allowed for.
+        """
         found = difference_in_form(actual, self.outputs, self.whose)
-        for name in actual if found is None else ():
+        for name in actual if values else ():
             found = found or self._in_values(name, actual[name], closely)
         return found
 
@@ -197,9 +197,8 @@ class Reference:
         other, tolerance = self.outputs[name], self.tolerance
         actual, expected = _numbers(value), _numbers(other)
         if actual is None or expected is None:
-            return (
-                None if value == other else Difference(name, f"{name} is {value!r}, but {self.whose} gives {other!r}")
-            )
+            text = f"{name} is {value!r}, but {self.whose} gives {other!r}"
+            return None if value == other else Difference(name, text)
         gap = _gap(actual, expected)
         if tolerance.lenient:
             gap = gap.masked_fill(~expected.isfinite(), 0)
@@ -245,7 +244,7 @@ class Reference:
         if isinstance(output, Tensor) and output.is_quantized:
             own = EPS32
         eps = max(self.eps, own, EPS64)
-        tensors = [tensor for tensor in self.point.values() if is_dense(tensor)]
+        tensors = [tensor for tensor in self.inputs.values() if is_dense(tensor)]
         count = output.numel() if isinstance(output, Tensor) else 1
         terms = max((max(tensor.numel() // max(count, 1), *tensor.shape, 1) for tensor in tensors), default=1)
         # A sum of many terms drifts, by an amount that depends on their order.
@@ -274,11 +273,8 @@ def pattern(actual: Tensor, expected: Tensor, wrong: Tensor, eps: float) -> str:
     one, other = actual[usable], expected[usable]
     factor = (one @ other / (other @ other)).item()
     residue = rms(one - factor * other)
-    if (
-        one.numel() > 1
-        and abs(factor - 1) > 4 * eps
-        and residue <= 0.25 * abs(factor - 1) * rms(other) * min(1, 64 * eps)
-    ):
+    is_multiple = residue <= 0.25 * abs(factor - 1) * rms(other) * min(1, 64 * eps)
+    if one.numel() > 1 and abs(factor - 1) > 4 * eps and is_multiple:
         return f"every element is {factor:.4g} times the reference's, so a factor or a sign is wrong"
     if one.numel() > 2 and rms(one.sort().values - other.sort().values) <= 4 * unit(eps) * rms(other):
         return "the right values are in the wrong places, so strides or dimensions are mixed up"

@@ -1,4 +1,4 @@
-"""Holding real results against what a fake promised."""
+"""Comparing a kernel's results with its fake's: structure, shapes, dtypes, devices, layouts and strides."""
 
 from __future__ import annotations
 

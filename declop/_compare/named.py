@@ -1,4 +1,4 @@
-"""The values of a call under the names that a report gives them."""
+"""The inputs and outputs of a call as dicts, under names that a report can quote, such as `xs[1]` or `result.mask`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from torch import Tensor
 from .._lower.signature import Flat, Signature
 from .._types.kind import Column
 
-Point: TypeAlias = dict[str, Tensor]
+Inputs: TypeAlias = dict[str, Tensor]
 """The tensors that go into a call, in the order of `tensors_in`."""
+Point: TypeAlias = Inputs  # the name under which the debug checks know it
 Outputs: TypeAlias = dict[str, Any]
-Run: TypeAlias = Callable[[Point], Outputs]
+Run: TypeAlias = Callable[[Inputs], Outputs]
 
 
 def entries(name: str, slot: Any) -> Iterator[tuple[str, Any]]:
@@ -23,7 +24,7 @@ def entries(name: str, slot: Any) -> Iterator[tuple[str, Any]]:
         yield name, slot
 
 
-def arguments(signature: Signature, flat: Flat, only: Iterable[int] | None = None) -> Point:
+def arguments(signature: Signature, flat: Flat, only: Iterable[int] | None = None) -> Inputs:
     """The tensors in the slots at these positions."""
     positions = range(len(flat)) if only is None else only
     found = (entry for index in positions for entry in entries(signature.slots[index].name, flat[index]))

@@ -1,4 +1,4 @@
-"""Noticing that a tensor has been written to, by whatever means."""
+"""Noticing that a tensor has been written to, even through NumPy or a raw pointer, which its version does not count."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else memory.version(tensor)
 
 
-class Snapshot:
+class TensorSnapshot:
     def __init__(self, name: str, tensor: Tensor) -> None:
         self.name, self.tensor = name, tensor
         self.form, self.version = _form(tensor), _version(tensor)
@@ -25,7 +25,7 @@ class Snapshot:
             self.values = tensor.detach().clone()
 
     def change(self) -> str | None:
-        """What has been done to the tensor since, in words that follow the name of the method that did it."""
+        """How the tensor has changed, as a phrase such as "writes to x in place". None if it has not."""
         name, tensor = self.name, self.tensor
         if _form(tensor) != self.form:
             return f"changes the shape, strides and offset of {name} from {self.form} to {_form(tensor)}"
@@ -40,3 +40,6 @@ class Snapshot:
             f"{int(changed.sum())} of {changed.numel()} elements change, the most at {position(worst, before.shape)}, "
             f"from {before.flatten()[worst].item():.6g} to {after.flatten()[worst].item():.6g}"
         )
+
+
+Snapshot = TensorSnapshot  # the name under which the debug checks know it

@@ -70,7 +70,7 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def copies(tensors: Sequence[Tensor], together: bool = True) -> list[Tensor]:
+def copies(tensors: Sequence[Tensor], aliased: bool = True) -> list[Tensor]:
     """Copies with the same strides and offsets, in storages with room to spare, so that a stray pointer does no harm.
 
     With `together`, tensors that share memory still do.
@@ -79,7 +79,7 @@ def copies(tensors: Sequence[Tensor], together: bool = True) -> list[Tensor]:
     made = list(tensors)
     for index, tensor in enumerate(tensors):
         if is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg()):
-            groups.setdefault(memory.storage_identity(tensor) if together else index, []).append(index)
+            groups.setdefault(memory.storage_identity(tensor) if aliased else index, []).append(index)
         else:
             made[index] = _copy(tensor)
     for group in groups.values():

@@ -23,7 +23,7 @@ class Strategy(NamedTuple):
     arguments: Sequence[Placement]
 
 
-class Plan(NamedTuple):
+class MeshPlan(NamedTuple):
     """A strategy for each dimension of the mesh."""
 
     mesh: Mesh
@@ -33,7 +33,7 @@ class Plan(NamedTuple):
         return tuple(strategy.arguments[index] for strategy in self.strategies)
 
     def of_gradient(self, index: int) -> Placements:
-        """Where the work is split, each rank holds its own term of the gradient of what all of them read."""
+        """Where the work is split, the gradient of a replicated argument is Partial: each rank has one term of it."""
         api = distributed.api()
         return tuple(
             api.Replicate() if own.is_partial() else api.Partial() if own.is_replicate() and is_split(each) else own
@@ -50,9 +50,9 @@ def argument_slots(operator: Operator) -> list[int]:
     return [slot for argument in operator.signature.arguments for slot in argument.slots]
 
 
-def whole(tensors: Sequence[DTensor]) -> Plan:
+def whole(tensors: Sequence[DTensor]) -> MeshPlan:
     mesh = tensors[0].device_mesh
-    return Plan(mesh, [Strategy(None, [distributed.api().Replicate()] * len(tensors))] * mesh.ndim)
+    return MeshPlan(mesh, [Strategy(None, [distributed.api().Replicate()] * len(tensors))] * mesh.ndim)
 
 
 def refuse(operator: Operator, problem: str, remedy: str) -> ContractError:
@@ -71,11 +71,8 @@ def _entries(operator: Operator, given: object) -> Iterator[Placement]:
 
 def _read(operator: Operator, flat: Flat, pair: Any) -> Strategy:
     if not (isinstance(pair, list | tuple) and len(pair) == 2):
-        raise refuse(
-            operator,
-            f"returned {describe(pair)} as a strategy",
-            "Return a list of pairs: ([placements of the results], [placements of the arguments])",
-        )
+        remedy = "Return a list of pairs: ([placements of the results], [placements of the arguments])"
+        raise refuse(operator, f"returned {describe(pair)} as a strategy", remedy)
     results, arguments = (list(_entries(operator, side)) for side in pair)
     slots = [slot for slot in argument_slots(operator) if operator.signature.slots[slot].column.is_tensor]
     has_lists = any(operator.signature.slots[slot].column.arity is Arity.MANY for slot in slots)
@@ -105,7 +102,7 @@ def pieces(mesh: Mesh, placements: Placements) -> dict[int, int]:
     return found
 
 
-def is_even(plan: Plan, tensors: Sequence[DTensor]) -> bool:
+def is_even(plan: MeshPlan, tensors: Sequence[DTensor]) -> bool:
     return all(
         tensor.shape[dim] % count == 0
         for index, tensor in enumerate(tensors)
@@ -113,7 +110,7 @@ def is_even(plan: Plan, tensors: Sequence[DTensor]) -> bool:
     )
 
 
-def _cost(plan: Plan, tensors: Sequence[DTensor]) -> tuple[float, int]:
+def _cost(plan: MeshPlan, tensors: Sequence[DTensor]) -> tuple[float, int]:
     """The cost of the communication, and then the number of arguments that move."""
     total, moved = 0.0, 0
     for index, tensor in enumerate(tensors):
@@ -129,7 +126,7 @@ def _cost(plan: Plan, tensors: Sequence[DTensor]) -> tuple[float, int]:
     return total, moved
 
 
-def cheapest(operator: Operator, flat: Flat) -> Plan:
+def cheapest(operator: Operator, flat: Flat) -> MeshPlan:
     """Among what `sharding` accepts. To replicate everything is always right, so it need not be listed."""
     rule, tensors = operator.definition.sharding, pick(flat, argument_slots(operator))
     assert rule is not None
@@ -140,7 +137,7 @@ def cheapest(operator: Operator, flat: Flat) -> Plan:
     last_resort = whole(tensors)
     strategies = [_read(operator, flat, pair) for pair in pairs] + [last_resort.strategies[0]]
     mesh = last_resort.mesh
-    plans = [Plan(mesh, chosen) for chosen in itertools.product(strategies, repeat=mesh.ndim)]
+    plans = [MeshPlan(mesh, chosen) for chosen in itertools.product(strategies, repeat=mesh.ndim)]
     in_place = (plan for plan in plans if all(plan.of_argument(i) == t.placements for i, t in enumerate(tensors)))
     for plan in in_place:
         if _cost(plan, tensors) == (0, 0):

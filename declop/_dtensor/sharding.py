@@ -1,4 +1,8 @@
-"""Calls with DTensor arguments: by the `sharding` rule, else `forward` on the DTensors, else replicated."""
+"""Calls with DTensor arguments.
+
+A written `sharding` rule runs the op on local shards. Without one, `forward` runs on the DTensors themselves. Where
+that cannot be right, the arguments are replicated, which is always correct but communicates the most.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +19,8 @@ from .._errors import ArgumentError
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, distributed, keys
 from .._torch.distributed import DTensor, Mesh, is_dtensor
-from . import placements, shards, spanning
-from .placements import Plan
+from . import placements, plain_code, shards
+from .placements import MeshPlan
 
 _T = TypeVar("_T")
 Gradients = Sequence[Tensor | None]
@@ -43,7 +47,7 @@ def at_dtensor(operator: Operator, owner: Any, flat: Flat) -> Flat:
 
 
 def at_autograd(operator: Operator, flat: Flat) -> Flat | None:
-    """A call whose backward pass can run on the shards too. None leaves it to the usual node, with DTensors."""
+    """Run the call on local shards above autograd, so that backward runs on them too. None if that is not valid."""
     tensors, definition = tensors_in(flat), operator.definition
     kind = next((type(tensor) for tensor in tensors if is_dtensor(tensor)), None)
     if kind is None or not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
@@ -67,7 +71,7 @@ def at_autograd(operator: Operator, flat: Flat) -> Flat | None:
     return shards.run(operator, flat, whole) if definition.is_random or definition.options.effects else None
 
 
-def _is_transposable(operator: Operator, plan: Plan) -> bool:
+def _is_transposable(operator: Operator, plan: MeshPlan) -> bool:
     """Whether the gradients of the shards add up to the gradient of the whole."""
     signature = operator.signature
     columns = [column for column in signature.result.columns if column.is_tensor and not column.structural]
@@ -83,14 +87,14 @@ def _is_transposable(operator: Operator, plan: Plan) -> bool:
 
 
 def gradients(
-    pull: Callable[[Sequence[Tensor], Gradients], Gradients], kept: Sequence[Tensor], grads: Gradients
+    vjp: Callable[[Sequence[Tensor], Gradients], Gradients], saved: Sequence[Tensor], grads: Gradients
 ) -> Gradients:
     """A backward pass on DTensors, or else on whole tensors."""
-    mesh = next(tensor.device_mesh for tensor in (*grads, *kept) if is_dtensor(tensor))  # type: ignore[union-attr]
-    guarded = kept if torch.is_grad_enabled() else [spanning.without_pointer(tensor) for tensor in kept]
-    found = spanning.attempt(lambda: pull(guarded, grads))
+    mesh = next(tensor.device_mesh for tensor in (*grads, *saved) if is_dtensor(tensor))  # type: ignore[union-attr]
+    guarded = saved if torch.is_grad_enabled() else [plain_code.without_pointer(tensor) for tensor in saved]
+    found = plain_code.attempt(lambda: vjp(guarded, grads))
     if found is None:
-        found = pull([_whole(tensor) for tensor in kept], [_whole(grad) for grad in grads])
+        found = vjp([_whole(tensor) for tensor in saved], [_whole(grad) for grad in grads])
     return [grad if grad is None else _replicated(grad, mesh) for grad in found]
 
 
@@ -98,7 +102,7 @@ def save(run: Callable[[Flat], _T], slots: Flat) -> _T:
     """Run `save` on these slots: on the DTensors if it can, or else on whole tensors."""
     if not concerns(tensors_in(slots)):
         return run(slots)
-    found = spanning.attempt(lambda: [run(slots)])
+    found = plain_code.attempt(lambda: [run(slots)])
     return found[0] if found else run(map_slots(_whole, slots))
 
 
@@ -145,8 +149,8 @@ def _forward(operator: Operator, flat: Flat) -> Flat | None:
     invalidation.note_traced(operator)
     if mutable:
         mutation.refuse_overlap(operator, flat, [True] * len(pick(flat, mutable)), "run on DTensors")
-    given = map_slots(spanning.without_pointer, map_slots(torch.clone, flat, mutable))
-    returns = spanning.attempt(lambda: operator.run(operator.definition.forward, given))
+    given = map_slots(plain_code.without_pointer, map_slots(torch.clone, flat, mutable))
+    returns = plain_code.attempt(lambda: operator.run(operator.definition.forward, given))
     if returns is None:
         return None
     for target, value in zip(pick(flat, mutable), pick(given, mutable)):

@@ -15,11 +15,11 @@ from .._lower.signature import Flat, fill, pick
 from .._torch import distributed
 from .._torch.distributed import DTensor, Placements
 from . import placements
-from .placements import Plan
+from .placements import MeshPlan
 
 
 def _data_returns(operator: Operator) -> list[int]:
-    """An outline only spells plain values, so it stays a plain tensor."""
+    """The returns that hold data. The one that encodes non-tensor values stays a plain tensor."""
     return [index for index, column in enumerate(operator.signature.returns) if not column.structural]
 
 
@@ -31,22 +31,19 @@ def with_results(operator: Operator, returns: Flat, results: Sequence[Tensor]) -
     return fill(returns, results, _data_returns(operator))
 
 
-def run(operator: Operator, flat: Flat, plan: Plan) -> Flat:
+def run(operator: Operator, flat: Flat, plan: MeshPlan) -> Flat:
     signature, slots = operator.signature, placements.argument_slots(operator)
     tensors = pick(flat, slots)
     is_written = [slot in signature.mutable for slot in slots for _ in pick(flat, [slot])]
     shapes = None if placements.is_even(plan, tensors) else _global_shapes(operator, flat)
     if shapes == []:
         plan, shapes = placements.whole(tensors), None
-    # Ranks that hold the same values would draw different numbers, so the first of them speaks for all.
-    twins = [
-        dim
-        for dim, each in enumerate(plan.strategies)
-        if operator.definition.is_random and not placements.is_split(each)
-    ]
+    # Replicas of a random op would draw different numbers. Along these mesh dimensions, all get the first rank's.
+    replicated = [dim for dim, each in enumerate(plan.strategies) if not placements.is_split(each)]
+    synced = replicated if operator.definition.is_random else []
     is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     copied = [
-        written and (is_tracked or bool(twins) or tensor.placements != plan.of_argument(index))
+        written and (is_tracked or bool(synced) or tensor.placements != plan.of_argument(index))
         for index, (tensor, written) in enumerate(zip(tensors, is_written))
     ]
     if any(copied):
@@ -55,17 +52,17 @@ def run(operator: Operator, flat: Flat, plan: Plan) -> Flat:
     shards = []
     for index, tensor in enumerate(tensors):
         moved = distributed.moved(tensor, plan.of_argument(index))
-        shard = moved.to_local(grad_placements=_summed(plan.of_gradient(index), twins))
+        shard = moved.to_local(grad_placements=_summed(plan.of_gradient(index), synced))
         shards.append(shard.clone() if copied[index] else shard)
     returns = operator.call(fill(flat, shards, slots))
 
     for index, (tensor, shard) in enumerate(zip(tensors, shards)):
         if copied[index]:
-            write(tensor, _assemble(shard, plan, plan.of_argument(index), tensor.shape, twins))
+            write(tensor, _assemble(shard, plan, plan.of_argument(index), tensor.shape, synced))
     results = results_of(operator, returns)
     placed = _result_placements(operator, flat, plan, results)
     wholes = [
-        _assemble(result, plan, placed[index], shapes[index] if shapes else None, twins)
+        _assemble(result, plan, placed[index], shapes[index] if shapes else None, synced)
         for index, result in enumerate(results)
     ]
     return with_results(operator, returns, wholes)
@@ -91,22 +88,24 @@ def _summed(given: Placements, dims: Sequence[int]) -> Placements:
 
 
 def _from_first(shard: Tensor, mesh: distributed.Mesh, dims: Sequence[int]) -> Tensor:
-    """A term of a sum over these dimensions of the mesh, which comes to the shard of their first rank."""
+    """The shard on the first rank of these mesh dimensions, and zeros elsewhere, so that a sum broadcasts it."""
     if not dims:
         return shard
     is_first = not any(mesh.get_coordinate()[dim] for dim in dims)
     return torch.where(shard.new_full((), is_first, dtype=torch.bool), shard, shard.new_zeros(()))
 
 
-def _assemble(shard: Tensor, plan: Plan, placed: Placements, shape: torch.Size | None, twins: Sequence[int]) -> DTensor:
+def _assemble(
+    shard: Tensor, plan: MeshPlan, placed: Placements, shape: torch.Size | None, synced: list[int]
+) -> DTensor:
     layout = {} if shape is None else {"shape": shape, "stride": _strides_like(shard, shape)}
-    term = _from_first(shard.to(torch.uint8) if twins and shard.dtype is torch.bool else shard, plan.mesh, twins)
+    term = _from_first(shard.to(torch.uint8) if synced and shard.dtype is torch.bool else shard, plan.mesh, synced)
     if term.requires_grad:
         # DTensor hands each rank the whole gradient of a mean over ranks, of which each has only a share.
         count = math.prod(plan.mesh.size(dim) for dim, p in enumerate(placed) if getattr(p, "reduce_op", "") == "avg")
         term = term if count == 1 else term.detach() + (term - term.detach()) / count
-    tensor = distributed.api().DTensor.from_local(term, plan.mesh, _summed(placed, twins), **layout)
-    return tensor.redistribute(placements=placed).to(shard.dtype) if twins else tensor
+    tensor = distributed.api().DTensor.from_local(term, plan.mesh, _summed(placed, synced), **layout)
+    return tensor.redistribute(placements=placed).to(shard.dtype) if synced else tensor
 
 
 def _strides_like(shard: Tensor, shape: torch.Size) -> tuple[int, ...]:
@@ -127,17 +126,17 @@ def _global_shapes(operator: Operator, flat: Flat) -> list[torch.Size] | None:
         return []
 
 
-def _result_placements(operator: Operator, flat: Flat, plan: Plan, results: Sequence[Tensor]) -> list[Placements]:
+def _result_placements(operator: Operator, flat: Flat, plan: MeshPlan, results: Sequence[Tensor]) -> list[Placements]:
     signature, columns = operator.signature, []
     for strategy in plan.strategies:
         given = [distributed.api().Replicate()] * len(results) if strategy.results is None else strategy.results
         if len(given) != len(results):
-            notes = [", and then the residuals"] * bool(signature.residuals)
-            notes += ["; a returned Mut argument takes none"] * bool(signature.result.aliases)
+            residuals = ", and then the residuals" if signature.residuals else ""
+            mutated = "; a returned Mut argument takes none" if signature.result.aliases else ""
             raise placements.refuse(
                 operator,
                 f"gave {len(given)} placements for the results, which hold {len(results)} tensors",
-                "Give one for each tensor of the result" + "".join(notes),
+                f"Give one for each tensor of the result{residuals}{mutated}",
             )
         columns.append([placements.normalised(placement, result.ndim) for placement, result in zip(given, results)])
         for placement, result in zip(columns[-1], results):

@@ -1,4 +1,4 @@
-"""An explanation as text, and as JSON."""
+"""`explain` itself: it gathers the table and the chosen kernel for each overload, and prints them as text or JSON."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from . import call as calls
 from .table import ClassTable, Row, Table
 
 
-class Report(NamedTuple):
+class Explanation(NamedTuple):
     """About one overload."""
 
     title: str
@@ -24,29 +24,26 @@ class Report(NamedTuple):
     schema: str
     rows: Sequence[Row]
     forced: str | None = None
-    call: calls.Call | None = None
+    call: calls.KernelChoice | None = None
 
 
-def reports(op: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None) -> list[Report]:
+def reports(op: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None) -> list[Explanation]:
     kwargs, target = kwargs or {}, target_of(op)
     is_call = bool(args or kwargs)
     if target is None:
         operator = current_operator(op)
-        table, forced = ClassTable(operator), forcing.forced_name(operator)
+        own, forced = ClassTable(operator), forcing.forced_name(operator)
         is_call |= not (isinstance(op, type) or operator.definition.parameters)
-        call = calls.of_class(table, op, args, kwargs) if is_call else None
+        call = calls.of_class(own, op, args, kwargs) if is_call else None
         place, schema = operator.definition.place, operator.signature.schema
-        return [Report(operator.title, place, operator.qualname, schema, table.rows(), forced, call)]
+        return [Explanation(operator.title, place, operator.qualname, schema, own.rows(), forced, call)]
     found = []
     for overload in [target.resolve(args, kwargs)] if is_call else target.overloads():
-        qualname = overload.name()
-        report = Report(qualname, None, qualname, library.schema_of(overload), [Row("", "TorchScript alone", "C++")])
+        qualname, rows, call = overload.name(), [Row("", "TorchScript alone", "C++")], None
         if library.is_defined(qualname):
             plain = Table(qualname)
-            report = report._replace(
-                rows=plain.rows(), call=calls.of_imported(plain, args, kwargs) if is_call else None
-            )
-        found.append(report)
+            rows, call = plain.rows(), calls.of_imported(plain, args, kwargs) if is_call else None
+        found.append(Explanation(qualname, None, qualname, library.schema_of(overload), rows, call=call))
     return found
 
 
@@ -55,14 +52,18 @@ def _sentence(row: Row) -> str:
     return f"{row.serves} at {row.key} ({details})"
 
 
-def as_text(report: Report) -> str:
-    lines = [report.title + f" ({report.place})" * bool(report.place), f"  {report.schema}", ""]
+def table(cells: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def as_text(report: Explanation) -> str:
+    lines = [f"{report.title} ({report.place})" if report.place else report.title, f"  {report.schema}", ""]
     cells = [("key", "served by", "origin", "where", "")]
     for before, row in zip([None, *report.rows], report.rows):
         key = "  else" if before and before.key == row.key else row.key
         cells.append((key, row.serves, row.origin, str(row.place or ""), row.note))
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    lines += ["  " + line for line in table(cells)]
     if report.forced:
         lines += ["", f"Forced on this thread: {report.forced}"]
     if report.call is not None:
@@ -73,16 +74,16 @@ def as_text(report: Report) -> str:
     return "\n".join(lines)
 
 
-def as_json(report: Report) -> dict[str, Any]:
+def as_json(report: Explanation) -> dict[str, Any]:
     def where(place: Place | None) -> dict[str, object]:
         return {"file": place and place.file, "line": place and place.line}
 
-    table = [
+    rows = [
         {"key": row.key, "serves": row.serves, "origin": row.origin, "note": row.note, **where(row.place)}
         for row in report.rows
     ]
     head = {"title": report.title, "qualname": report.qualname, "schema": report.schema, **where(report.place)}
-    return {**head, "forced": report.forced, "table": table}
+    return {**head, "forced": report.forced, "table": rows}
 
 
 def explain(op: Op | type[Op], /, *args: object, **kwargs: object) -> str:

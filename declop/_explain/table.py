@@ -1,4 +1,4 @@
-"""What serves each dispatch key. It begins with the dispatcher's own table, and looks inside where that says declop."""
+"""What serves each dispatch key of an op. It reads the dispatcher's table, and the class for declop's entries."""
 
 from __future__ import annotations
 
@@ -39,19 +39,18 @@ def name_of(target: str | type) -> str:
     return target if isinstance(target, str) else target.__name__
 
 
-def conditions(kernel: Kernel) -> list[str]:
-    when = [f"when {getattr(kernel.when, '__name__', kernel.when)}"] if kernel.when else []
-    return [f"priority {kernel.priority}"] * bool(kernel.priority) + when
+def when_of(kernel: Kernel) -> object:
+    return getattr(kernel.when, "__name__", kernel.when)
 
 
-def registered_row(key: str, served: tables.Served | None, serves: str = "") -> Row:
-    """For a kernel that is not declop's."""
+def registered_row(key: str, served: tables.Served | None) -> Row:
+    """The row for a kernel that somebody other than declop registered."""
     if served is None:
         return Row(key, "nothing", "missing")
     if served.source is None or served.falls_through:
         return Row(key, "passes on" if served.falls_through else "torch's fallback", "fallback", served.place)
     origin = "torch.library" if served.place.file.endswith(".py") else "C++"
-    return Row(key, serves or f"its {served.source} kernel", origin, served.place)
+    return Row(key, f"its {served.source} kernel", origin, served.place)
 
 
 class Table:
@@ -76,7 +75,7 @@ class Table:
         accelerator = torch.accelerator.current_accelerator()
         usual = ["CPU", "CUDA", *([keys.of_device(accelerator)] if accelerator else [])]
         named = list(dict.fromkeys([*usual, *self.mentioned()]))
-        # A device that nothing mentions stands for all such devices.
+        # The row for "other devices" is that of any one device for which the op registers nothing.
         spare = next((key for key in keys.DEVICES if not any(name.endswith(key) for name in [*named, "Meta"])), None)
         rows = [row for key in named if table.is_backend(key) for row in self.at(key)]
         general = []
@@ -112,7 +111,7 @@ class ClassTable(Table):
     def mentioned(self) -> list[str]:
         operator = self.operator
         theirs = [key for key in super().mentioned() if not self.is_ours(key) or self.beneath(key) or key in _DERIVED]
-        autocast = ["AutocastCPU", "AutocastCUDA"] * bool(operator.definition.options.autocast)
+        autocast = ["AutocastCPU", "AutocastCUDA"] if operator.definition.options.autocast else []
         backward = map(keys.autograd_key, operator.definition.backward_kernels)
         return [*table.targets_of(operator.kernels), *backward, *autocast, *theirs]
 
@@ -135,24 +134,27 @@ class ClassTable(Table):
         return Row(key, method.name, origin, method.place, ", ".join(notes))
 
     def kernel_rows(self, key: str | type) -> tuple[list[Row], bool]:
-        """And whether one of them takes every call."""
+        """The rows of the written kernels for a key, and whether one of them takes every call."""
         rows, is_closed = [], False
         for kernel in kernels.candidates(self.operator, key):
-            notes = conditions(kernel) + [f"for {name_of(kernel.target)}"] * (kernel.target != key)
-            rows.append(self.written(name_of(key), kernel.method, *notes, *["only if forced"] * is_closed))
+            notes = [
+                f"priority {kernel.priority}" if kernel.priority else "",
+                f"when {when_of(kernel)}" if kernel.when else "",
+                f"for {name_of(kernel.target)}" if kernel.target != key else "",
+                "only if forced" if is_closed else "",
+            ]
+            rows.append(self.written(name_of(key), kernel.method, *filter(None, notes)))
             is_closed |= kernel.when is None
         return rows, is_closed
 
     def at(self, key: str) -> list[Row]:
         if not self.is_ours(key):
-            serves = "register_fake" if key == "Meta" and self._has_other_fake() else ""
             rows = super().at(key)
-            return [row._replace(serves=serves or row.serves) if row.origin != "missing" else row for row in rows]
+            if key == "Meta" and tables.fake_source(self.qualname) not in (None, "declop"):
+                return [row if row.origin == "missing" else row._replace(serves="register_fake") for row in rows]
+            return rows
         rows, is_closed = self.kernel_rows(key)
         return rows if is_closed else [*rows, self.otherwise(key)]
-
-    def _has_other_fake(self) -> bool:
-        return tables.fake_source(self.qualname) not in (None, "declop")
 
     def otherwise(self, key: str) -> Row:
         """What serves a key of declop's where no kernel does."""
@@ -163,9 +165,8 @@ class ClassTable(Table):
         if written is not None:
             return self.written(key, written)
         if key in keys.AUTOCAST and definition.options.autocast:
-            return Row(
-                key, "casts the arguments", "derived", definition.place, f"autocast={definition.options.autocast}"
-            )
+            note = f"autocast={definition.options.autocast}"
+            return Row(key, "casts the arguments", "derived", definition.place, note)
         if own is not None and (key != "Meta" or own.source in (key, library.IMPLICIT)):
             return registered_row(key, own)
         if key == "Meta":
@@ -200,8 +201,8 @@ class ClassTable(Table):
         rule = choose_rule(operator, backend)
         if rule is None:
             return self._derivative(key, "backward", "recomputed and differentiated")
-        is_kernel = operator.backward_op is not None and rule is not operator.definition.backward
-        notes = [f"kernel of {operator.backward_op.qualname}"] if is_kernel and operator.backward_op else []
+        backward_op = None if rule is operator.definition.backward else operator.backward_op
+        notes = [f"kernel of {backward_op.qualname}"] if backward_op else []
         names = [want.name for want in rule.parameters if want.source.name not in ("NEEDS", "GRAD")]
         return self.written(key, rule, *notes, f"saves {' and '.join(names) or 'nothing'}")
 

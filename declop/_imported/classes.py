@@ -31,7 +31,8 @@ class Target(NamedTuple):
 
     @property
     def qualname(self) -> str:
-        return f"{self.namespace}::{self.name}" + f".{self.overload}" * (self.overload not in (None, "default"))
+        suffix = "" if self.overload in (None, "default") else f".{self.overload}"
+        return f"{self.namespace}::{self.name}{suffix}"
 
     def schemas(self) -> dict[str, Any]:
         return catalogue.schemas(self.namespace, self.name, self.overload)
@@ -168,7 +169,7 @@ def _make(target: Target) -> type[Op]:
         "_declop_locals": Locals(None, title),
         "_declop_target": target,
     }
-    # Past OpMeta, which would define an op.
+    # Skip OpMeta.__new__, which would define a new op.
     cls: Any = abc.ABCMeta.__new__(ImportedMeta, title.rpartition(".")[2], (ImportedOp,), body)
     set_apply(cls, apply)
     return cls  # type: ignore[no-any-return]
@@ -181,7 +182,7 @@ def _no_fields(op: object, /, *args: object, **kwargs: object) -> None:
 
 
 def _callers(target: Target) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """They look the op up on each call: one that is held past its library's end points at freed memory."""
+    """They look the op up on each call, because an overload that outlives its library points at freed memory."""
     namespace, name, overload = target
 
     def apply(*args: object, **kwargs: object) -> Any:
@@ -196,7 +197,7 @@ def _callers(target: Target) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 def _own_code(function: Any, title: str, module: str) -> types.FunctionType:
-    """Dynamo keeps its cache, and counts recompilations, for each code object."""
+    """A copy with its own code object, since Dynamo keeps its cache and counts recompilations for each of those."""
     code = function.__code__.replace(co_name=f"{title}.{function.__name__}")
     made = types.FunctionType(code, function.__globals__, function.__name__, None, function.__closure__)
     made.__qualname__, made.__module__ = code.co_name, module

@@ -40,4 +40,4 @@ def class_names(ops: Iterable[str]) -> dict[str, str]:
 
 def attribute_name(overload: str) -> str:
     """The overload `from` is the attribute `from_`, and so `from_` has to be `from__`."""
-    return overload + "_" * (overload.rstrip("_") in _TAKEN)
+    return f"{overload}_" if overload.rstrip("_") in _TAKEN else overload

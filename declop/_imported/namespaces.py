@@ -54,8 +54,8 @@ def exports(namespace: str, like: str | None = None) -> dict[str, Target]:
         for name, targets in _own_names(namespace).items()
         if len(targets) == 1 and not name.startswith(names.VERBATIM)
     }
-    spelt = names.class_names(catalogue.names(namespace, like))
-    return own | {name: _preferring_own(Target(namespace, op), name) for op, name in spelt.items()}
+    titles = names.class_names(catalogue.names(namespace, like))
+    return own | {name: _preferring_own(Target(namespace, op), name) for op, name in titles.items()}
 
 
 def find(namespace: str, name: str) -> type[Op] | None:

@@ -1,1 +1,1 @@
-"""Step two: lower a `Definition` to a schema, and to the `Signature` that converts between values and slots."""
+"""Lowering a `Definition` to a schema, and to the `Signature` that converts between Python values and its arguments."""

@@ -1,4 +1,4 @@
-"""Python types that a given schema carries in another form than an inferred one would."""
+"""Adapting a Python type to a given schema that carries it in another form than an inferred schema would."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _values(kind: Kind, base: str) -> dict[str, object]:
 
 
 def fit(kind: Kind, wanted: str) -> Kind:
-    """The kind, made to travel as a schema type if there is a way."""
+    """The kind, adapted to the wanted schema type if it can be, and otherwise unchanged."""
     if kind.holds_tensors or not kind.columns:
         return kind
     base, column = wanted.rstrip("[]?"), kind.columns[0]
@@ -97,8 +97,8 @@ def fit(kind: Kind, wanted: str) -> Kind:
     return Fitted(kind, column, by_name, is_gathered)
 
 
-def without_outline(packing: Packing) -> Packing:
-    """Every value as a return of its own, as a schema written by hand has it."""
+def without_encoding(packing: Packing) -> Packing:
+    """A packing in which every value is a return of its own, as in a schema that was written by hand."""
     plain = copy.copy(packing)
     plain.returned, plain.encoded = tuple(sorted(packing.returned + packing.encoded)), ()
     plain.columns = tuple(packing.kind.columns[index] for index in plain.returned)

@@ -44,8 +44,8 @@ def literal(value: object, base: str) -> str | None:
         return f"[{', '.join(map(str, items))}]" if numeric and None not in items else None
     if isinstance(value, str | torch.device) and not isinstance(value, Token):
         text = str(value)
-        spellable = all(letter in _ESCAPES or " " <= letter <= "~" for letter in text)
-        return '"' + "".join(_ESCAPES.get(letter, letter) for letter in text) + '"' if spellable else None
+        is_printable = all(letter in _ESCAPES or " " <= letter <= "~" for letter in text)
+        return '"' + "".join(_ESCAPES.get(letter, letter) for letter in text) + '"' if is_printable else None
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
         name = _NAMED.get(value) or str(value).removeprefix("torch.")
         return name if _parses(base, name, value) else None
@@ -63,7 +63,7 @@ def _schema_name(name: str) -> str:
     if not name.isascii():
         name = "".join(c if c.isascii() else unicodedata.name(c, "u").split()[-1].lower() for c in name)
     name = "".join(c if c.isalnum() else "_" for c in name)
-    return name + "_" * (name in SCHEMA_KEYWORDS)
+    return f"{name}_" if name in SCHEMA_KEYWORDS else name
 
 
 def _defaults_of(parameter: Parameter) -> list[object]:
@@ -110,7 +110,7 @@ def _renamed(slots: Sequence[Slot], written: Iterable[str]) -> list[Slot]:
 
 
 def _default(slot: Slot, written: object) -> str | None:
-    """A number is spelled as its author wrote it, as torch does: `float scale=1`."""
+    """A number appears as its author wrote it, as in torch: `float scale=1`."""
     is_same = type(written) in (int, bool) and isinstance(slot.default, int | float) and written == slot.default
     return literal(written if is_same else slot.default, slot.column.base)
 

@@ -1,4 +1,4 @@
-"""Choosing between an inferred schema and a given one."""
+"""Choosing where the schema comes from: the `schema=` keyword, an existing op, or the annotations."""
 
 from __future__ import annotations
 

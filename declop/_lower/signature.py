@@ -1,11 +1,13 @@
 """The link between an op's Python values and its schema.
 
-A *flat* call is a list with one value for each slot of the schema, in order, defaults filled in. *Returns* is the same
-for the other side: the result's slots, and then the residuals'. Every rule works on these two lists.
+A *slot* is one argument of the schema. A *flat* call is a list with one value for each slot, in order, with defaults
+filled in. *Returns* is the same for the schema's returns: those of the result, and then those of the residuals. Every
+rule works on these two lists.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -28,7 +30,7 @@ class Slot:
     keyword: bool
     default: object = NO_DEFAULT
     python_default: object = None
-    """The default, where the schema cannot spell it and has None in its place."""
+    """The default, where a schema cannot express it and has None in its place."""
 
 
 @attrs.frozen
@@ -172,6 +174,14 @@ class Signature:
     def unbind(self, flat: Flat) -> tuple[list[Any], dict[str, Any]]:
         return flat[: self.positional], dict(zip(self.keywords, flat[self.positional :]))
 
+    def values_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        """One value for each parameter of `forward`, bound as Python would. Raises TypeError if they do not fit."""
+        parameters = [argument.parameter for argument in self.arguments]
+        header = inspect.Signature([inspect.Parameter(p.name, p.style, default=p.default) for p in parameters])
+        bound = header.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return list(bound.arguments.values())
+
     def flatten(self, op: object, values: Sequence[object]) -> Flat:
         """From an instance, and one value for each parameter of `forward`."""
         return self.place(op, [argument.flatten(value) for argument, value in zip(self.arguments, values)])
@@ -200,7 +210,7 @@ class Signature:
         return self._needs[key]
 
     def pack(self, value: object, flat: Flat | None, method: str) -> Flat:
-        """The returns for what a method gave. With `flat`, a returned `Mut` tensor is held against its argument."""
+        """The returns for what a method gave. With `flat`, it checks that a returned `Mut` tensor is its argument."""
         try:
             if self.residuals is None:
                 return self.result.pack(value, flat and [flat[index] for index in self.mutable])

@@ -11,7 +11,7 @@ from .._read.definition import NO_DEFAULT, Definition, Parameter
 from .._torch import library
 from .._types.kind import Arity
 from .._types.results import Packing
-from .fitting import fit, without_outline
+from .fitting import fit, without_encoding
 from .inferred import infer
 from .signature import Binding, Signature, Slot
 
@@ -36,10 +36,9 @@ def bind_schema(definition: Definition, text: str) -> Signature:
     inferred = infer(
         attrs.evolve(definition, parameters=fitted(definition.parameters), fields=fitted(definition.fields))
     )
+    text = re.sub(r"\)\s*->\s*(?!.*->)", ") -> ", text.strip(), flags=re.DOTALL)
     try:
-        return _bind(
-            definition, inferred, schema, re.sub(r"\)\s*->\s*(?!.*->)", ") -> ", text.strip(), flags=re.DOTALL)
-        )
+        return _bind(definition, inferred, schema, text)
     except _Disagreement as problem:
         raise DefinitionError(
             f"{definition.title}.forward ({definition.forward.place}) disagrees with its schema: {problem}.\n"
@@ -69,7 +68,7 @@ def _bind(definition: Definition, inferred: Signature, schema: library.ParsedSch
     def rebound(bindings: tuple[Binding, ...]) -> tuple[Binding, ...]:
         return tuple(attrs.evolve(binding, slots=tuple(map(moved.__getitem__, binding.slots))) for binding in bindings)
 
-    echoed = _echoed(schema, [moved[index] for index in inferred.mutable[: len(inferred.result.aliases)]])
+    returned = _returned_arguments(schema, [moved[index] for index in inferred.mutable[: len(inferred.result.aliases)]])
     return Signature(
         inferred.title,
         text,
@@ -78,7 +77,7 @@ def _bind(definition: Definition, inferred: Signature, schema: library.ParsedSch
         rebound(inferred.fields),
         None if inferred.needs is None else moved[inferred.needs],
         *_packings(definition, inferred, schema),
-        echoed,
+        returned,
     )
 
 
@@ -98,19 +97,20 @@ def _slot(argument: library.ParsedArgument, slot: Slot) -> Slot:
     return Slot(name, column, argument.keyword, argument.default if argument.has_default else NO_DEFAULT, stand_in)
 
 
-def _echoed(schema: library.ParsedSchema, annotated: list[int]) -> tuple[tuple[int, int], ...]:
+def _returned_arguments(schema: library.ParsedSchema, annotated: list[int]) -> tuple[tuple[int, int], ...]:
     """Each return that is a written argument, and that argument. `annotated` are those that Python returns."""
-    echoed = []
+    returned = []
     for position, value in enumerate(schema.returns):
         if value.written:
             same = [index for index, argument in enumerate(schema.arguments) if argument.alias == value.alias]
             if len(same) != 1 or not value.alias:
                 raise _Disagreement(f"no single argument has the alias of its return {position}")
-            echoed.append((position, same[0]))
-    if annotated and echoed and annotated != [slot for _, slot in echoed]:
-        theirs, ours = ([schema.arguments[slot].name for slot in slots] for slots in (dict(echoed).values(), annotated))
+            returned.append((position, same[0]))
+    arguments = [slot for _, slot in returned]
+    if annotated and returned and annotated != arguments:
+        theirs, ours = ([schema.arguments[slot].name for slot in slots] for slots in (arguments, annotated))
         raise _Disagreement(f"it returns {', '.join(theirs)}, but Mut in the result stands for {', '.join(ours)}")
-    return tuple(echoed)
+    return tuple(returned)
 
 
 def _packings(
@@ -120,7 +120,7 @@ def _packings(
         raise _Disagreement("it returns a view, and the results of a declop op never share memory with its arguments")
     actual = [value.type for value in schema.returns if not value.written]
     result, residuals = inferred.result, inferred.residuals
-    for packings in ((result, residuals), (without_outline(result), residuals and without_outline(residuals))):
+    for packings in ((result, residuals), (without_encoding(result), residuals and without_encoding(residuals))):
         expected = [column.type for packing in filter(None, packings) for column in packing.columns]
         if len(actual) == len(expected) and all(a in (e, e.rstrip("?")) for a, e in zip(actual, expected)):
             return packings

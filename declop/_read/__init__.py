@@ -1,1 +1,1 @@
-"""Step one: read a class body into one frozen record, the `Definition`."""
+"""Reading a class body into one frozen record, the `Definition`. Most DefinitionErrors are raised here."""

@@ -1,4 +1,4 @@
-"""Reading a whole class."""
+"""`read_class`: it builds the `Definition` from the methods, fields and keywords of a class, and checks them."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from .inheritance import Member, is_method_name, methods_of
 from .marks import KernelMark, marks_of
 from .methods import Template, as_function, check_ties, parameters_after, signature_of
 from .parameters import blaming, check_returned_arguments, is_needs, read_fields, read_parameter, read_result
-from .rules import Vocabulary, read_saved
+from .rules import RuleReader, read_saved
 
 
 @attrs.frozen
 class Statement:
-    """A class, and what surrounded the statement that made it."""
+    """A class, with the keywords, the place and the local names of its `class` statement."""
 
     cls: type
     place: Place
@@ -105,9 +105,9 @@ class _Reader:
             for mark in self.marks(name, member)
         )
         check_ties(title, kernels)
-        words = Vocabulary(title, template.parameters, result, residuals is not None, "save" in functions)
+        reader = RuleReader(title, template.parameters, result, residuals is not None, "save" in functions)
         rules = {
-            name: words.rule(name, function, self.site_of(name))
+            name: reader.rule(name, function, self.site_of(name))
             for name, function in functions.items()
             if name in ("save", "jvp") or (name.startswith("backward") and is_method_name(name))
         }
@@ -164,10 +164,12 @@ def _type_arguments(cls: type) -> dict[object, object]:
 
 
 def _check(definition: Definition) -> None:
-    """What is wrong only in combination."""
+    """Refuse parts of a class that are each valid, but do not fit together."""
     title, options = definition.title, definition.options
     where = f"{title} ({definition.place})"
-    arguments = [parameter.name for parameter in definition.parameters] + ["needs"] * definition.forward.takes_needs
+    arguments = [parameter.name for parameter in definition.parameters]
+    if definition.forward.takes_needs:
+        arguments.append("needs")
     for field in definition.fields:
         if field.name in arguments:
             raise DefinitionError(f"{where}: {field.name} is both a field and an argument of forward. Rename one.")

@@ -1,4 +1,4 @@
-"""What a function's code shows, with no need for its source."""
+"""Inspecting the bytecode of functions. The source is never read, since a notebook or a frozen program may lack it."""
 
 from __future__ import annotations
 

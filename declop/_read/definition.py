@@ -1,4 +1,4 @@
-"""The record of everything that a class says about its op."""
+"""The frozen record of everything that a class says about its op. All later steps read this, and not the class."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class Identity:
 
     @property
     def qualname(self) -> str:
-        return f"{self.namespace}::{self.name}" + f".{self.overload}" * bool(self.overload)
+        return f"{self.namespace}::{self.name}.{self.overload}" if self.overload else f"{self.namespace}::{self.name}"
 
 
 @attrs.frozen(eq=False)

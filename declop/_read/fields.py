@@ -1,4 +1,4 @@
-"""Making a class's annotated attributes into attrs fields."""
+"""Making a class's annotated attributes into attrs fields, which gives instances equality, hashing and a repr."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Which methods a class has: its own, and those that it may inherit."""
+"""Which kernels and rules a class has: its own, and those that it may inherit.
+
+A parent's kernel computes the parent's `forward`. If a subclass overrides `forward`, or a helper or a constant that
+`forward` uses, that kernel would silently be wrong, so it is not inherited. Bytecode shows what `forward` uses.
+"""
 
 from __future__ import annotations
 
@@ -108,19 +112,19 @@ def means_the_same(cls: type, parent: type) -> bool:
     return not changed or ("forward" not in changed and changed.isdisjoint(_meaning(parent)))
 
 
-def _outline(value: object) -> object:
-    """What code says, without where it stands."""
+def _content(value: object) -> object:
+    """The content of code, without its file and line numbers, so that two definitions can be compared."""
     if isinstance(value, types.CodeType):
-        return value.co_code, value.co_names, value.co_varnames, [_outline(constant) for constant in value.co_consts]
+        return value.co_code, value.co_names, value.co_varnames, [_content(constant) for constant in value.co_consts]
     if isinstance(value, frozenset):
         return value
-    return sorted(repr(_outline(function.__code__)) for function in functions_in(value)) or repr(value)
+    return sorted(repr(_content(function.__code__)) for function in functions_in(value)) or repr(value)
 
 
 def has_same_code(one: type, other: type) -> bool:
     """Whether two runs of a class statement wrote the same `forward`, with the same helpers."""
     names = _meaning(one)
-    return names == _meaning(other) and all(_outline(_lookup(one, n)) == _outline(_lookup(other, n)) for n in names)
+    return names == _meaning(other) and all(_content(_lookup(one, n)) == _content(_lookup(other, n)) for n in names)
 
 
 def methods_of(cls: type, concrete: Collection[type]) -> dict[str, Member]:

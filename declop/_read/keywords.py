@@ -1,4 +1,4 @@
-"""Class keywords: the op's name, and its options."""
+"""Reading and checking class keywords, which give the op's name and its options."""
 
 from __future__ import annotations
 

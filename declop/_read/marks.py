@@ -1,4 +1,4 @@
-"""What `@declop.kernel` leaves on a method, for the class statement to find."""
+"""The mark that `@declop.kernel` leaves on a method. The class does not exist yet, so it reads the marks later."""
 
 from __future__ import annotations
 

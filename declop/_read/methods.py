@@ -52,9 +52,8 @@ def signature_of(title: str, name: str, function: Function) -> inspect.Signature
     try:
         return inspect.signature(function)
     except (TypeError, ValueError):
-        raise DefinitionError(
-            f"{title}.{name} has no signature. Wrap it in a method that names its parameters."
-        ) from None
+        remedy = "Wrap it in a method that names its parameters."
+        raise DefinitionError(f"{title}.{name} has no signature. {remedy}") from None
 
 
 def parameters_after(
@@ -82,7 +81,7 @@ def show(parameters: Sequence[inspect.Parameter | Parameter]) -> str:
 
 @attrs.frozen
 class Template:
-    """`forward`, which other methods are held against."""
+    """`forward`'s parameters, which kernels and other such methods must repeat."""
 
     title: str
     forward: Method
@@ -119,10 +118,8 @@ class Template:
                 continue
             with contextlib.suppress(Unsupported, Mismatch):  # a looser annotation, such as Any, does no harm
                 kind = read_parameter(actual, site).kind
-                both = expected.kind.exact and kind.exact
-                if (both and expected.kind.exact is not kind.exact) or (
-                    expected.kind.holds_tensors and kind.exact in _PLAIN
-                ):
+                types_differ = expected.kind.exact and kind.exact and expected.kind.exact is not kind.exact
+                if types_differ or (expected.kind.holds_tensors and kind.exact in _PLAIN):
                     ours, theirs = (f"{actual.name} is {k.label}" for k in (expected.kind, kind))
                     raise self._differs(method, ours, theirs, "the same annotation, or none")
 
@@ -161,10 +158,9 @@ def _fits(actual: inspect.Parameter | None, expected: Parameter | None) -> bool:
         return False
     if expected.style in _POSITIONAL:
         return actual.kind in _POSITIONAL
-    return actual.kind in (
-        expected.style,
-        Style.POSITIONAL_OR_KEYWORD if expected.style is Style.KEYWORD_ONLY else None,
-    )
+    if expected.style is Style.KEYWORD_ONLY:
+        return actual.kind in (Style.KEYWORD_ONLY, Style.POSITIONAL_OR_KEYWORD)
+    return actual.kind is expected.style
 
 
 def _same_default(default: object, expected: Parameter) -> bool:

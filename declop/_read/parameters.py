@@ -1,4 +1,4 @@
-"""The types of `forward`'s parameters and result, and of the fields."""
+"""Reading the types of `forward`'s parameters and result, and of the fields. The schema is inferred from them."""
 
 from __future__ import annotations
 
@@ -62,17 +62,14 @@ def _unpacked(annotation: object, site: Site) -> object:
 
 def _with_default(annotation: object, default: object, site: Site) -> Kind:
     kind = read(annotation, site)
-    if default is not NO_DEFAULT and any(type(n) is int and not -(2**63) <= n < 2**63 for n in _slots(kind, default)):
+    slots = [] if default is NO_DEFAULT or default is None else tree.leaves(kind.flatten(default))
+    if any(type(slot) is int and not -(2**63) <= slot < 2**63 for slot in slots):
         kind = read(annotation, attrs.evolve(site, has_long_ints=True))
     if default is None and not kind.accepts(None, False):
         kind = read_union([annotation, None], site)
     if default is not NO_DEFAULT:
         kind.flatten(default)
     return kind
-
-
-def _slots(kind: Kind, default: object) -> list[object]:
-    return [] if default is None else tree.leaves(kind.flatten(default))
 
 
 def read_result(annotation: object, site: Site) -> tuple[Kind, Kind | None]:

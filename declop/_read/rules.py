@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from collections.abc import Collection
 from typing import get_args, get_origin
 
 import attrs
@@ -26,8 +27,8 @@ _HINTS = {
 
 
 @attrs.frozen
-class Vocabulary:
-    """The names that an op's rules may use."""
+class RuleReader:
+    """Reads the rules of one op. It knows which parameter names they may use, and what each stands for."""
 
     title: str
     parameters: tuple[Parameter, ...]
@@ -53,7 +54,9 @@ class Vocabulary:
 
     def rule(self, name: str, function: Function, site: Site) -> Rule:
         takes_gradient = name.startswith("backward") and not isinstance(self.result, Nothing)
-        leading = ["self"] + ["tangents"] * (name == "jvp") + ["grad"] * takes_gradient
+        leading = ["self"]
+        if takes_gradient or name == "jvp":
+            leading.append("grad" if takes_gradient else "tangents")
         known, wants, consumes = self._names(name), [], False
         signature = signature_of(self.title, name, function)
         for parameter in parameters_after(self.title, name, function, *leading, signature=signature):
@@ -77,9 +80,7 @@ class Vocabulary:
                 width = len(get_args(first)) if get_origin(first) is tuple else None
         return Rule(name, function, place_of(function), tuple(wants), consumes, width)
 
-    def _unknown(
-        self, name: str, function: Function, parameter: str, known: dict[str, tuple[Source, int]]
-    ) -> Exception:
+    def _unknown(self, name: str, function: Function, parameter: str, known: Collection[str]) -> Exception:
         offered = [word for word in known if word.removesuffix("_") not in known or not word.endswith("_")]
         hint = _HINTS.get(parameter.rstrip("_"), "")
         if parameter.startswith(("new_", "grad_")):

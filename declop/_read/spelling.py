@@ -1,4 +1,4 @@
-"""Methods that were meant as kernels or rules, and would silently be taken for helpers."""
+"""Refusing misnamed methods, such as `bakward` or `forward_cuda`, which would silently be taken for helpers."""
 
 from __future__ import annotations
 

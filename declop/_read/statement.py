@@ -51,7 +51,7 @@ class Locals(dict[str, Any]):
         return self.setdefault(name, self._load()[name])
 
     def close(self, cls: type, is_read: bool) -> None:
-        """The statement has ended. The annotations of an abstract class are only read with its subclasses."""
+        """Release the frame. An abstract class keeps the locals, since its annotations are read with each subclass."""
         if not is_read and _has_quoted_annotations(cls):
             self._load()
         else:

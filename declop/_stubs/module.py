@@ -1,4 +1,4 @@
-"""The stub of one namespace."""
+"""Writing the .pyi file of one namespace, with a class for each op, so that type checkers know their signatures."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .._imported import names
 from .._imported.classes import Target, own_class
 from .._imported.namespaces import exports
 from .._torch import VERSION, catalogue
-from .signatures import ALIASES, Writer, is_callable
+from .signatures import ALIASES, SignatureWriter, is_callable
 
 # The overloads of an op overlap, and their order decides, as it does when the op is called.
 _HEADER = """\
@@ -37,7 +37,7 @@ class _overloaded(_imported):
 
 def render(namespace: str) -> str:
     """The same ops always give the same text."""
-    module = _Module()
+    module = _StubWriter()
     targets = exports(namespace)
     blocks = ["\n".join(module.block(name, targets[name])) + "\n" for name in sorted(targets)]
     return "\n".join(
@@ -52,7 +52,7 @@ def render(namespace: str) -> str:
     )
 
 
-class _Module:
+class _StubWriter:
     def __init__(self) -> None:
         self.imports: dict[str, str] = {}
 
@@ -61,7 +61,7 @@ class _Module:
         if own is not None:
             return [self._alias(name, own, may_import=True)]
         schemas = target.schemas()
-        writer = Writer(schemas)
+        writer = SignatureWriter(schemas)
         if len(schemas) == 1 and own_class(target._replace(overload=next(iter(schemas)))) is None:
             ((overload, schema),) = schemas.items()
             attribute = f"    {names.attribute_name(overload)}: typing.ClassVar[builtins.type[typing_extensions.Self]]"
@@ -76,7 +76,7 @@ class _Module:
             writer.method("__call__", d) for d in [*filter(is_callable, declarations)] or declarations
         )
         for call in calls:
-            lines += ["@typing.overload"] * (len(calls) > 1) + [call]
+            lines += ["@typing.overload", call] if len(calls) > 1 else [call]
         return [f"class {name}(_overloaded):", *("    " + line for line in lines)]
 
     def _alias(self, name: str, cls: type, may_import: bool = False) -> str:
@@ -90,7 +90,7 @@ class _Module:
         return f"{name} = {self.imports.setdefault(module, f'_module{len(self.imports)}')}.{title}"
 
 
-def _overload(name: str, schema: object, writer: Writer) -> list[str]:
+def _overload(name: str, schema: object, writer: SignatureWriter) -> list[str]:
     text = str(schema).encode("unicode_escape").decode().replace('"', '\\"')
     forward = writer.method("forward", catalogue.declaration(schema))
     return [f"class {name}(_imported):", f'    """{text}"""', f"    {forward}"]

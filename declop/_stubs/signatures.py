@@ -1,4 +1,4 @@
-"""A schema as a Python signature."""
+"""Writing a schema as the signature of a Python method, for a stub file."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ ALIASES = {
     "_number": "complex | torch.SymInt | torch.SymFloat | torch.SymBool",
     "_device": "torch.device | str | int",
 }
-"""No class has such a name: after an underscore, that of a class goes on with a capital."""
+"""These cannot clash with a class of the stub, whose name has a capital after any leading underscore."""
 
 # For each kind of type: what a caller may pass, and what a caller gets.
 _LEAVES = {
@@ -44,7 +44,7 @@ _CONTAINERS = {"List": ("typing.Sequence", "list"), "Dict": ("dict", "dict"), "T
 _BUILTINS = frozenset({"bool", "complex", "dict", "float", "int", "list", "object", "str", "tuple"})
 
 
-class Writer:
+class SignatureWriter:
     def __init__(self, hidden: Collection[str]) -> None:
         self.hidden = _BUILTINS.intersection(hidden)
         """The builtins that attributes of the class hide: `Add.int` is an overload."""
@@ -69,10 +69,8 @@ class Writer:
         for at, argument in enumerate(positional):
             name = argument.name
             if name in used or not _is_name(name):
-                name, slash = (
-                    _unused(name if name.isidentifier() else "arg", used | {a.name for a in arguments}),
-                    at + 2,
-                )
+                name = _unused(name if name.isidentifier() else "arg", used | {a.name for a in arguments})
+                slash = at + 2  # a renamed parameter cannot be passed by keyword
             used.add(name)
             words.append(self._parameter(name, argument, at > required))
         words.insert(slash, "/")
@@ -83,16 +81,18 @@ class Writer:
             words.append(f"*{_unused('rest', used)}: {self._name('object')}")
         elif named:
             words.append("*")
-        unnamed = [f"**{_unused('keywords', used)}: {self._name('object')}"] * (len(named) < len(keywords))
-        return [*words, *named, *unnamed]
+        if len(named) < len(keywords):
+            named.append(f"**{_unused('keywords', used)}: {self._name('object')}")
+        return [*words, *named]
 
     def _parameter(self, name: str, argument: DeclaredArgument, has_default: bool) -> str:
-        return f"{name}: {self._type(argument.type, is_result=False)}" + f" = {_default(argument)}" * has_default
+        text = f"{name}: {self._type(argument.type, is_result=False)}"
+        return f"{text} = {_default(argument)}" if has_default else text
 
     def _type(self, kind: Type, is_result: bool) -> str:
         parts = [self._type(part, is_result) for part in kind.parts]
         if kind.kind in ("Optional", "Union"):
-            return " | ".join(parts + ["None"] * (kind.kind == "Optional"))
+            return " | ".join([*parts, "None"] if kind.kind == "Optional" else parts)
         if kind.kind in _CONTAINERS:
             return f"{self._name(_CONTAINERS[kind.kind][is_result])}[{', '.join(parts) or '()'}]"
         return " | ".join(map(self._name, _LEAVES.get(kind.kind, ("object", "object"))[is_result].split(" | ")))
@@ -123,8 +123,7 @@ def _default(argument: DeclaredArgument) -> str:
     value, kind = argument.default, argument.type
     while kind.kind == "Optional":
         kind = kind.parts[0]
-    is_plain = kind.kind in ("Int", "SymInt", "Float", "Bool", "Number", "String") and isinstance(
-        value, int | float | str
-    )
+    is_literal = kind.kind in ("Int", "SymInt", "Float", "Bool", "Number", "String")
+    is_plain = is_literal and isinstance(value, int | float | str)
     is_finite = not isinstance(value, float) or math.isfinite(value)
     return ascii(value) if (is_plain and is_finite) or (value is None and kind is not argument.type) else "..."

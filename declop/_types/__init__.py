@@ -1,1 +1,4 @@
-"""The algebra of types: how each kind of annotation lowers to schema slots, flattens and rebuilds."""
+"""How each supported annotation maps to the arguments of a schema.
+
+Reading an annotation gives a `Kind`, which flattens values of that type to schema arguments and rebuilds them.
+"""

@@ -1,14 +1,14 @@
-"""Reading an annotation into a kind."""
+"""Reading an annotation into a `Kind`. This is where a type is recognised, or refused with a remedy."""
 
 from __future__ import annotations
 
-import collections.abc
 import dataclasses
 import enum
 import inspect
 import numbers
 import types
 import typing
+from collections import abc
 from collections.abc import Callable, Sequence
 from typing import Any, get_args, get_origin
 
@@ -23,7 +23,7 @@ from .collections import Entries, Items, OptionalItems
 from .custom import CONVERSIONS, Converted
 from .handles import GroupKind, OpaqueKind
 from .kind import Arity, Column, Kind
-from .records import Absent, Keys, Object, Tuple
+from .records import AbsentKey, Keys, Object, Tuple
 from .scope import Unresolved
 from .site import Site, Unsupported, peel
 from .unions import Union, word_for
@@ -42,11 +42,8 @@ _SIMPLE: dict[type, Callable[[str, Arity], Kind]] = {
 }
 _NUMBERED = {torch.dtype: "ScalarType", torch.layout: "Layout", torch.memory_format: "MemoryFormat"}
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_SEQUENCES = (
-    list,
-    *(getattr(collections.abc, name) for name in ("Sequence", "MutableSequence", "Collection", "Iterable")),
-)
-_MAPPINGS = (dict, collections.abc.Mapping, collections.abc.MutableMapping)
+_SEQUENCES = (list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
+_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 
 def read(annotation: object, site: Site) -> Kind:
@@ -80,14 +77,12 @@ def _read(annotation: Any, site: Site) -> Kind:
         kind = kind or _collection(annotation, origin, arguments, site) or _record(origin, arguments, site)
     if kind is None:
         name = inspect.formatannotation(annotation).replace("collections.abc.", "")
-        bare = origin in (*_SEQUENCES, *_MAPPINGS, tuple) and not arguments
-        remedy = (
-            "Say what it holds, as in list[Tensor]."
-            if bare
-            else "Use a supported type, or add this one with declop.register_type."
-            if site.is_result
-            else f"Write Opaque[{name}] to pass it by identity, or add the type with declop.register_type."
-        )
+        if origin in (*_SEQUENCES, *_MAPPINGS, tuple) and not arguments:
+            remedy = "Say what it holds, as in list[Tensor]."
+        elif site.is_result:
+            remedy = "Use a supported type, or add this one with declop.register_type."
+        else:
+            remedy = f"Write Opaque[{name}] to pass it by identity, or add the type with declop.register_type."
         raise Unsupported(f"{site.path}: {name} is not a type that a schema can carry. {remedy}")
     return kind
 
@@ -105,19 +100,19 @@ def _converted(cls: type, site: Site) -> Kind | None:
     return Converted(cls, conversion, read(conversion.annotation, site.entering(cls, ())))
 
 
-def _tensor(cls: Any, site: Site, holes: bool = False) -> Kind | None:
+def _tensor(cls: Any, site: Site, optional_items: bool = False) -> Kind | None:
     shape = cls if hasattr(cls, "array_type") and hasattr(cls, "dims") else None
     cls = cls.array_type if shape else cls
     if cls is torch.nn.Parameter or cls is torch.nn.Buffer or type(cls) is type(torch.FloatTensor):
         cls = Tensor
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
         return None
-    return _tensor_kind(site, holes, None if cls is Tensor else cls, shape)
+    return _tensor_kind(site, optional_items, None if cls is Tensor else cls, shape)
 
 
-def _tensor_kind(site: Site, holes: bool = False, subclass: type | None = None, shape: object = None) -> Kind:
+def _tensor_kind(site: Site, optional_items: bool = False, subclass: type | None = None, shape: object = None) -> Kind:
     mutable, differentiable = Mark.MUT in site.marks, Mark.NO_GRAD not in site.marks
-    column = Column("", "Tensor", site.arity, holes, mutable, differentiable, False, subclass, shape)
+    column = Column("", "Tensor", site.arity, optional_items, mutable, differentiable, False, subclass, shape)
     return leaves.TensorKind(site.path, column, site.is_result)
 
 
@@ -224,7 +219,9 @@ def _options(annotations: Sequence[Any], site: Site) -> list[tuple[Any, Site]]:
             options += _options(arguments, inner.at(""))
         elif origin is typing.Literal and None in arguments:
             rest = tuple(value for value in arguments if value is not None)
-            options += [(typing.Literal[rest], inner)] * bool(rest) + [(type(None), inner)]
+            if rest:
+                options.append((typing.Literal[rest], inner))
+            options.append((type(None), inner))
         else:
             options.append((_SYMBOLIC.get(annotation, annotation) if origin is None else annotation, inner))
     distinct: list[tuple[Any, Site]] = []
@@ -260,13 +257,15 @@ def read_union(annotations: Sequence[Any], site: Site, or_absent: bool = False) 
     if len(options) + nullable + or_absent == 1:
         return read(*options[0]) if options else leaves.Nothing(site.path)
     if len(options) == 1 and site.arity is Arity.MANY and not (site.is_result or or_absent):
-        with_holes = Mark.OPAQUE not in options[0][1].marks and _tensor(*options[0], holes=True)
-        if with_holes:
-            return with_holes
+        tensors = Mark.OPAQUE not in options[0][1].marks and _tensor(*options[0], optional_items=True)
+        if tensors:
+            return tensors
     arity = Arity.MANY if site.arity is Arity.MANY else Arity.MAYBE
     kinds = [read(annotation, attrs.evolve(inner, arity=arity)) for annotation, inner in options]
     # Python takes `A | B` and `B | A` for one type, and its caches hand back either. The schema must not vary.
     kinds.sort(key=_rank)
-    return Union(
-        site.path, site.arity, kinds + [leaves.Nothing(site.path)] * nullable + [Absent(site.path)] * or_absent
-    )
+    if nullable:
+        kinds.append(leaves.Nothing(site.path))
+    if or_absent:
+        kinds.append(AbsentKey(site.path))
+    return Union(site.path, site.arity, kinds)

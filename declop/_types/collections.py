@@ -24,16 +24,16 @@ def is_mapping(value: object) -> bool:
 class Items(Kind):
     """A list, a `tuple[T, ...]` or a `torch.Size`.
 
-    One that stands alone needs no length: it goes on until its items' columns are used up.
+    A list that is not nested or optional needs no length column, if its items' `count_column` gives the length.
     """
 
     def __init__(self, path: str, arity: Arity, item: Kind, container: type) -> None:
         self.path, self.item, self.container, self.members = path, item, container, (item,)
         self.label = f"a {container.__name__}"
-        self.counted = arity is not Arity.ONE or item.witness is None
+        self.counted = arity is not Arity.ONE or item.count_column is None
         self.columns = item.columns
         if self.counted:
-            self.witness = len(item.columns)
+            self.count_column = len(item.columns)
             self.columns += (counter(arity),)
         self.variable = f"_d_item{len(self.walk())}"
 
@@ -58,7 +58,7 @@ class Items(Kind):
         if self.counted:
             length = columns[at + len(self.item.columns)].pop()
         else:
-            length = len(columns[at + (self.item.witness or 0)])
+            length = len(columns[at + (self.item.count_column or 0)])
         items = [self.item.take(columns, at, gradient) for _ in range(length)]
         if gradient and not self.differentiable:
             return None
@@ -148,7 +148,7 @@ class Entries(Kind):
         self.counted = arity is not Arity.ONE
         self.columns, (_, self.values_at) = nest((key, value), ("_keys", "_values"))
         if self.counted:
-            self.witness = len(self.columns)
+            self.count_column = len(self.columns)
             self.columns += (counter(arity),)
 
     def accepts(self, value: Any, strictly: bool) -> bool:

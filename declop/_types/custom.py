@@ -1,4 +1,4 @@
-"""Types that users add."""
+"""`register_type`: a user adds a type by saying how to convert it to and from a supported one."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def register_type(
 class Converted(Kind):
     def __init__(self, cls: type, conversion: Conversion, inner: Kind) -> None:
         self.path, self.label = inner.path, a(cls.__name__)
-        self.columns, self.witness, self.members = inner.columns, inner.witness, (inner,)
+        self.columns, self.count_column, self.members = inner.columns, inner.count_column, (inner,)
         self.cls, self.inner, self.to_inner, self.from_inner = cls, inner, conversion.lower, conversion.rebuild
 
     def accepts(self, value: Any, strictly: bool) -> bool:

@@ -1,4 +1,4 @@
-"""What every kind of type provides.
+"""`Kind`, the base class of declop's descriptions of types.
 
 A value flattens into *columns*: one list of plain values for each leaf of its type. How many entries a column can
 get decides its schema type: exactly one (`T`), at most one (`T?`) or any number (`T[]`). Kinds nest by laying their
@@ -59,7 +59,7 @@ class Column:
 
     @property
     def type(self) -> str:
-        return self.base + "?" * self.has_optional_items + self.arity.value
+        return (f"{self.base}?" if self.has_optional_items else self.base) + self.arity.value
 
 
 class Shortcut(NamedTuple):
@@ -81,7 +81,7 @@ class Inline(NamedTuple):
 
 
 class Mismatch(Exception):
-    """A value does not have its declared type. The catcher knows who is to blame."""
+    """A value does not have its declared type. Whoever catches it adds the names of the op and the method."""
 
 
 def a(noun: str) -> str:
@@ -107,8 +107,8 @@ class Kind(abc.ABC):
     label: str
     """Its name in errors."""
     columns: tuple[Column, ...] = ()
-    witness: int | None = None
-    """A column that gets exactly one entry for each value, if there is one."""
+    count_column: int | None = None
+    """A column with exactly one entry for each value, if any. It tells a list its length, and a union its option."""
     members: tuple[Kind, ...] = ()
     exact: type | None = None
     """A value of exactly this type is its own single slot."""
@@ -135,9 +135,7 @@ class Kind(abc.ABC):
         """`rebuild`, as source. For slots that make no value, that raises Mismatch or KeyError."""
         if gradient and not self.differentiable:
             return "None"
-        return self._rebuilding(slots, name, gradient) or (
-            f"{name(self, 'kind')}.rebuild([{', '.join(slots)}]{', gradient=True' * gradient})"
-        )
+        return self._rebuilding(slots, name, gradient) or call_source(f"{name(self, 'kind')}.rebuild", slots, gradient)
 
     def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
         """A quicker form of it, if there is one."""
@@ -180,10 +178,12 @@ class Kind(abc.ABC):
         ]
 
     def rebuild(self, slots: Sequence[Any], gradient: bool = False) -> Any:
-        columns: Columns = [
-            list(slot[::-1]) if column.arity is Arity.MANY else [slot] if self._filled(column, slot) else []
-            for column, slot in zip(self.columns, slots)
-        ]
+        columns: Columns = []
+        for column, slot in zip(self.columns, slots):
+            if column.arity is Arity.MANY:
+                columns.append(list(slot[::-1]))
+            else:
+                columns.append([] if slot is None and column.arity is Arity.MAYBE else [slot])
         try:
             value = self.take(columns, 0, gradient)
         except IndexError:
@@ -192,10 +192,6 @@ class Kind(abc.ABC):
             if entries:
                 raise Mismatch(f"the slots of {self.path} hold more than {self.label}")
         return value
-
-    @staticmethod
-    def _filled(column: Column, slot: object) -> bool:
-        return slot is not None or column.arity is Arity.ONE
 
 
 def nest(kinds: Sequence[Kind], names: Sequence[str], start: int = 0) -> tuple[tuple[Column, ...], tuple[int, ...]]:
@@ -221,7 +217,11 @@ def has_type(source: str, cls: type, name: Namer) -> str:
 
 
 def tupled(items: Sequence[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def call_source(function: str, items: Sequence[str], gradient: bool) -> str:
+    return f"{function}([{', '.join(items)}]{', gradient=True' if gradient else ''})"
 
 
 def all_of(*tests: str) -> str:

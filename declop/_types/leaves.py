@@ -1,8 +1,7 @@
-"""Types that take one slot, or none."""
+"""Kinds that take one slot, or none: tensors, numbers, strings, dtypes, devices, enums and None."""
 
 from __future__ import annotations
 
-import abc
 import enum
 import numbers
 from collections.abc import Sequence
@@ -20,13 +19,10 @@ _INT64 = "-0x8000000000000000 <= {0} <= 0x7FFFFFFFFFFFFFFF"
 
 
 class Leaf(Kind):
-    witness = 0
+    count_column = 0
 
     def __init__(self, path: str, label: str, column: Column) -> None:
         self.path, self.label, self.columns = path, label, (column,)
-
-    @abc.abstractmethod
-    def accepts(self, value: Any, strictly: bool) -> bool: ...
 
     def lower(self, value: Any) -> Any:
         return value
@@ -57,7 +53,7 @@ class TensorKind(Leaf):
 
     def __init__(self, path: str, column: Column, is_result: bool = False) -> None:
         cls: Any = column.cls or Tensor
-        super().__init__(path, a(cls.__name__) + " or None" * column.has_optional_items, column)
+        super().__init__(path, a(f"{cls.__name__} or None" if column.has_optional_items else cls.__name__), column)
         self.cls = cls
         self.dispatches = cls is not Tensor and tracing.overrides_dispatch(cls)
         self.is_python_only_subclass, self.is_result = column.is_python_only_subclass, is_result
@@ -70,7 +66,7 @@ class TensorKind(Leaf):
             return True
         if strictly or not isinstance(value, Tensor):
             return isinstance(value, Proxy)
-        # A tracer strips a skin, and a kernel's operations may.
+        # A Python-only subclass becomes a plain tensor when it is traced, and may do so in a kernel's operations.
         return self.is_python_only_subclass and (
             self.is_result or (not is_dynamo_compiling() and tracing.has_no_data([value]))
         )
@@ -85,17 +81,14 @@ class TensorKind(Leaf):
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
         if self.cls is not Tensor:
             return None
-        return Shortcut(
-            tensors=(f"*(() if {source} is None else ({source},))" if self.columns[0].has_optional_items else source,)
-        )
+        optional = f"*(() if {source} is None else ({source},))"
+        return Shortcut(tensors=(optional if self.columns[0].has_optional_items else source,))
 
     def inline(self, source: str, name: Namer) -> Inline | None:
         plain = super().inline(source, name)
-        return (
-            Inline(f"({source} is None or {plain.test})", (source,))
-            if plain and self.columns[0].has_optional_items
-            else plain
-        )
+        if plain and self.columns[0].has_optional_items:
+            return Inline(f"({source} is None or {plain.test})", (source,))
+        return plain
 
 
 class Atom(Leaf):

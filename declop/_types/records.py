@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .collections import is_mapping
-from .kind import Columns, Inline, Kind, Namer, Shortcut, a, all_of, has_type, nest, tupled
+from .kind import Columns, Inline, Kind, Namer, Shortcut, a, all_of, call_source, has_type, nest, tupled
 
 
 class Record(Kind):
@@ -18,8 +18,9 @@ class Record(Kind):
     def __init__(self, path: str, label: str, names: Sequence[str], members: Sequence[Kind]) -> None:
         self.path, self.label, self.names, self.members = path, label, tuple(names), tuple(members)
         self.columns, self.offsets = nest(members, [f"_{name}" for name in names])
-        witnesses = (at + member.witness for at, member in zip(self.offsets, members) if member.witness is not None)
-        self.witness = next(witnesses, None)
+        starts = zip(self.offsets, members)
+        counting = (at + member.count_column for at, member in starts if member.count_column is not None)
+        self.count_column = next(counting, None)
 
     @abc.abstractmethod
     def split(self, value: Any, strictly: bool) -> Sequence[Any] | None:
@@ -55,9 +56,8 @@ class Record(Kind):
 
     def inline(self, source: str, name: Namer) -> Inline | None:
         test, sources = self.sources(source, name)
-        found = [member.inline(source, name) for member, source in zip(self.members, sources)]
-        parts = [part for part in found if part is not None]
-        if len(parts) < len(found):
+        parts = [part for member, source in zip(self.members, sources) if (part := member.inline(source, name))]
+        if len(parts) < len(self.members):
             return None
         return Inline(all_of(test, *(part.test for part in parts)), tuple(s for part in parts for s in part.slots))
 
@@ -66,16 +66,15 @@ class Record(Kind):
         return [member.rebuilding(slots[at : at + len(member.columns)], name, gradient) for member, at in pairs]
 
     def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
-        parts = ", ".join(self.rebuilding_members(slots, name, gradient))
-        return f"{name(self.join)}([{parts}]{', gradient=True' * gradient})"
+        parts = self.rebuilding_members(slots, name, gradient)
+        return call_source(name(self.join), parts, gradient)
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
         if not writes_all_or_none(self):
             return None
         test, sources = self.sources(source, name)
-        found = [member.shortcut(source, name) for member, source in zip(self.members, sources)]
-        parts = [part for part in found if part is not None]
-        if len(parts) < len(found):
+        parts = [part for member, source in zip(self.members, sources) if (part := member.shortcut(source, name))]
+        if len(parts) < len(self.members):
             return None
         value = ""
         if not self.is_frozen or any(part.value for part in parts):
@@ -125,7 +124,7 @@ def assemble(cls: type, values: Mapping[str, object]) -> Any:
 
 
 def _deriving_hook(cls: type, fields: Sequence[str]) -> Any:
-    """`__post_init__`, if it sets attributes that are not fields. Those do not travel, so it has to run again."""
+    """`__post_init__`, if it sets attributes that are not fields. The schema lacks those, so it runs again."""
     hook = getattr(cls, "__post_init__", None) or getattr(cls, "__attrs_post_init__", None)
     code = getattr(hook, "__code__", None)
     if code is None or code.co_argcount != 1:
@@ -159,20 +158,20 @@ class Object(Record):
         return has_type(source, self.cls, name), [f"{source}.{member}" for member in self.names]
 
 
-class _Absent:
+class _AbsentValue:
     def __repr__(self) -> str:
         return "absent"
 
 
-ABSENT = _Absent()
+ABSENT = _AbsentValue()
 
 
 def is_absent(value: object) -> bool:
-    return isinstance(value, _Absent)  # Not every Dynamo can trace `is` on two objects.
+    return isinstance(value, _AbsentValue)  # Not every Dynamo can trace `is` on two objects.
 
 
-class Absent(Kind):
-    """The other option of a key that a TypedDict does not require."""
+class AbsentKey(Kind):
+    """An optional key of a TypedDict is a union of its type and this kind, which stands for a missing key."""
 
     label = "left out"
 

@@ -1,8 +1,8 @@
 """How a result travels as the returns of a schema.
 
 Compilers and export take fewer types in returns than in arguments. Tensors and lone ints go as they are, and so does
-every result that `torch.library.infer_schema` takes. All else goes in one more return, the *outline*: a tensor with no
-elements whose sizes spell the values, so that a tracer knows them without running the op.
+every result that `torch.library.infer_schema` takes. All other values are encoded in the sizes of one more return, a
+tensor with no elements. A fake tensor has sizes too, so a tracer learns the values without running the op.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _PARSERS = {"b": bool, "f": float, "i": int, "c": complex, "s": str}
 
 
 def encode_in_sizes(sizes: Sequence[int]) -> Tensor:
-    """Contiguous strides for such sizes would overflow, so an outline must be made anew and never copied."""
+    """Contiguous strides for such sizes would overflow, so this tensor must be made anew and never copied."""
     return torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.uint8, device="cpu")
 
 
@@ -50,7 +50,9 @@ class Packing:
             and (native or column.is_tensor or (column.type == "SymInt" and not (mutating or column.structural)))
         )
         self.encoded = tuple(index for index in range(len(kind.columns)) if index not in self.aliases + self.returned)
-        self.columns = tuple(kind.columns[index] for index in self.returned) + (ENCODED_VALUES,) * bool(self.encoded)
+        self.columns = tuple(kind.columns[index] for index in self.returned)
+        if self.encoded:
+            self.columns += (ENCODED_VALUES,)
         self.is_plain = kind.exact is Tensor and not self.aliases
         self.is_tensors = (
             isinstance(kind, Tuple)
@@ -74,7 +76,7 @@ class Packing:
         if self.encoded:
             sizes = [0]
             for index in self.encoded:
-                sizes += _spell(self.kind.columns[index], slots[index])
+                sizes += _encode(self.kind.columns[index], slots[index])
             returns.append(encode_in_sizes(sizes))
         return returns
 
@@ -87,7 +89,7 @@ class Packing:
         if self.encoded:
             sizes = tracing.sizes_of(returns[-1])[::-1][:-1]
             for index in self.encoded:
-                slots[index] = _read(self.kind.columns[index], sizes)
+                slots[index] = _decode(self.kind.columns[index], sizes)
         return slots
 
     def unpack(self, returns: Sequence[Any], mutated: Sequence[Any] = ()) -> Any:
@@ -103,7 +105,8 @@ class Packing:
         ]
 
 
-def _spell(column: Column, slot: Any) -> list[int]:
+def _encode(column: Column, slot: Any) -> list[int]:
+    """The number of entries, and then each: an int as (0, positive part, negative part), else as a tagged text."""
     entries = slot if column.arity is Arity.MANY else [] if slot is None else [slot]
     sizes = [len(entries)]
     for entry in entries:
@@ -118,7 +121,7 @@ def _spell(column: Column, slot: Any) -> list[int]:
 
 def _text(entry: object) -> str:
     if isinstance(entry, bool | torch.SymBool):
-        return "b" + "1" * bool(entry)
+        return "b1" if entry else "b"
     if isinstance(entry, float | torch.SymFloat):
         return f"f{float(entry)!r}"
     if isinstance(entry, int | complex):
@@ -126,7 +129,7 @@ def _text(entry: object) -> str:
     return f"s{entry}" if isinstance(entry, str | torch.device) else "s" + str(entry).removeprefix("torch.")
 
 
-def _read(column: Column, sizes: list[int]) -> Any:
+def _decode(column: Column, sizes: list[int]) -> Any:
     entries: list[Any] = []
     for _ in range(sizes.pop()):
         length = sizes.pop()

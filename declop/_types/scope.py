@@ -1,4 +1,4 @@
-"""Evaluating annotations that were written as strings."""
+"""Evaluating annotations that are strings, with the local and global names of the place where they were written."""
 
 from __future__ import annotations
 

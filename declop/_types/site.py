@@ -1,4 +1,4 @@
-"""Where an annotation stands, and looking through all that only names or marks another type."""
+"""The context in which an annotation is read, and `peel`, which looks through aliases, strings and `Annotated`."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from .scope import Scope
 
 MAX_DEPTH = 32
 MAX_STEPS = 4096
-"""Types that take no slot never reach the dispatcher's limit, however many of them there are."""
+"""A bound on the parts of one type. The limit on slots is not enough, since some types, such as None, take none."""
 
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 
 
 class Unsupported(Exception):
-    """An annotation cannot be lowered. The catcher knows in which op and method."""
+    """An annotation cannot be lowered. Whoever catches it adds the names of the op and the method."""
 
 
-class Argument(NamedTuple):
+class TypeArgument(NamedTuple):
     """The argument of a generic type. It means what it meant where it was written."""
 
     annotation: object
@@ -75,7 +75,7 @@ class Site:
     def binding(self, generic: Any, arguments: Sequence[object], written_at: Site) -> Site:
         """This site, with the TypeVars of a generic type and of its bases given their meanings."""
         parameters = getattr(generic, "__type_params__", ()) or getattr(generic, "__parameters__", ())
-        given = {parameter: Argument(value, written_at) for parameter, value in zip(parameters, arguments)}
+        given = {parameter: TypeArgument(value, written_at) for parameter, value in zip(parameters, arguments)}
         return attrs.evolve(self, variables={**self.variables, **given}) if given else self
 
     def in_base(self, cls: type, owner: type) -> Site:
@@ -131,7 +131,7 @@ def _evaluated(text: Any, site: Site) -> tuple[Any, Site]:
 
 def _meaning(variable: Any, site: Site) -> tuple[Any, Site]:
     given: Any = site.variables.get(variable, variable)
-    if isinstance(given, Argument):
+    if isinstance(given, TypeArgument):
         there = given.site
         return given.annotation, attrs.evolve(
             site, scope=there.scope, variables=there.variables, enclosing=there.enclosing

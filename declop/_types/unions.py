@@ -1,4 +1,4 @@
-"""Unions, and so optionals."""
+"""The kind for unions, which include optionals."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from .collections import Entries, Items
 from .kind import Arity, Column, Columns, Inline, Kind, Namer, Shortcut, has_type, nest
 from .leaves import Nothing
-from .records import Absent, Record, is_absent, writes_all_or_none
+from .records import AbsentKey, Record, is_absent, writes_all_or_none
 
 
 class Union(Kind):
@@ -23,12 +23,12 @@ class Union(Kind):
     def __init__(self, path: str, arity: Arity, options: Sequence[Kind]) -> None:
         self.path, self.members = path, tuple(options)
         self.label = " or ".join(option.label for option in options)
-        self.tagged = arity is Arity.MANY or sum(option.witness is None for option in options) > 1
+        self.tagged = arity is Arity.MANY or sum(option.count_column is None for option in options) > 1
         self.columns, self.offsets = nest(options, _suffixes(options))
         if self.tagged:
-            self.witness = len(self.columns)
+            self.count_column = len(self.columns)
             self.columns += (Column("_option", "SymInt", arity, structural=True),)
-        self.options = tuple(option for option in options if not isinstance(option, Nothing | Absent))
+        self.options = tuple(option for option in options if not isinstance(option, Nothing | AbsentKey))
         self.is_optional = len(options) == 2 and isinstance(options[1], Nothing) and not self.tagged
         self.plain = options[0].exact if self.is_optional else None
         """None, and a value of exactly this type, are their own single slot."""
@@ -69,9 +69,9 @@ class Union(Kind):
     def _filled_option(self, columns: Columns, at: int) -> int:
         otherwise = 0
         for index, option in enumerate(self.members):
-            if option.witness is None:
+            if option.count_column is None:
                 otherwise = index
-            elif columns[at + self.offsets[index] + option.witness]:
+            elif columns[at + self.offsets[index] + option.count_column]:
                 return index
         return otherwise
 
@@ -95,27 +95,25 @@ class Union(Kind):
         return len(self.options) == 1 or not rich or (len(rich) == 1 and isinstance(rich[0], Record | Items | Entries))
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
-        found = [option.shortcut(source, name) for option in self.members]
-        parts = [part for part in found if part is not None]
-        if len(parts) < len(found) or not (self.options and self._is_separable() and writes_all_or_none(self)):
+        parts = [part for option in self.members if (part := option.shortcut(source, name))]
+        if len(parts) < len(self.members) or not (self.options and self._is_separable() and writes_all_or_none(self)):
             return None
-        # The option that says least about itself comes last: whatever is none of the others.
+        # The option with no exact type comes last, and takes whatever the others do not.
         last = self.members.index(max(self.options, key=lambda option: option.exact is None))
         main = parts.pop(last)
         others = [option for index, option in enumerate(self.members) if index != last]
         is_simple = " or ".join(part.test or has_type(source, Tensor, name) for part in parts)
-        tensors = f"*(() if {is_simple} else ({', '.join(main.tensors)},))" if main.tensors else ""
-        lone = f"*(({source},) if {has_type(source, Tensor, name)} else ())"
-        return Shortcut(
-            main.test and f"({is_simple} or {main.test})",
-            main.value and f"({source} if {is_simple} else {main.value})",
-            (lone,) * any(option.exact is Tensor for option in others) + (tensors,) * bool(tensors),
-        )
+        tensors = []
+        if any(option.exact is Tensor for option in others):
+            tensors.append(f"*(({source},) if {has_type(source, Tensor, name)} else ())")
+        if main.tensors:
+            tensors.append(f"*(() if {is_simple} else ({', '.join(main.tensors)},))")
+        test = main.test and f"({is_simple} or {main.test})"
+        return Shortcut(test, main.value and f"({source} if {is_simple} else {main.value})", tuple(tensors))
 
     def inline(self, source: str, name: Namer) -> Inline | None:
-        found = [option.inline(source, name) for option in self.members]
-        parts = [part for part in found if part is not None]
-        if len(parts) < len(found) or self.tagged or not self._is_separable():
+        parts = [part for option in self.members if (part := option.inline(source, name))]
+        if len(parts) < len(self.members) or self.tagged or not self._is_separable():
             return None
         slots = []
         for option, part in zip(self.members, parts):
@@ -136,4 +134,4 @@ def _suffixes(options: Sequence[Kind]) -> list[str]:
     if sum(bool(option.columns) for option in options) <= 1:
         return [""] * len(options)
     words = [word_for(option) for option in options]
-    return [f"_{word}" + str(index) * (words.count(word) > 1) for index, word in enumerate(words)]
+    return [f"_{word}{index}" if words.count(word) > 1 else f"_{word}" for index, word in enumerate(words)]

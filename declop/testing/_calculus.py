@@ -1,11 +1,15 @@
-"""Holding a derivative against that of `forward`, and against finite differences."""
+"""Checking a derivative against two oracles: autograd on `forward`, and finite differences.
+
+Either oracle can be wrong: `forward` may hide work from autograd, and finite differences fail at a kink. So a rule is
+compared with `forward` first, and finite differences decide which of the two is at fault.
+"""
 
 from __future__ import annotations
 
 import abc
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
@@ -13,12 +17,14 @@ import torch
 from torch import Tensor
 
 from .._compare.closeness import EPS32, EPS64, Difference, eps_of, roughly_equal, widened
-from .._compare.named import Outputs, Point, Run
+from .._compare.named import Inputs, Outputs, Run
 from .._compare.tensors import numbers, position
-from ._derivatives import Chooser, gradient_name, pullback, pushforward, tangent_name
-from ._differences import Claim, Differences, Verdict, directions, typical
+from ._derivatives import Selector, gradient_name, jvp_of, tangent_name, vjp_of
+from ._differences import Differences, Verdict, directions, typical
 from ._trial import Trial
 from ._variants import noise_for
+
+_NAN_HINT = "0 * inf or 0 / 0, perhaps in the branch that torch.where does not take"
 
 
 @attrs.frozen
@@ -31,41 +37,39 @@ class Problem:
     """The same as plain PyTorch code."""
     values: Run
     """What finite differences are taken of."""
-    point: Point
+    inputs: Inputs
     names: Sequence[str]
-    chosen: Chooser
+    chosen: Selector
     is_continuous: bool = True
-    """False for a gradient, which jumps at a kink, so that even its value there is a matter of choice."""
-
-    def safely(self, run: Run) -> Run:
-        return lambda point: run(self.trial.fresh(point, together=False))
+    """False in the second order: the function is then a gradient, which jumps at a kink."""
 
 
 class Mode(abc.ABC):
-    """Reverse or forward."""
+    """Reverse-mode or forward-mode differentiation."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.trial = problem, problem.trial
 
     @abc.abstractmethod
     def derivative(self, run: Run, strict: bool = False) -> Run:
         """With respect to every input at once."""
 
     @abc.abstractmethod
-    def terms(self, side: Side, name: str, direction: Tensor, differences: Differences) -> Tensor:
+    def terms(self, claim: Claim, name: str, direction: Tensor, differences: Differences) -> Tensor:
         """Numbers whose sum is the slope of the weighted outputs along a direction of one input."""
 
     @abc.abstractmethod
-    def locate(self, side: Side, name: str, direction: Tensor, differences: Differences, step: float) -> str:
+    def locate(self, claim: Claim, name: str, direction: Tensor, differences: Differences, step: float) -> str:
         """Where the derivative is furthest from the finite differences."""
 
 
-class Side:
-    """One party's derivative at one point."""
+class Claim(NamedTuple):
+    """The derivative that the op or `forward` gives, on the inputs where it is most precise."""
 
-    def __init__(self, mode: Mode, run: Run, point: Point, eps: float) -> None:
-        self.run, self.point, self.eps = run, point, eps
-        self.outputs = mode.problem.safely(mode.derivative(run))(point)
+    run: Run
+    inputs: Inputs
+    eps: float
+    outputs: Outputs
 
 
 def _worst(what: str, where: str, given: float, wanted: float) -> str:
@@ -77,19 +81,20 @@ def _worst(what: str, where: str, given: float, wanted: float) -> str:
 
 class Reverse(Mode):
     def derivative(self, run: Run, strict: bool = False) -> Run:
-        return pullback(run, self.problem.names, self.problem.chosen, strict=strict)
+        return vjp_of(run, self.problem.names, self.problem.chosen, strict=strict)
 
-    def terms(self, side: Side, name: str, direction: Tensor, differences: Differences) -> Tensor:
+    def terms(self, claim: Claim, name: str, direction: Tensor, differences: Differences) -> Tensor:
         along = numbers(direction)
-        return (numbers(side.outputs[gradient_name(name)]) * along).masked_fill(along == 0, 0).flatten()
+        return (numbers(claim.outputs[gradient_name(name)]) * along).masked_fill(along == 0, 0).flatten()
 
-    def locate(self, side: Side, name: str, direction: Tensor, differences: Differences, step: float) -> str:
+    def locate(self, claim: Claim, name: str, direction: Tensor, differences: Differences, step: float) -> str:
         along = numbers(direction)
 
         def compare(indices: Tensor) -> tuple[float, float, float]:
             part = torch.zeros_like(along).flatten().index_copy(0, indices, along.flatten()[indices]).view(along.shape)
             part = (torch.view_as_complex(part) if direction.is_complex() else part).to(direction.device)
-            slope, given = differences.slope(name, part, step), self.terms(side, name, part, differences).sum().item()
+            slope = differences.slope(name, part, step)
+            given = self.terms(claim, name, part, differences).sum().item()
             wanted = given if slope is None else slope.terms.sum().item()
             scale = along.flatten()[indices[0]].item() if len(indices) == 1 else 1.0
             return torch.inf if given != given else abs((given - wanted) / scale), given / scale, wanted / scale
@@ -103,18 +108,19 @@ class Reverse(Mode):
 
 class Forward(Mode):
     def derivative(self, run: Run, strict: bool = False) -> Run:
-        point = self.problem.point
-        tangents = {name: noise_for(point[name], index) for index, name in enumerate(self.problem.names)}
-        return pushforward(run, tangents, self.problem.chosen, strict)
+        inputs = self.problem.inputs
+        tangents = {name: noise_for(inputs[name], index) for index, name in enumerate(self.problem.names)}
+        return jvp_of(run, tangents, self.problem.chosen, strict)
 
-    def terms(self, side: Side, name: str, direction: Tensor, differences: Differences) -> Tensor:
-        found = self.problem.safely(pushforward(side.run, {name: direction}, self.problem.chosen))(side.point)
+    def terms(self, claim: Claim, name: str, direction: Tensor, differences: Differences) -> Tensor:
+        found = self.trial.on_copies(jvp_of(claim.run, {name: direction}, self.problem.chosen))(claim.inputs)
         return differences.weighted({output: found[tangent_name(output)] for output in differences.outputs})
 
-    def locate(self, side: Side, name: str, direction: Tensor, differences: Differences, step: float) -> str:
+    def locate(self, claim: Claim, name: str, direction: Tensor, differences: Differences, step: float) -> str:
         slope = differences.slope(name, direction, step)
         assert slope is not None
-        given, wanted = (t / differences.weights for t in (self.terms(side, name, direction, differences), slope.terms))
+        given = self.terms(claim, name, direction, differences) / differences.weights
+        wanted = slope.terms / differences.weights
         gaps = (given - wanted).abs().nan_to_num(torch.inf).masked_fill(differences.weights == 0, 0)
         index = worst = int(gaps.argmax())
         for output, value in differences.outputs.items():
@@ -141,22 +147,22 @@ class Comparison(NamedTuple):
     has_kink: bool = False
 
 
-class Inquiry:
-    """One derivative, put to both witnesses."""
+class DerivativeCheck:
+    """Checks one derivative against both oracles."""
 
     def __init__(self, mode: Mode) -> None:
         self.mode, self.problem, self.trial = mode, mode.problem, mode.problem.trial
-        self.own: Run = lambda point: self.trial.guarded(mode.derivative(self.problem.op), point, together=False)
+        self.own: Run = lambda inputs: self.trial.guarded(mode.derivative(self.problem.op), inputs, aliased=False)
         self.reference = self.problem.reference
         """None where there is none, or where it has turned out to be wrong."""
         self.unclear: list[str] = []
-        """The inputs on which neither witness could rule."""
+        """The inputs on which neither oracle could decide."""
 
     def run(self) -> Fault | None:
         """Raises what the op raises."""
-        point = self.problem.point
-        self.own(point)
-        first = self._at(point)
+        inputs = self.problem.inputs
+        self.own(inputs)
+        first = self._at(inputs)
         if first.fault is not None and first.fault.is_certain:
             return first.fault
         verdicts = [first.verdicts]
@@ -172,77 +178,79 @@ class Inquiry:
         self.unclear = [n for n in self.problem.names if all(found.get(n) is not Verdict.AGREES for found in verdicts)]
         return None
 
-    def _nudged(self, seed: int) -> Point:
-        point = dict(self.problem.point)
+    def _nudged(self, seed: int) -> Inputs:
+        inputs = dict(self.problem.inputs)
         for index, name in enumerate(self.problem.names):
-            tensor = point[name]
+            tensor = inputs[name]
             size = max(2**-7, 8 * eps_of([tensor]))
             noise = noise_for(tensor, 1000 * seed + index) * noise_for(tensor, 2000 * seed + index).abs()
             moved = torch.where(tensor == 0, noise.abs() * typical(tensor), -tensor * noise.abs()) * size
-            point[name] = torch.where(tensor.isfinite(), tensor + moved, tensor)
-        return point
+            inputs[name] = torch.where(tensor.isfinite(), tensor + moved, tensor)
+        return inputs
 
-    def _widest(self, run: Run, point: Point) -> Point:
-        """The point in float64, if the computation gives the same there."""
-        wide = widened(point)
+    def _widest(self, run: Run, inputs: Inputs) -> Inputs:
+        """The inputs in float64, if the computation gives the same there."""
+        wide = widened(inputs)
         with contextlib.suppress(Exception):
-            if not self.trial.definition.is_random and roughly_equal(run(point), run(wide), point):
+            if not self.trial.definition.is_random and roughly_equal(run(inputs), run(wide), inputs):
                 return wide
-        return point
+        return inputs
 
-    def _differences(self, point: Point) -> Differences:
-        values = self.problem.safely(self.problem.values)
-        best = self._widest(values, point)
+    def _differences(self, inputs: Inputs) -> Differences:
+        values = self.trial.on_copies(self.problem.values)
+        best = self._widest(values, inputs)
         outputs = values(best)
         eps = max(eps_of([*best.values(), *outputs.values()]), self.trial.inner_eps, EPS64)
-        if eps < EPS32 and all(torch.equal(n, n.float().double()) for n in _floats(outputs)):
+        floats = (numbers(v) for v in outputs.values() if isinstance(v, Tensor) and v.is_floating_point())
+        if eps < EPS32 and all(torch.equal(n, n.float().double()) for n in floats):
             eps = EPS32  # It may have gone through float32 outside torch.
         return Differences(values, best, self.problem.chosen, min(eps, 2**-7))
 
-    def _side(self, run: Run, point: Point, eps: float) -> Side:
-        best = self._widest(self.problem.safely(self.mode.derivative(run)), point)
-        return Side(self.mode, run, best, max(eps, eps_of(best.values()), self.trial.inner_eps, EPS32 / 16))
+    def _evaluate(self, run: Run, inputs: Inputs, eps: float) -> Claim:
+        derivative = self.trial.on_copies(self.mode.derivative(run))
+        best = self._widest(derivative, inputs)
+        return Claim(run, best, max(eps, eps_of(best.values()), self.trial.inner_eps, EPS32 / 16), derivative(best))
 
-    def _against_reference(self, point: Point) -> Difference | None:
+    def _against_reference(self, inputs: Inputs) -> Difference | None:
         if self.reference is None:
             return None
-        expected = self.problem.safely(self.mode.derivative(self.reference, strict=True))
+        expected = self.trial.on_copies(self.mode.derivative(self.reference, strict=True))
         try:
-            reference = self.trial.against("the derivative of forward", expected, point, slack=2, lenient=True)
+            reference = self.trial.against("the derivative of forward", expected, inputs, slack=2, lenient=True)
         except Exception:  # forward is no code that autograd can follow
             self.reference = None
             return None
-        return reference.difference(self.own(point))
+        return reference.difference(self.own(inputs))
 
-    def _at(self, point: Point) -> Comparison:
-        difference = self._against_reference(point)
-        differences = self._differences(point)
-        own = functools.cache(lambda: self._against_differences(self.problem.op, point, differences))
+    def _at(self, inputs: Inputs) -> Comparison:
+        difference = self._against_reference(inputs)
+        differences = self._differences(inputs)
+        own = functools.cache(lambda: self._against_differences(self.problem.op, inputs, differences))
         if self.reference is None:
             return own()
-        theirs = self._against_differences(self.reference, point, differences)
+        theirs = self._against_differences(self.reference, inputs, differences)
         if theirs.fault is not None and difference is None:
             if own().fault is None:  # as where forward gives NaN, and the rule a number
                 return own()
             return theirs._replace(fault=theirs.fault._replace(in_forward=True))
         if difference is None:
-            fault = self._where_smooth(point, differences) if theirs.has_kink else None
+            fault = self._where_smooth(inputs, differences) if theirs.has_kink else None
             return Comparison(dict.fromkeys(self.problem.names, Verdict.AGREES), fault, theirs.has_kink)
         if theirs.fault is not None and own().fault is None:
             self.reference = None
             return own()
         is_certain = self.problem.is_continuous and (
-            difference.not_finite or (theirs.fault is None and self._where_smooth(point, differences) is not None)
+            difference.not_finite or (theirs.fault is None and self._where_smooth(inputs, differences) is not None)
         )
         return theirs._replace(fault=Fault(difference.text, difference.hint, is_certain=is_certain))
 
-    def _where_smooth(self, point: Point, differences: Differences) -> Fault | None:
+    def _where_smooth(self, inputs: Inputs, differences: Differences) -> Fault | None:
         """Ties stay tied when all elements move together, so that even there the slope is defined."""
         if self.reference is None or not self.problem.is_continuous:
             return None
-        own, theirs = self._side(self.problem.op, point, self._eps), self._side(self.reference, point, 0.0)
+        own, theirs = self._evaluate(self.problem.op, inputs, self._eps), self._evaluate(self.reference, inputs, 0.0)
         for name in self.problem.names:
-            tensor = differences.point[name]
+            tensor = differences.inputs[name]
             for direction in (tensor.isfinite().to(tensor.dtype) * typical(tensor), next(directions(tensor, 0))):
                 verdict, has_kink, step = self._judge(own, name, direction, differences)
                 if verdict is not Verdict.DISAGREES or has_kink:
@@ -256,38 +264,31 @@ class Inquiry:
     def _eps(self) -> float:
         """A rule may compute in the sample's precision, whatever it is given."""
         given = max(self.trial.settings.rtol, self.trial.settings.atol)
-        return max(eps_of(self.problem.point.values()), EPS32, given)
+        return max(eps_of(self.problem.inputs.values()), EPS32, given)
 
-    def _judge(self, side: Side, name: str, direction: Tensor, differences: Differences) -> tuple[Verdict, bool, float]:
-        claim = Claim(self.mode.terms(side, name, direction, differences), side.eps)
-        verdict, slope, step = differences.judge(name, direction, claim)
+    def _judge(self, claim: Claim, name: str, along: Tensor, differences: Differences) -> tuple[Verdict, bool, float]:
+        claimed = self.mode.terms(claim, name, along, differences)
+        verdict, slope, step = differences.judge(name, along, claimed, claim.eps)
         return verdict, slope is not None and slope.has_kink, step
 
-    def _against_differences(self, run: Run, point: Point, differences: Differences) -> Comparison:
-        side = self._side(run, point, 0.0 if run is self.reference else self._eps)
+    def _against_differences(self, run: Run, inputs: Inputs, differences: Differences) -> Comparison:
+        claim = self._evaluate(run, inputs, 0.0 if run is self.reference else self._eps)
         verdicts, has_kink = {}, False
         for index, name in enumerate(self.problem.names):
-            tensor = differences.point[name]
+            tensor = differences.inputs[name]
             verdicts[name] = Verdict.UNCLEAR if tensor.numel() else Verdict.AGREES
             # A sum over one direction can hide an error by chance, and the more easily the coarser it is.
-            for seed in range(index, index + 100 * (3 if max(side.eps, differences.eps) > EPS32 else 2), 100):
+            for seed in range(index, index + 100 * (3 if max(claim.eps, differences.eps) > EPS32 else 2), 100):
                 for direction in directions(tensor, seed) if tensor.numel() else ():
-                    verdict, kink, step = self._judge(side, name, direction, differences)
+                    verdict, kink, step = self._judge(claim, name, direction, differences)
                     has_kink |= kink
                     if verdict is Verdict.DISAGREES:
-                        text = self.mode.locate(side, name, direction, differences, step)
-                        is_nan = not self.mode.terms(side, name, direction, differences).isfinite().all()
-                        hint = "0 * inf or 0 / 0, perhaps in the branch that torch.where does not take" * is_nan
-                        return Comparison(
-                            verdicts,
-                            Fault(text, hint, is_certain=is_nan and not kink and self.problem.is_continuous),
-                            has_kink,
-                        )
+                        text = self.mode.locate(claim, name, direction, differences, step)
+                        is_nan = not self.mode.terms(claim, name, direction, differences).isfinite().all()
+                        is_certain = is_nan and not kink and self.problem.is_continuous
+                        fault = Fault(text, _NAN_HINT if is_nan else "", is_certain=is_certain)
+                        return Comparison(verdicts, fault, has_kink)
                     if verdict is Verdict.AGREES:
                         verdicts[name] = verdict
                         break
         return Comparison(verdicts, None, has_kink)
-
-
-def _floats(outputs: Outputs) -> Iterator[Tensor]:
-    return (numbers(value) for value in outputs.values() if isinstance(value, Tensor) and value.is_floating_point())

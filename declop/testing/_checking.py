@@ -1,4 +1,4 @@
-"""Running the checks over the samples of one op."""
+"""`check`: it runs the checks over the samples of one op, and merges their findings into one report."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from .._errors import ArgumentError, place_of, suggest
+from .._errors import ArgumentError, ContractError, place_of, suggest
 from .._functions import info
 from .._op import Op, operator_of
 from . import _checks, _samples
@@ -35,13 +35,6 @@ def selected(only: str | Iterable[str] | None = None, skip: str | Iterable[str] 
     return [name for name in CHECKS if (only is None or name in wanted) and name not in unwanted]
 
 
-def _device(device: torch.device | str) -> torch.device:
-    try:
-        return torch.device(device)
-    except RuntimeError as error:
-        raise ArgumentError(f"{device!r} is not a device. {error}") from None
-
-
 class Examination:
     """The checks of one op. They can be run one at a time, and share what they find."""
 
@@ -54,7 +47,11 @@ class Examination:
         index: int | None = None,
     ) -> None:
         self.subject, self.given, self.settings, self.index = subject, given, settings or Settings(), index
-        self.operator, self.device = operator_of(subject), None if device is None else _device(device)
+        self.operator = operator_of(subject)
+        try:
+            self.device = None if device is None else torch.device(device)
+        except RuntimeError as error:
+            raise ArgumentError(f"{device!r} is not a device. {error}") from None
         info(subject)  # refuses a class that has been replaced
 
     @functools.cached_property
@@ -89,26 +86,20 @@ class Examination:
                 trial = Trial(self.operator, *_samples.bind(self.subject, self.operator, sample), settings)
         except (TypeError, ValueError) as error:
             raise self._no_samples(f"{which} does not fit: {error}", "Give the arguments of forward") from error
-        if any(tensor.is_meta for tensor in trial.point.values()):
+        if any(tensor.is_meta for tensor in trial.inputs.values()):
             raise self._no_samples(f"{which} has a meta tensor, which holds no values", "Use a real device")
-        errors = []
         with isolated(trial.devices, trial.generators):
-            for way in trial.ways:
-                try:
-                    trial.runner(way)(trial.point)
-                except Exception as error:
-                    errors.append(error)
+            errors = [error for error in map(trial.error_from, trial.impls) if error is not None]
         # Where some kernel takes the sample, or the fault is in what it returns, the checks can say more.
-        if errors and len(errors) == len(trial.ways) and not isinstance(errors[-1], _checks.OWN_FAULTS):
+        if errors and len(errors) == len(trial.impls) and not isinstance(errors[-1], ContractError):
             problem = f"no kernel takes {which}, {trial}: {trial.reference.name} {raised(errors[-1])}"
             raise self._no_samples(problem, "Correct the sample, or that method") from errors[-1]
         return trial
 
     def _no_samples(self, problem: str, remedy: str) -> SamplesError:
         operator = self.operator
-        failure = Failure(
-            "samples", operator.title, str(operator.definition.place), "", f"{problem}\n{remedy}.", "", ""
-        )
+        place = str(operator.definition.place)
+        failure = Failure("samples", operator.title, place, "", f"{problem}\n{remedy}.", "", "")
         return SamplesError(Report(operator.title, operator.qualname, failures=[failure]))
 
     def run(self, name: str) -> Report:
@@ -117,7 +108,8 @@ class Examination:
         skipped: list[Skipped] = []
         for index, trial in self.trials.items():
             with isolated(trial.devices, trial.generators):
-                findings = trial.findings(_checks.load()[name]) if trial.ways else [_nothing_runs(trial)]
+                unserved = Skipped(f"no kernel takes a sample on {trial.backend}, and forward has no body")
+                findings = trial.findings(_checks.load()[name]) if trial.impls else [unserved]
             for finding in findings:
                 if isinstance(finding, Failed):
                     failures.setdefault(finding.method, self._failure(name, index, finding))
@@ -149,19 +141,17 @@ class Examination:
         place = operator.definition.place if function is None else place_of(function)
         method = finding.method if "::" in finding.method else f"{operator.title}.{finding.method}".rstrip(".")
         if self.given is not None:
-            words = [repr(trial.op), *["*args"] * bool(self.given.args)]
+            words = [repr(trial.op), "*args"] if self.given.args else [repr(trial.op)]
             words += [f"{key}=..." for key in self.given.kwargs if not hasattr(trial.op, key)]
         else:
             words = [repr(self.subject) if isinstance(self.subject, Op) else operator.title, f"sample={index}"]
-            words += [f"device={str(self.device)!r}"] * (self.device is not None)
-        words += [f"backend={self.settings.backend!r}"] * (self.settings.backend != Settings().backend)
+            if self.device is not None:
+                words.append(f"device={str(self.device)!r}")
+        if self.settings.backend != Settings().backend:
+            words.append(f"backend={self.settings.backend!r}")
         sample = str(trial) if self.given else f"{index}: {trial}"
         reproduce = f"declop.testing.check({', '.join(words)}, only={name!r})"
         return Failure(name, method, str(place), sample, finding.problem, finding.cause, reproduce)
-
-
-def _nothing_runs(trial: Trial) -> Skipped:
-    return Skipped(f"no kernel takes a sample on {trial.backend}, and forward has no body")
 
 
 def _reasons(name: str, skipped: Sequence[Skipped], is_whole: bool) -> dict[str, str]:

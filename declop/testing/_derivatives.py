@@ -1,4 +1,4 @@
-"""Derivatives of a computation, as computations of their own."""
+"""The vjp and the jvp of a run, each as a run of its own, so that checks compare them as they compare results."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._compare.closeness import noise_like
-from .._compare.named import Outputs, Point, Run
+from .._compare.named import Inputs, Outputs, Run
 from .._compare.tensors import is_dense, is_inexact
 
-Chooser = Callable[[str], bool]
+Selector = Callable[[str], bool]
 """Whether the output with this name is differentiated."""
 
 
@@ -33,8 +33,9 @@ def tangent_name(name: str) -> str:
     return f"the tangent of {name}"
 
 
-def differentiated(outputs: Outputs, chosen: Chooser) -> dict[str, Tensor]:
-    return {name: value for name, value in outputs.items() if chosen(name) and is_inexact(value) and is_dense(value)}
+def differentiated(outputs: Outputs, chosen: Selector, tracked_only: bool = False) -> dict[str, Tensor]:
+    found = {name: value for name, value in outputs.items() if chosen(name) and is_inexact(value) and is_dense(value)}
+    return {name: value for name, value in found.items() if value.requires_grad or not tracked_only}
 
 
 def weights_for(name: str, output: Tensor) -> Tensor:
@@ -44,54 +45,45 @@ def weights_for(name: str, output: Tensor) -> Tensor:
     return noise if output.itemsize == 1 else noise.masked_fill(~output.isfinite(), 0)
 
 
-def tracked(point: Point, names: Collection[str]) -> Point:
-    return point | {
-        name: point[name] if point[name].requires_grad else point[name].detach().requires_grad_() for name in names
-    }
+def tracked(inputs: Inputs, names: Collection[str]) -> Inputs:
+    return inputs | {name: inputs[name].detach().requires_grad_() for name in names if not inputs[name].requires_grad}
 
 
-def pullback(run: Run, names: Sequence[str], chosen: Chooser, create_graph: bool = False, strict: bool = False) -> Run:
-    """The gradients of some inputs. The point may bring the incoming gradients, under `incoming_name`.
+def vjp_of(run: Run, names: Sequence[str], chosen: Selector, create_graph: bool = False, strict: bool = False) -> Run:
+    """The gradients of some inputs. The inputs may include the incoming gradients, under `incoming_name`.
 
     With `strict`, it raises where autograd has lost track of every output; otherwise that means zero.
     """
 
-    def gradients(point: Point) -> Outputs:
-        point = tracked(point, names)
-        inputs = [point[name] for name in names]
-        outputs = {name: value for name, value in differentiated(run(point), chosen).items() if value.requires_grad}
+    def gradients(inputs: Inputs) -> Outputs:
+        inputs = tracked(inputs, names)
+        outputs = differentiated(run(inputs), chosen, tracked_only=True)
         if strict and not outputs:
             raise NotTracked
-        weights = [point.get(incoming_name(name)) for name in outputs]
         weights = [
-            weights_for(*item) if given is None else given.to(item[1].dtype)
-            for item, given in zip(outputs.items(), weights)
+            inputs[incoming_name(name)].to(value.dtype) if incoming_name(name) in inputs else weights_for(name, value)
+            for name, value in outputs.items()
         ]
-        found: Sequence[Tensor | None] = [None] * len(inputs)
+        leaves = [inputs[name] for name in names]
+        found: Sequence[Tensor | None] = [None] * len(leaves)
         if outputs:
-            found = torch.autograd.grad(
-                list(outputs.values()), inputs, weights, allow_unused=True, create_graph=create_graph
-            )
+            found = torch.autograd.grad([*outputs.values()], leaves, weights, None, create_graph, allow_unused=True)
         return {
-            gradient_name(name): torch.zeros_like(tensor) if grad is None else _dense(grad)
-            for name, tensor, grad in zip(names, inputs, found)
+            gradient_name(name): torch.zeros_like(leaf) if grad is None else grad.to_dense()
+            for name, leaf, grad in zip(names, leaves, found)
         }
 
     return gradients
 
 
-def _dense(gradient: Tensor) -> Tensor:
-    return gradient if gradient.layout is torch.strided else gradient.to_dense()
-
-
-def pushforward(run: Run, tangents: Point, chosen: Chooser, strict: bool = False) -> Run:
-    def pushed(point: Point) -> Outputs:
+def jvp_of(run: Run, tangents: Inputs, chosen: Selector, strict: bool = False) -> Run:
+    def pushed(inputs: Inputs) -> Outputs:
         with forward_ad.dual_level():
             duals = {
-                name: forward_ad.make_dual(point[name].clone(), tangent.to(point[name].dtype, copy=True))
+                name: forward_ad.make_dual(inputs[name].clone(), tangent.to(inputs[name].dtype, copy=True))
                 for name, tangent in tangents.items()
             }
-            pairs = {name: forward_ad.unpack_dual(v) for name, v in differentiated(run(point | duals), chosen).items()}
+            pairs = {name: forward_ad.unpack_dual(v) for name, v in differentiated(run(inputs | duals), chosen).items()}
             if strict and all(pair.tangent is None for pair in pairs.values()):
                 raise NotTracked
             return {

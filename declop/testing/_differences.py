@@ -1,4 +1,8 @@
-"""Finite differences, with an estimate of their own error."""
+"""Finite differences that estimate their own error, so that a derivative is rejected only on clear evidence.
+
+`gradcheck` has one step size and one tolerance, and needs float64. This tries several steps along random directions,
+notices kinks, and may answer that it cannot tell.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +15,9 @@ import torch
 from torch import Tensor
 
 from .._compare.closeness import EPS32, rms, unit
-from .._compare.named import Point, Run
+from .._compare.named import Inputs, Run
 from .._compare.tensors import numbers
-from ._derivatives import Chooser, differentiated, weights_for
+from ._derivatives import Selector, differentiated, weights_for
 from ._variants import noise_for
 
 
@@ -34,13 +38,6 @@ class Slope(NamedTuple):
     has_kink: bool
 
 
-class Claim(NamedTuple):
-    """What a rule says that slope is."""
-
-    terms: Tensor
-    eps: float
-
-
 def _norm(values: Tensor) -> float:
     return float(rms(values) * values.numel() ** 0.5)
 
@@ -59,11 +56,11 @@ def directions(tensor: Tensor, seed: int) -> Iterator[Tensor]:
 
 
 class Differences:
-    """Of one computation at one point. `eps` is the precision to which it computes."""
+    """The finite differences of one run around some inputs. `eps` is the precision to which the run computes."""
 
-    def __init__(self, run: Run, point: Point, chosen: Chooser, eps: float) -> None:
-        self.run, self.point, self.chosen, self.eps = run, point, chosen, eps
-        self.outputs = {name: value.detach() for name, value in differentiated(run(point), chosen).items()}
+    def __init__(self, run: Run, inputs: Inputs, chosen: Selector, eps: float) -> None:
+        self.run, self.inputs, self.chosen, self.eps = run, inputs, chosen, eps
+        self.outputs = {name: value.detach() for name, value in differentiated(run(inputs), chosen).items()}
         self.weights = self.joined({name: weights_for(name, value) for name, value in self.outputs.items()})
         self.centre = self._masked(self.joined(self.outputs))
         self.level = _norm(self.weights * self.centre)
@@ -81,8 +78,8 @@ class Differences:
         return self.weights * self._masked(self.joined(values))
 
     def _at(self, name: str, direction: Tensor, step: float) -> Tensor:
-        tensor = self.point[name]
-        return self._masked(self.joined(self.run(self.point | {name: tensor + direction.to(tensor.dtype) * step})))
+        tensor = self.inputs[name]
+        return self._masked(self.joined(self.run(self.inputs | {name: tensor + direction.to(tensor.dtype) * step})))
 
     def slope(self, name: str, direction: Tensor, step: float) -> Slope | None:
         """None where a step leaves the op's domain, or changes the shape of its result."""
@@ -99,22 +96,22 @@ class Differences:
                 return Slope(terms, error, drift <= 0.05 * size + rounding, kink > 1e-3 * size + 16 * rounding)
         return None
 
-    def allowed(self, slope: Slope, claim: Claim) -> float:
-        size = _norm(claim.terms) + _norm(slope.terms)
-        return slope.error + 4 * unit(claim.eps) * size + min(claim.eps, EPS32) * 4 * self.level
+    def judge(self, name: str, direction: Tensor, claimed: Tensor, eps: float) -> tuple[Verdict, Slope | None, float]:
+        """Compare the terms that a rule claims for a slope, at precision `eps`. One step that agrees closely is enough.
 
-    def judge(self, name: str, direction: Tensor, claim: Claim) -> tuple[Verdict, Slope | None, float]:
-        """The verdict, with the slope and the step that it rests on. One step that agrees sharply settles it."""
+        Returns the verdict, and the slope and the step that it rests on.
+        """
         verdict: tuple[Verdict, Slope | None, float] = Verdict.UNCLEAR, None, 0.0
-        sharp = 0.01 if max(claim.eps, self.eps) <= 2 * EPS32 else 0.25
+        sharp = 0.01 if max(eps, self.eps) <= 2 * EPS32 else 0.25
         for step in self.steps:
             slope = self.slope(name, direction, step)
             if slope is None:
                 continue
-            allowed = self.allowed(slope, claim)
-            if abs(claim.terms.sum() - slope.terms.sum()) <= allowed:
-                # A true zero has no size to be sharp against, but the outputs have.
-                size = max(_norm(slope.terms), _norm(claim.terms), 0.01 * self.level)
+            magnitude = _norm(claimed) + _norm(slope.terms)
+            allowed = slope.error + 4 * unit(eps) * magnitude + min(eps, EPS32) * 4 * self.level
+            if abs(claimed.sum() - slope.terms.sum()) <= allowed:
+                # If the true slope is zero, the size of the outputs gives the scale.
+                size = max(_norm(slope.terms), _norm(claimed), 0.01 * self.level)
                 if allowed <= sharp * size:
                     return Verdict.AGREES, slope, step
                 verdict = verdict if verdict[1] else (Verdict.UNCLEAR, slope, step)

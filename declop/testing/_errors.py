@@ -1,4 +1,4 @@
-"""Telling an op that declines from one that breaks."""
+"""Reading an exception, to tell an op that refuses its arguments or lacks a rule from an op that has a bug."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def lacks_rule(error: BaseException) -> str | None:
-    """The reason, where the error says that the op has no rule for this use. That is a limit, and no wrong result."""
+    """The reason, where the error says that the op has no rule for this use. Checks skip such a use."""
     for link in _chain(error):
         if isinstance(link, MissingRuleError):
             return " ".join(str(link).split()).rstrip(".")

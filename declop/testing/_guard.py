@@ -1,4 +1,8 @@
-"""Watching the memory that a kernel allocates."""
+"""Catching kernels that read uninitialised memory, or write past the end of a tensor that they allocate.
+
+A dispatch mode sees each allocation. It appends a *fence* of known bytes to the storage, which an overrun changes, and
+fills `torch.empty` results with zeros or with NaN, so that two runs differ if the kernel reads them.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compare.tensors import bytes_of, is_dense, room_for
+from .._compare.tensors import bytes_of, is_dense, is_inexact, room_for
 from .._lower.signature import tensors_in
 from .._torch import checking
 
@@ -20,7 +24,7 @@ _RESHAPING = ("aten::resize_", "aten::resize_as_", "aten::set_")
 _FENCE = 0x5A
 
 
-class Guard(checking.LightMode):
+class MemoryGuard(checking.LightMode):
     """Gives each new tensor a fence of spare memory, fills those that are left empty, and notes the dtypes in use."""
 
     def __init__(self, poison: bool = False) -> None:
@@ -51,11 +55,11 @@ class Guard(checking.LightMode):
             storage.resize_(max(size, room_for(tensor)))
             bytes_of(tensor)[size:] = _FENCE
             self._fenced.append((tensor, tensor.numel(), size))
-        if is_empty and self.poison and not (tensor.is_floating_point() or tensor.is_complex()):
+        if is_empty and self.poison and not is_inexact(tensor):
             # A small value, since it may be read as an index.
             tensor.fill_(1) if tensor.dtype in (torch.int32, torch.int64) else bytes_of(tensor)[:size].fill_(1)
         elif is_empty:
-            bytes_of(tensor)[:size] = 0xFF * self.poison  # all ones is a NaN
+            bytes_of(tensor)[:size] = 0xFF if self.poison else 0  # all ones is a NaN
 
     def overrun(self) -> tuple[Tensor, int] | None:
         """A tensor past whose end something was written, and how many bytes of its fence have changed."""

@@ -1,9 +1,8 @@
-"""What the checks find, and how it is told."""
+"""The findings that a check yields for one sample, and the report that the user gets for one op."""
 
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -22,7 +21,7 @@ class Skipped:
     reason: str
     part: str = ""
     unless_covered: bool = False
-    """It need not be told if another sample reaches this part."""
+    """The report leaves it out if another sample reaches this part."""
 
 
 @attrs.frozen
@@ -83,12 +82,10 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [f"{self.op} ({self.qualname})"]
-        lines += [f"  {word:8}{', '.join(names)}" for word, names in self._lists().items() if names]
+        outcomes = {"failed": self.failed, "passed": self.passed}
+        lines += [f"  {word:8}{', '.join(names)}" for word, names in outcomes.items() if names]
         lines += [f"  skipped {name}: {reason}" for name, reason in self.skipped.items()]
         return "\n".join(lines)
-
-    def _lists(self) -> Mapping[str, Sequence[str]]:
-        return {"failed": self.failed, "passed": self.passed}
 
 
 class CheckError(DeclopError, AssertionError):
@@ -101,10 +98,8 @@ class CheckError(DeclopError, AssertionError):
         self.report, self.failed = report, report.failed
 
     def __str__(self) -> str:
-        report = self.report
-        return "\n\n".join(
-            [f"{report.op} ({report.qualname}) fails: {', '.join(self.failed)}.", *map(str, report.failures)]
-        )
+        summary = f"{self.report.op} ({self.report.qualname}) fails: {', '.join(self.failed)}."
+        return "\n\n".join([summary, *map(str, self.report.failures)])
 
 
 class SamplesError(CheckError, ArgumentError):

@@ -1,9 +1,7 @@
-"""From what the caller or the class offers to calls that the checks can make."""
+"""Collecting the samples of an op, from the caller or its `samples` method, and binding each to the schema."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +11,6 @@ import torch
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat
 from .._op import Op
-from .._read.definition import Style
 from ._state import seed_devices
 
 
@@ -67,22 +64,17 @@ def declared(subject: Op | type[Op], operator: Operator, devices: Sequence[torch
         return
     for device in devices:
         seed_devices([device], 0)
-        with _naming_fields(subject):
-            found = function(_owner(subject), device)
-            yield from map(_as_sample, found or ())
+        try:
+            yield from map(_as_sample, function(_owner(subject), device) or ())
+        except AttributeError as error:
+            if isinstance(subject, Op) or error.name not in required_fields(subject):
+                raise
+            raise TypeError(f"it reads the field {error.name}, which {_lacks_default(subject, [error.name])}") from None
 
 
-@contextlib.contextmanager
-def _naming_fields(subject: Op | type[Op]) -> Iterator[None]:
-    try:
-        yield
-    except AttributeError as error:
-        if isinstance(subject, Op) or error.name not in required_fields(subject):
-            raise
-        raise TypeError(
-            f"it reads the field {error.name}, which has no default. "
-            f"Check an instance, {subject.__name__}({error.name}=...), or yield Sample(..., {error.name}=...)"
-        ) from None
+def _lacks_default(cls: type[Op], names: Sequence[str]) -> str:
+    example = ", ".join(f"{name}=..." for name in names)
+    return f"has no default. Check an instance, {cls.__name__}({example}), or yield Sample(..., {example})"
 
 
 def _as_sample(value: Any) -> Sample:
@@ -97,11 +89,7 @@ def with_fields(subject: Op | type[Op], fields: Mapping[str, object]) -> Op:
     if isinstance(subject, Op):
         return attrs.evolve(subject, **fields) if fields else subject  # type: ignore[misc]
     if missing := [name for name in required_fields(subject) if name not in fields]:
-        example = ", ".join(f"{name}=..." for name in missing)
-        raise TypeError(
-            f"the field {' and the field '.join(missing)} has no default. "
-            f"Check an instance, {subject.__name__}({example}), or yield Sample(..., {example})"
-        )
+        raise TypeError(f"the field {' and the field '.join(missing)} {_lacks_default(subject, missing)}")
     return subject(**fields)
 
 
@@ -110,14 +98,5 @@ def bind(subject: Op | type[Op], operator: Operator, sample: Sample) -> tuple[Op
     aliases = {field.alias for field in attrs.fields(operator.cls) if field.init}
     fields = {name: value for name, value in sample.kwargs.items() if name in aliases}
     op = with_fields(subject, fields)
-    parameters = operator.definition.parameters
-    starred = (Style.VAR_POSITIONAL, Style.VAR_KEYWORD)
-    signature = inspect.Signature(
-        [
-            inspect.Parameter(p.name, p.style, default=inspect.Parameter.empty if p.style in starred else p.default)
-            for p in parameters
-        ]
-    )
-    bound = signature.bind(*sample.args, **{name: v for name, v in sample.kwargs.items() if name not in aliases})
-    bound.apply_defaults()
-    return op, operator.signature.flatten(op, list(bound.arguments.values()))
+    kwargs = {name: value for name, value in sample.kwargs.items() if name not in aliases}
+    return op, operator.signature.flatten(op, operator.signature.values_of(sample.args, kwargs))

@@ -1,4 +1,4 @@
-"""The random state and the modes that checks run under, and that the caller gets back."""
+"""Seeding and restoring generators and modes, so that checks repeat exactly and leave the caller's state alone."""
 
 from __future__ import annotations
 

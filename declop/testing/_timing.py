@@ -1,4 +1,4 @@
-"""How long each kernel takes on one sample."""
+"""Timing each kernel of an op on one sample, forward and backward, for `declop bench`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import torch
 from .._errors import ArgumentError
 from .._functions import use
 from .._markers import WithResiduals
-from ._checks._support import Route, route_of
+from ._checks._support import grad_path
 from ._derivatives import differentiated, tracked, weights_for
 from ._errors import first_line
 from ._state import isolated
@@ -23,7 +23,7 @@ from ._trial import Trial
 from ._variants import with_sizes
 
 Prepare = Callable[[], Callable[[], object]]
-"""Does what is not to be timed, and gives what is."""
+"""Does the setup, which is not timed, and returns the function to time."""
 
 
 @attrs.frozen
@@ -38,9 +38,9 @@ class Timing:
 
 def resized(trial: Trial, sizes: Mapping[int, int]) -> Trial:
     for old in sizes:
-        if not any(old in tensor.shape for tensor in trial.point.values()):
+        if not any(old in tensor.shape for tensor in trial.inputs.values()):
             raise ArgumentError(f"No dimension has the size {old} in {trial}.")
-    return Trial(trial.operator, trial.op, trial.flat_of(with_sizes(trial.point, sizes)), trial.settings)
+    return Trial(trial.operator, trial.op, trial.flat_of(with_sizes(trial.inputs, sizes)), trial.settings)
 
 
 def _median(trial: Trial, prepare: Prepare, seconds: float) -> float:
@@ -64,12 +64,11 @@ def _median(trial: Trial, prepare: Prepare, seconds: float) -> float:
 
 
 def _time(trial: Trial, name: str, function: Callable[..., Any], note: str, seconds: float) -> Timing:
-    base = trial.fresh(trial.point, together=False)
+    base = trial.copied(trial.inputs, aliased=False)
 
     def forward() -> Callable[[], object]:
-        args, kwargs = trial.signature.rebuild(
-            trial.flat_of(base | {name: base[name].clone() for name in trial.mutable})
-        )
+        flat = trial.flat_of(base | {name: base[name].clone() for name in trial.mutable})
+        args, kwargs = trial.signature.rebuild(flat)
         return functools.partial(function, *args, **kwargs)
 
     def without_residuals(*args: object, **kwargs: object) -> object:
@@ -77,16 +76,16 @@ def _time(trial: Trial, name: str, function: Callable[..., Any], note: str, seco
         return result.result if isinstance(result, WithResiduals) else result
 
     def backward() -> Callable[[], object]:
-        point = tracked(base, trial.differentiable)
-        point |= {name: point[name].clone() for name in trial.mutable if name not in trial.differentiable}
-        results = differentiated(trial.call(point, op=without_residuals), trial.with_gradients.__contains__)
-        outputs = {name: value for name, value in results.items() if value.requires_grad}
+        inputs = tracked(base, trial.differentiable)
+        inputs |= {name: inputs[name].clone() for name in trial.mutable if name not in trial.differentiable}
+        results = trial.call(inputs, op=without_residuals)
+        outputs = differentiated(results, trial.with_gradients.__contains__, tracked_only=True)
         if not outputs:
             raise LookupError("no result has a gradient")
         for name in outputs.keys() - weights.keys():
             weights[name] = weights_for(name, outputs[name])
-        inputs, grads = [point[name] for name in trial.differentiable], [weights[name] for name in outputs]
-        return functools.partial(torch.autograd.grad, list(outputs.values()), inputs, grads, allow_unused=True)
+        leaves, grads = [inputs[name] for name in trial.differentiable], [weights[name] for name in outputs]
+        return functools.partial(torch.autograd.grad, list(outputs.values()), leaves, grads, allow_unused=True)
 
     weights: dict[str, torch.Tensor] = {}
     found: list[float | None] = [None, None]
@@ -98,19 +97,16 @@ def _time(trial: Trial, name: str, function: Callable[..., Any], note: str, seco
     return Timing(name, found[0], found[1], note)
 
 
-def _gradients_from(route: Route) -> str:
-    return f"gradients from {route.name}" + ", run again" * (route.rule is None)
-
-
 def timings(trial: Trial, backend: str | None, seconds: float) -> Iterator[Timing]:
     """Kernels are called through the op. `forward` is plain PyTorch code under autograd, as it would be with no op."""
     with isolated(trial.devices, trial.generators):
-        for way in trial.ways:
-            route = route_of(trial, way)
-            if way.name != "forward" or way == trial.ways[0]:
-                name = "the op (forward)" if way.name == "forward" else way.name
-                with contextlib.nullcontext() if way == trial.ways[0] else use(trial.op, way.name):
-                    timing = _time(trial, name, trial.op, _gradients_from(route), seconds)
+        for impl in trial.impls:
+            rule = grad_path(trial, impl).rule
+            note = f"gradients from {rule.name}" if rule else "gradients from forward, run again"
+            if impl.name != "forward" or impl == trial.impls[0]:
+                name = "the op (forward)" if impl.name == "forward" else impl.name
+                with contextlib.nullcontext() if impl == trial.impls[0] else use(trial.op, impl.name):
+                    timing = _time(trial, name, trial.op, note, seconds)
                 yield timing
         if trial.definition.has_body:
             plain = functools.partial(trial.definition.forward.function, trial.op)
@@ -119,5 +115,5 @@ def timings(trial: Trial, backend: str | None, seconds: float) -> Iterator[Timin
                 compiled = torch.compile(plain, backend=backend, dynamic=False)
                 yield _time(trial, "compiled forward", compiled, backend, seconds)
         for name in dict.fromkeys(kernel.method.name for kernel in trial.operator.kernels):
-            if all(way.name != name for way in trial.ways):
+            if all(impl.name != name for impl in trial.impls):
                 yield Timing(name, None, None, "it does not take this sample")

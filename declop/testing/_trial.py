@@ -1,4 +1,12 @@
-"""One sample of one op, and the ways in which a check can run it."""
+"""One sample of one op, and all that a check can do with it.
+
+The checks share these terms:
+
+- *inputs*: the tensors of a call, by name. A check varies them, and keeps the other arguments of the sample.
+- a *run*: a function from inputs to named outputs, such as one kernel, a compiled call or a gradient.
+- an *impl*: one implementation of the op, which is a kernel or `forward`.
+- the *reference*: the impl that defines what the op means. The others are compared with it.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +21,7 @@ from torch import Tensor
 from .._autograd import derived
 from .._compare import named
 from .._compare.closeness import EPS32, EPS64, Reference, Tolerance, eps_of
-from .._compare.named import Outputs, Point, Run
+from .._compare.named import Inputs, Outputs, Run
 from .._compare.tensors import copies, is_dense, is_inexact, show
 from .._dispatch import aliasing, kernels
 from .._dispatch.operator import Operator
@@ -24,7 +32,7 @@ from .._read.definition import Method, Style
 from .._torch import autograd, keys
 from .._types import tree
 from ._errors import first_line, raised
-from ._guard import Guard
+from ._guard import MemoryGuard
 from ._report import Failed, Finding
 from ._state import seed_devices
 
@@ -36,8 +44,8 @@ class Settings:
     backend: Any = "aot_eager"
 
 
-class Way(NamedTuple):
-    """One piece of code that can compute the op."""
+class Impl(NamedTuple):
+    """One implementation of the op: a kernel, or `forward`."""
 
     name: str
     method: Method | None
@@ -49,7 +57,7 @@ class Trial:
         self.operator, self.op, self.flat, self.settings = operator, op, flat, settings
         self.definition, self.signature = operator.definition, operator.signature
         given = named.arguments(self.signature, flat)
-        self.point: Point = dict(zip(given, copies(list(given.values()))))
+        self.inputs: Inputs = dict(zip(given, copies(list(given.values()))))
         self.values = [binding.rebuild(flat) for binding in self.signature.arguments + self.signature.fields]
         leaves = tree.leaves(self.values)
         self.generators = [leaf for leaf in leaves if isinstance(leaf, torch.Generator)]
@@ -58,8 +66,8 @@ class Trial:
         self.backend = keys.backend_of(given.values()) if given else keys.of_device(self.devices[0])
         self.mutable = list(named.arguments(self.signature, flat, self.signature.mutable))
         """The names of the tensors that the op may write."""
-        inputs = named.arguments(self.signature, flat, self.signature.differentiable)
-        self.differentiable = [name for name, tensor in inputs.items() if is_inexact(tensor) and is_dense(tensor)]
+        tracked = named.arguments(self.signature, flat, self.signature.differentiable)
+        self.differentiable = [name for name, tensor in tracked.items() if is_inexact(tensor) and is_dense(tensor)]
         self.with_gradients: set[str] = set()
         """The names of the outputs that may have gradients, of those seen so far."""
         self.unguarded: str | None = None
@@ -67,11 +75,8 @@ class Trial:
         self._found: dict[object, list[Finding]] = {}
 
     def __str__(self) -> str:
-        def show_part(value: object) -> object:
-            return _Text(show(value)) if isinstance(value, Tensor) else value
-
         words = [
-            f"{parameter.name}={_shortened(repr(_rendered(value, show_part)))}"
+            f"{parameter.name}={_abbreviated(value)}"
             for parameter, value in zip(self.definition.parameters, self.values)
             if parameter.style is not Style.VAR_KEYWORD or value
         ]
@@ -96,27 +101,29 @@ class Trial:
     # Which code can run
 
     @functools.cached_property
-    def ways(self) -> list[Way]:
+    def impls(self) -> list[Impl]:
         """Every kernel that takes this sample, with the one that a plain call reaches first, and `forward` last."""
-        return self.ways_at(self.point)
+        return self.impls_for(self.inputs)
 
-    def ways_at(self, point: Point) -> list[Way]:
+    def impls_for(self, inputs: Inputs) -> list[Impl]:
         operator, definition = self.operator, self.definition
-        targets: list[str | type] = [*dict.fromkeys(type(t) for t in point.values() if not is_dense(t)), self.backend]
-        flat = self.flat_of(self.fresh(point))
-        ways = [
-            Way(kernel.method.name, kernel.method)
+        targets: list[str | type] = [*dict.fromkeys(type(t) for t in inputs.values() if not is_dense(t)), self.backend]
+        flat = self.flat_of(self.copied(inputs))
+        impls = [
+            Impl(kernel.method.name, kernel.method)
             for target in targets
             for kernel in kernels.accepting(operator, kernels.candidates(operator, target), flat)
         ]
-        if operator.is_foreign(self.backend) or (definition.identity.existing and not ways):
-            ways.insert(0, Way(operator.qualname, None))
-        return [*dict.fromkeys(ways), *[Way("forward", definition.forward)] * definition.has_body]
+        if operator.is_foreign(self.backend) or (definition.identity.existing and not impls):
+            impls.insert(0, Impl(operator.qualname, None))
+        if definition.has_body:
+            impls.append(Impl("forward", definition.forward))
+        return list(dict.fromkeys(impls))
 
     @property
-    def reference(self) -> Way:
+    def reference(self) -> Impl:
         """What the op means: `forward`, or where that has no body, the most general kernel."""
-        return self.ways[-1]
+        return self.impls[-1]
 
     @functools.cached_property
     def needs_patterns(self) -> list[list[bool]]:
@@ -126,9 +133,11 @@ class Trial:
         own = [named.arguments(self.signature, self.flat, argument.slots) for argument in self.signature.arguments]
         every = [any(name in self.differentiable for name in tensors) for tensors in own]
         alone = [[other == index for other in range(len(every))] for index, flag in enumerate(every) if flag]
-        return [every, *[[False] * len(every)] * any(every), *(alone if len(alone) > 1 else ())]
+        if not alone:
+            return [every]
+        return [every, [False] * len(every), *(alone if len(alone) > 1 else ())]
 
-    def under(self, needs: Sequence[bool]) -> str:
+    def needs_label(self, needs: Sequence[bool]) -> str:
         return f"With {self.signature.read_needs(needs)}: " if needs else ""
 
     # Running it
@@ -138,37 +147,53 @@ class Trial:
         for generator in self.generators:
             generator.manual_seed(seed)
 
-    def fresh(self, point: Point, together: bool = True) -> Point:
-        return dict(zip(point, copies(list(point.values()), together)))
+    def copied(self, inputs: Inputs, aliased: bool = True) -> Inputs:
+        """Copies of the inputs. With `aliased`, those that share memory still do; autograd needs them apart."""
+        return dict(zip(inputs, copies(list(inputs.values()), aliased)))
 
-    def flat_of(self, point: Point, needs: Sequence[bool] | None = None) -> Flat:
-        flat = fill(self.flat, [point[name] for name in self.point])
+    def on_copies(self, run: Run) -> Run:
+        return lambda inputs: run(self.copied(inputs, aliased=False))
+
+    def flat_of(self, inputs: Inputs, needs: Sequence[bool] | None = None) -> Flat:
+        flat = fill(self.flat, [inputs[name] for name in self.inputs])
         if needs is not None and self.signature.needs is not None:
             flat[self.signature.needs] = list(needs)
         return flat
 
-    def run_on(self, way: Way, point: Point, needs: Sequence[bool] | None = None, seed: int = 0) -> Outputs:
+    def run_on(self, impl: Impl, inputs: Inputs, needs: Sequence[bool] | None = None, seed: int = 0) -> Outputs:
         """Run a kernel on these very tensors. Residuals count only where every gradient is needed."""
         every = self.needs_patterns[0]
-        flat = self.flat_of(point, every if needs is None else needs)
+        flat = self.flat_of(inputs, every if needs is None else needs)
         self.seed(seed)
         with autograd.modes(False, False):
-            returns = self.operator.call(flat) if way.method is None else self.operator.run(way.method, flat)
+            returns = self.operator.call(flat) if impl.method is None else self.operator.run(impl.method, flat)
             returns = aliasing.clone_if_aliased(returns, tensors_in(flat))
         return named.returned(self.signature, returns, needs in (None, every)) | named.written(self.signature, flat)
 
-    def runner(self, way: Way, needs: Sequence[bool] | None = None, seed: int = 0, poison: bool = False) -> Run:
-        return lambda point: self.guarded(lambda own: self.run_on(way, own, needs, seed), point, Guard(poison))
+    def runner(self, impl: Impl, needs: Sequence[bool] | None = None, seed: int = 0, poison: bool = False) -> Run:
+        return lambda inputs: self.guarded(lambda own: self.run_on(impl, own, needs, seed), inputs, MemoryGuard(poison))
 
-    def guarded(self, run: Run, point: Point, guard: Guard | None = None, together: bool = True) -> Outputs:
-        """Run on copies, under a guard if the code allows one."""
-        own = self.fresh(point, together)
+    def error_from(self, impl: Impl, inputs: Inputs | None = None) -> Exception | None:
+        """What an impl raises on these inputs, or on those of the sample."""
         try:
-            with guard or Guard():
+            self.runner(impl)(self.inputs if inputs is None else inputs)
+        except Exception as error:
+            return error
+        return None
+
+    def runnable(self) -> list[Impl]:
+        """The impls that do not raise on the sample. The check `kernels` reports the others."""
+        return [impl for impl in self.impls if self.error_from(impl) is None]
+
+    def guarded(self, run: Run, inputs: Inputs, guard: MemoryGuard | None = None, aliased: bool = True) -> Outputs:
+        """Run on copies, under a guard if the code allows one."""
+        own = self.copied(inputs, aliased)
+        try:
+            with guard or MemoryGuard():
                 return run(own)
-        except Exception as error:  # Without the guard either it works, or its traceback is the author's own.
+        except Exception as error:  # Run it again unguarded: either that works, or it gives a traceback without ours.
             reason = first_line(error)
-        outputs = run(self.fresh(point, together))
+        outputs = run(self.copied(inputs, aliased))
         self.unguarded = reason
         return outputs
 
@@ -180,45 +205,46 @@ class Trial:
         self.with_gradients.update(named.after_call(name) for name in self.mutable if name in self.differentiable)
         return {name: value for name, _, value in found} | named.written(signature, flat)
 
-    def _writable(self, point: Point) -> Flat:
-        """Autograd forbids writing to a leaf."""
-        return self.flat_of(point | {name: point[name].clone() for name in self.mutable if point[name].requires_grad})
+    def _writable(self, inputs: Inputs) -> Flat:
+        """The call's slots, with clones of the Mut inputs that require grad, since a leaf may not be written to."""
+        clones = {name: inputs[name].clone() for name in self.mutable if inputs[name].requires_grad}
+        return self.flat_of(inputs | clones)
 
-    def call(self, point: Point, forced: str | None = None, op: Callable[..., Any] | None = None) -> Outputs:
+    def call(self, inputs: Inputs, forced: str | None = None, op: Callable[..., Any] | None = None) -> Outputs:
         """Call the op on these very tensors as its users do, under whatever autograd and transforms are active."""
         if forced is not None:
             with use(self.op, forced):
-                return self.call(point, None, op)
-        flat = self._writable(point)
+                return self.call(inputs, None, op)
+        flat = self._writable(inputs)
         args, kwargs = self.signature.rebuild(flat)
         function: Any = op or self.op
         return self.outputs_of(function(*args, **kwargs), flat)
 
-    def caller(self, way: Way) -> Run:
-        """`call`, from the same seed each time."""
-        forced = None if way == self.ways[0] else way.name
+    def caller(self, impl: Impl, force: bool = False, op: Callable[..., Any] | None = None) -> Run:
+        """`call`, from the same seed each time. It forces the impl if a plain call would not reach it."""
+        forced = impl.name if force or impl != self.impls[0] else None
 
-        def call(point: Point) -> Outputs:
+        def call(inputs: Inputs) -> Outputs:
             self.seed()
-            return self.call(point, forced)
+            return self.call(inputs, forced, op)
 
         return call
 
-    def plainly(self, point: Point) -> Outputs:
+    def plain_forward(self, inputs: Inputs) -> Outputs:
         """`forward` as plain PyTorch code, which autograd sees through."""
-        flat = self._writable(point)
+        flat = self._writable(inputs)
         if self.signature.needs is not None:
             flat[self.signature.needs] = self.needs_patterns[0]
         self.seed()
         return self.outputs_of(self.signature.unpack(derived.run_forward(self.operator, flat), flat), flat)
 
-    # Judging it
+    # Comparing results
 
     @functools.cached_property
     def inner_eps(self) -> float:
         """The coarsest precision in which the reference computes, when it is given float64."""
-        guard = Guard()
-        wide = {name: t.double() if is_dense(t) and t.is_floating_point() else t for name, t in self.point.items()}
+        guard = MemoryGuard()
+        wide = {name: t.double() if is_dense(t) and t.is_floating_point() else t for name, t in self.inputs.items()}
         try:
             self.guarded(lambda own: self.run_on(self.reference, own), wide, guard)
         except Exception:
@@ -226,26 +252,25 @@ class Trial:
         return max((torch.finfo(dtype).eps for dtype in guard.dtypes if dtype.is_floating_point), default=EPS64)
 
     def against(
-        self, whose: str, run: Run, point: Point | None = None, slack: float = 1, lenient: bool = False
+        self, whose: str, run: Run, inputs: Inputs | None = None, slack: float = 1, lenient: bool = False
     ) -> Reference:
-        eps = eps_of(self.point.values())
+        """The results of a run, with the tolerance within which others must match them. `whose` names it in reports."""
+        eps = eps_of(self.inputs.values())
         if eps < EPS32:
             eps = max(eps, min(self.inner_eps, EPS32))
         tolerance = Tolerance(self.settings.rtol, self.settings.atol, eps, slack, lenient)
-        return Reference(whose, run, self.point if point is None else point, tolerance)
+        return Reference(whose, run, self.inputs if inputs is None else inputs, tolerance)
 
 
-class _Text(str):
+class _Verbatim(str):
     def __repr__(self) -> str:
         return str(self)
 
 
-def _rendered(value: object, function: Callable[[object], object]) -> object:
+def _abbreviated(value: object) -> str:
+    """The repr of an argument, with each tensor shown by its dtype and shape."""
     try:
-        return tree.map_leaves(function, value)
+        text = repr(tree.map_leaves(lambda leaf: _Verbatim(show(leaf)) if isinstance(leaf, Tensor) else leaf, value))
     except Exception:  # a container that checks what it holds
-        return _Text(f"{type(value).__name__}(...)")
-
-
-def _shortened(text: str) -> str:
+        text = f"{type(value).__name__}(...)"
     return text if len(text) <= 200 else text[:197] + "..."

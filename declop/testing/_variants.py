@@ -7,29 +7,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from .._compare.closeness import noise_like
-from .._compare.named import Point
+from .._compare.closeness import floating, noise_like
+from .._compare.named import Inputs
 from .._compare.tensors import is_dense, is_inexact, short
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_FILLABLE = (torch.bool, torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def mapped(point: Point, function: Callable[[Tensor], Tensor], names: Iterable[str] | None = None) -> Point:
-    return point | {
-        name: function(point[name]) for name in (point if names is None else names) if is_dense(point[name])
-    }
+def mapped(inputs: Inputs, function: Callable[[Tensor], Tensor], names: Iterable[str] | None = None) -> Inputs:
+    chosen = inputs if names is None else names
+    return inputs | {name: function(inputs[name]) for name in chosen if is_dense(inputs[name])}
 
 
-def differs(first: Point, second: Point) -> bool:
+def differs(first: Inputs, second: Inputs) -> bool:
     return any(first[name] is not second[name] for name in first)
 
 
-def floating(point: Point) -> list[str]:
-    return [name for name, tensor in point.items() if is_inexact(tensor) and is_dense(tensor) and tensor.itemsize > 1]
-
-
-def packed(point: Point) -> Point:
-    return mapped(point, lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+def contiguous(inputs: Inputs) -> Inputs:
+    return mapped(inputs, lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
 
 
 def noise_for(tensor: Tensor, seed: int) -> Tensor:
@@ -41,20 +37,20 @@ def noise_for(tensor: Tensor, seed: int) -> Tensor:
     return noise
 
 
-def shrunk(point: Point, seed: int, by: float = 0.25, only: str | None = None) -> Point:
+def shrunk(inputs: Inputs, seed: int, by: float = 0.25, only: str | None = None) -> Inputs:
     """Other values of the same signs and no larger. Whole numbers stay: they are masks, counts or positions."""
-    names = [name for name in floating(point) if point[name].is_complex() or point[name].frac().nan_to_num(0).any()]
+    names = [name for name in floating(inputs) if inputs[name].is_complex() or inputs[name].frac().nan_to_num(0).any()]
     names = [name for name in names if only in (None, name)]
-    factors = {name: 1 - by * (1 + noise_for(point[name], seed + i).real) / 2 for i, name in enumerate(names)}
-    return point | {name: torch.empty_like(point[name]).copy_(point[name] * factors[name]) for name in names}
+    factors = {name: 1 - by * (1 + noise_for(inputs[name], seed + i).real) / 2 for i, name in enumerate(names)}
+    return inputs | {name: torch.empty_like(inputs[name]).copy_(inputs[name] * factors[name]) for name in names}
 
 
-def other_values(point: Point) -> Iterator[tuple[str, Point]]:
+def other_values(inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
     """Values that take other branches. The op may refuse them."""
-    names = floating(point)
+    names = floating(inputs)
     if names:
-        yield "the floating arguments times -4", mapped(point, lambda tensor: tensor * -4, names)
-        yield "zeros for the floating arguments", mapped(point, torch.zeros_like, names)
+        yield "the floating arguments times -4", mapped(inputs, lambda tensor: tensor * -4, names)
+        yield "zeros for the floating arguments", mapped(inputs, torch.zeros_like, names)
 
 
 def _surrounded(tensor: Tensor, size: int, strides: Iterable[int], offset: int) -> Tensor:
@@ -110,26 +106,21 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def laid_out(point: Point, layout: str, written: Iterable[str] = (), only: str | None = None) -> Point:
-    """Nobody may write to an expanded tensor."""
-    names = [name for name in point if only in (None, name) and not (layout == "expanded" and name in written)]
-    return mapped(
-        point, LAYOUTS[layout], [name for name in names if point[name].itemsize > 1 or _can_fill(point[name])]
-    )
+def laid_out(inputs: Inputs, layout: str, written: Iterable[str] = (), only: str | None = None) -> Inputs:
+    """The inputs in one of the LAYOUTS. A `written` one is never expanded, since its elements would overlap."""
+    names = [name for name in inputs if only in (None, name) and not (layout == "expanded" and name in written)]
+    names = [name for name in names if inputs[name].itemsize > 1 or inputs[name].dtype in _FILLABLE]
+    return mapped(inputs, LAYOUTS[layout], names)
 
 
-def _can_fill(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.bool, torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
-
-
-def in_other_dtypes(point: Point) -> Iterator[tuple[str, Point, Point]]:
-    """For each other floating dtype: its name, the point in it, and those same values in the sample's dtype."""
-    own = next((t.dtype for t in point.values() if is_dense(t) and t.dtype in FLOATS), None)
-    names = [name for name, tensor in point.items() if is_dense(tensor) and tensor.dtype is own]
+def in_other_dtypes(inputs: Inputs) -> Iterator[tuple[str, Inputs, Inputs]]:
+    """For each other floating dtype: its name, the inputs in it, and those same values in the sample's dtype."""
+    own = next((t.dtype for t in inputs.values() if is_dense(t) and t.dtype in FLOATS), None)
+    names = [name for name, tensor in inputs.items() if is_dense(tensor) and tensor.dtype is own]
     for dtype in FLOATS if own else ():
-        if dtype is not own and not (dtype is torch.float64 and any(point[name].is_mps for name in names)):
-            converted = {name: point[name].to(dtype) for name in names}
-            yield short(dtype), point | converted, point | {name: t.to(own) for name, t in converted.items()}
+        if dtype is not own and not (dtype is torch.float64 and any(inputs[name].is_mps for name in names)):
+            converted = {name: inputs[name].to(dtype) for name in names}
+            yield short(dtype), inputs | converted, inputs | {name: t.to(own) for name, t in converted.items()}
 
 
 def _resized(tensor: Tensor, sizes: Mapping[int, int]) -> Tensor:
@@ -140,19 +131,19 @@ def _resized(tensor: Tensor, sizes: Mapping[int, int]) -> Tensor:
     return tensor
 
 
-def with_sizes(point: Point, sizes: Mapping[int, int]) -> Point:
+def with_sizes(inputs: Inputs, sizes: Mapping[int, int]) -> Inputs:
     """Every dimension whose size is a key, at the size that it maps to."""
-    return mapped(point, lambda tensor: _resized(tensor, sizes))
+    return mapped(inputs, lambda tensor: _resized(tensor, sizes))
 
 
-def emptied(point: Point) -> Iterator[Point]:
+def emptied(inputs: Inputs) -> Iterator[Inputs]:
     """Guesses at a batch of no rows: the first dimension of one tensor, and of those that seem to share it."""
-    shapes = {name: tensor.shape for name, tensor in point.items() if is_dense(tensor) and tensor.dim()}
+    shapes = {name: tensor.shape for name, tensor in inputs.items() if is_dense(tensor) and tensor.dim()}
     groups: list[tuple[str, ...]] = []
     # A batch comes first, unless it is one of indices. An emptied weight is invalid, and not every op checks that.
-    for first in [*list(shapes)[:1], *(name for name in shapes if not is_inexact(point[name]))][:3]:
+    for first in [*list(shapes)[:1], *(name for name in shapes if not is_inexact(inputs[name]))][:3]:
         shape = shapes[first]
         alike = tuple(name for name in shapes if shapes[name][0] == shape[0])
         groups += [alike, tuple(name for name in alike if shapes[name] == shape), (first,)]
     for names in dict.fromkeys(groups):
-        yield mapped(point, lambda tensor: tensor[:0].clone(), names)
+        yield mapped(inputs, lambda tensor: tensor[:0].clone(), names)

@@ -28,7 +28,7 @@ def caught_by_opcheck(op):
             def copy(tensor, requires_grad=requires_grad):
                 return tensor.clone().requires_grad_(requires_grad and tensor.is_floating_point())
 
-            flat = trial.flat_of(trial.point)
+            flat = trial.flat_of(trial.inputs)
             flat = map_slots(copy, flat, [i for i in range(len(flat)) if i not in trial.signature.mutable])
             flat = map_slots(torch.clone, flat, trial.signature.mutable)
             args, kwargs = trial.signature.unbind(flat)

@@ -25,7 +25,7 @@ PROGRAM = """
     for op in sound.OPS:
         try:
             for trial in Examination(op, device="cpu").trials.values():
-                trial.call(trial.fresh(trial.point))
+                trial.call(trial.copied(trial.inputs))
         except Exception as error:
             found["alarms"][op.__name__] = str(error)
     for op in (sound.RMSNorm, sound.FusedLoss, sound.Saves):

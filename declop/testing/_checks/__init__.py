@@ -11,14 +11,10 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from ..._errors import ContractError
 from .._report import Finding
 from .._trial import Trial
 
 Check: TypeAlias = Callable[[Trial], Iterable[Finding]]
-
-OWN_FAULTS = (ContractError,)
-"""Errors that a sample cannot be to blame for."""
 
 _ranks: dict[Check, int] = {}
 

@@ -1,20 +1,21 @@
-"""What `compile` and `export` have in common."""
+"""What the checks `compile` and `export` share: when to skip, and the comparison with the eager call."""
 
 from __future__ import annotations
 
-from ..._compare.closeness import Difference, difference_in_form
+from ..._compare.closeness import Difference
 from ..._compare.named import Outputs, Run
 from .._report import Failed, Skipped
 from .._trial import Trial
-from ._sound import can_compare, sound_ways, unsound
+from ._sound import sound_impls, unsound
+from .determinism import can_compare
 from .fake import fake
 
 
 def obstacle(trial: Trial) -> Skipped | None:
     """Why a traced run would only repeat what another check has found."""
-    if trial.ways[0] not in sound_ways(trial):
+    if trial.impls[0] not in sound_impls(trial):
         return unsound(trial)
-    if trial.definition.options.inline and trial.reference not in sound_ways(trial):
+    if trial.definition.options.inline and trial.reference not in sound_impls(trial):
         return unsound(trial, trial.reference.name)
     for finding in trial.findings(fake):
         if isinstance(finding, Failed):
@@ -25,8 +26,8 @@ def obstacle(trial: Trial) -> Skipped | None:
 
 
 def from_eager(trial: Trial, eager: Run, actual: Outputs, slack: float = 1) -> Difference | None:
-    expected = trial.against("the eager call", lambda point: eager(trial.fresh(point, together=False)), slack=slack)
-    if trial.definition.is_random or not can_compare(trial, trial.ways[0]):
-        found = difference_in_form(actual, expected.outputs, expected.whose)
+    expected = trial.against("the eager call", trial.on_copies(eager), slack=slack)
+    if trial.definition.is_random or not can_compare(trial, trial.impls[0]):
+        found = expected.difference(actual, values=False)
         return None if found is None or "has the shape" in found.text else found
     return expected.difference(actual)

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ..._compare.named import Outputs, Point
-from ..._compare.snapshots import Snapshot
+from ..._compare.closeness import floating
+from ..._compare.named import Outputs
+from ..._compare.snapshots import TensorSnapshot
 from ..._compare.tensors import same_values
 from ..._dispatch import escape_detection
-from .._guard import Guard
 from .._report import Failed, Finding, Passed, Skipped
-from .._trial import Trial, Way
-from .._variants import floating, shrunk
+from .._trial import Impl, Trial
+from .._variants import shrunk
 from . import check
-from ._support import Gradient, Route, runnable, written_gradients
+from ._support import Gradient, GradPath, written_gradients
 
 _UNINITIALISED = "it reads memory from torch.empty that it has not written, or leaves part of a result unwritten"
 _STATE = "it keeps state between calls, or draws from Python's or NumPy's generator"
@@ -25,96 +25,95 @@ _STATE = "it keeps state between calls, or draws from Python's or NumPy's genera
 @check(rank=80)
 def determinism(trial: Trial) -> Iterator[Finding]:
     clean = []
-    for way in runnable(trial):
-        if trial.definition.options.effects and not is_repeatable(trial, way):
-            yield Skipped("effects=True allows its results to change from call to call", way.name)
+    for impl in trial.runnable():
+        if not can_compare(trial, impl):
+            yield Skipped("effects=True allows its results to change from call to call", impl.name)
             continue
-        failure = _draws(trial, way) or _varies(trial, way) or _reads_empty(trial, way)
-        failure = failure or _reuses_memory(trial, way) or _goes_stale(trial, way)
-        yield failure or Passed(way.name)
-        clean += [] if failure else [way]
-    for route, gradient in written_gradients(trial, clean):
-        yield _in_backward(trial, route, gradient) or Passed(route.name)
+        failure = _draws(trial, impl) or _varies(trial, impl) or _reads_empty(trial, impl)
+        failure = failure or _reuses_memory(trial, impl) or _goes_stale(trial, impl)
+        yield failure or Passed(impl.name)
+        clean += [] if failure else [impl]
+    for path, gradient in written_gradients(trial, clean):
+        yield _in_backward(trial, path, gradient) or Passed(path.name)
     if trial.unguarded:
         yield Skipped(f"it does not run under a dispatch mode: {trial.unguarded}", "uninitialised memory")
 
 
-def is_repeatable(trial: Trial, way: Way) -> bool:
-    return _varies(trial, way) is None
+def can_compare(trial: Trial, impl: Impl) -> bool:
+    """False for an op with effects that does not give the same result twice, as it is allowed not to."""
+    return not trial.definition.options.effects or _varies(trial, impl) is None
 
 
-def _draws(trial: Trial, way: Way) -> Failed | None:
+def _draws(trial: Trial, impl: Impl) -> Failed | None:
     if trial.definition.options.random:
         return None
     trial.seed()
-    tensors = list(trial.point.values())
+    tensors = list(trial.inputs.values())
     before = escape_detection.random_state(tensors)
-    trial.runner(way)(trial.point)
+    trial.runner(impl)(trial.inputs)
     # An op that takes a generator, and is given none, draws from torch's.
     if escape_detection.random_state(tensors) == before or (trial.definition.is_random and not trial.generators):
         return None
-    if trial.generators:
-        return Failed(way.name, "it draws from torch's generator", "it does not pass on the generator that it is given")
     cause = "the class lacks random=True, so a compiler may merge two calls, and a derived backward would draw anew"
-    return Failed(way.name, "it draws from torch's generator", cause)
+    if trial.generators:
+        cause = "it does not pass on the generator that it is given"
+    return Failed(impl.name, "it draws from torch's generator", cause)
 
 
-def _varies(trial: Trial, way: Way) -> Failed | None:
-    first = trial.against("the first run", trial.runner(way))
+def _varies(trial: Trial, impl: Impl) -> Failed | None:
+    first = trial.against("the first run", trial.runner(impl))
     kept = {name: value.clone() if isinstance(value, Tensor) else value for name, value in first.outputs.items()}
     first.outputs = kept
     for _ in range(3):
-        again = trial.runner(way)(trial.point)
-        # Further runs would vary too, and so pass for sensitivity to rounding.
+        again = trial.runner(impl)(trial.inputs)
+        # Compare closely: more runs of the reference would vary too, and that would be taken for rounding error.
         if difference := first.difference(again, closely=True):
             remedy = "Draw from torch's generator" if trial.definition.is_random else "Remove that, or declare it"
-            return Failed(way.name, f"in a later run from the same seed, {difference.text}", f"{_STATE}. {remedy}")
+            return Failed(impl.name, f"in a later run from the same seed, {difference.text}", f"{_STATE}. {remedy}")
     return None
 
 
-def _reads_empty(trial: Trial, way: Way) -> Failed | None:
+def _reads_empty(trial: Trial, impl: Impl) -> Failed | None:
     for needs in trial.needs_patterns:
         with contextlib.suppress(Exception):  # the check `kernels` tells why it raises
-            zeroed = trial.against("a run with zeros in new memory", trial.runner(way, needs))
-            poisoned = trial.runner(way, needs, poison=True)(trial.point)
+            zeroed = trial.against("a run with zeros in new memory", trial.runner(impl, needs))
+            poisoned = trial.runner(impl, needs, poison=True)(trial.inputs)
             # Residuals may have room that backward never reads. If it does, its own run shows that.
             for name in [name for name in poisoned if name.startswith("residuals")]:
                 poisoned[name] = zeroed.outputs[name]
             if difference := zeroed.difference(poisoned):
-                return Failed(
-                    way.name, f"{trial.under(needs)}with NaN in new memory, {difference.text}", _UNINITIALISED
-                )
+                problem = f"{trial.needs_label(needs)}with NaN in new memory, {difference.text}"
+                return Failed(impl.name, problem, _UNINITIALISED)
     return None
 
 
-def _reuses_memory(trial: Trial, way: Way) -> Failed | None:
-    first = trial.runner(way)(trial.point)
-    snapshots = [Snapshot(name, value) for name, value in first.items() if isinstance(value, Tensor)]
+def _reuses_memory(trial: Trial, impl: Impl) -> Failed | None:
+    first = trial.runner(impl)(trial.inputs)
+    snapshots = [TensorSnapshot(name, value) for name, value in first.items() if isinstance(value, Tensor)]
     with contextlib.suppress(Exception):
-        trial.runner(way)(shrunk(trial.point, 0))
+        trial.runner(impl)(shrunk(trial.inputs, 0))
     for snapshot in snapshots:
         if not same_values(snapshot.tensor, snapshot.values):
             cause = "it returns a buffer that it keeps and uses again. Allocate each result anew"
-            return Failed(way.name, f"a later call overwrites the {snapshot.name} of an earlier one", cause)
+            return Failed(impl.name, f"a later call overwrites the {snapshot.name} of an earlier one", cause)
     return None
 
 
-def _goes_stale(trial: Trial, way: Way) -> Failed | None:
+def _goes_stale(trial: Trial, impl: Impl) -> Failed | None:
     """Whether a kernel that is right once repeats that result when the values of an argument change."""
-    if way == trial.reference or trial.definition.is_random:
+    if impl == trial.reference or trial.definition.is_random:
         return None
-    first, run = trial.runner(way)(trial.point), trial.runner(trial.reference)
-    for name in floating(trial.point)[:6]:
-        other = shrunk(trial.point, 0, only=name)
+    first, run = trial.runner(impl)(trial.inputs), trial.runner(trial.reference)
+    for name in floating(trial.inputs)[:6]:
+        other = shrunk(trial.inputs, 0, only=name)
         with contextlib.suppress(Exception):
-            if not _identical(first, trial.runner(way)(other)):
+            if not _identical(first, trial.runner(impl)(other)):
                 continue
-            before, after = (trial.against(trial.reference.name, run, point) for point in (trial.point, other))
+            before, after = (trial.against(trial.reference.name, run, inputs) for inputs in (trial.inputs, other))
             if before.difference(first) is None and (difference := after.difference(first)):
                 problem = f"given other values of {name} it repeats its earlier result, so that {difference.text}"
-                return Failed(
-                    way.name, problem, f"it caches something under a key that leaves out the values of {name}"
-                )
+                cause = f"it caches something under a key that leaves out the values of {name}"
+                return Failed(impl.name, problem, cause)
     return None
 
 
@@ -123,13 +122,10 @@ def _identical(first: Outputs, second: Outputs) -> bool:
     return all(same_values(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b for a, b in pairs)
 
 
-def _in_backward(trial: Trial, route: Route, gradient: Gradient) -> Failed | None:
-    def run(point: Point, poison: bool = False) -> Outputs:
-        return trial.guarded(gradient.run, point, Guard(poison), together=False)
-
-    first = trial.against("the first run", run)
-    if difference := first.difference(run(trial.point), closely=True):
-        return Failed(route.name, f"in a later run from the same seed, {difference.text}", _STATE)
-    if difference := first.difference(run(trial.point, poison=True)):
-        return Failed(route.name, f"with NaN in new memory, {difference.text}", _UNINITIALISED)
+def _in_backward(trial: Trial, path: GradPath, gradient: Gradient) -> Failed | None:
+    first = trial.against("the first run", gradient.guarded)
+    if difference := first.difference(gradient.guarded(trial.inputs), closely=True):
+        return Failed(path.name, f"in a later run from the same seed, {difference.text}", _STATE)
+    if difference := first.difference(gradient.guarded(trial.inputs, poison=True)):
+        return Failed(path.name, f"with NaN in new memory, {difference.text}", _UNINITIALISED)
     return None

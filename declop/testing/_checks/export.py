@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compare.named import Outputs, Point, after_call
+from ..._compare.named import Inputs, Outputs, after_call
 from ..._types.handles import OpaqueKind
 from .._errors import first_line, raised
 from .._report import Failed, Finding, Passed, Skipped
@@ -28,7 +28,7 @@ class _Wrapper(torch.nn.Module):
 
 
 def _export(trial: Trial, function: Callable[..., Any]) -> torch.export.ExportedProgram:
-    return torch.export.export(_Wrapper(function), tuple(tensor.clone() for tensor in trial.point.values()))
+    return torch.export.export(_Wrapper(function), tuple(tensor.clone() for tensor in trial.inputs.values()))
 
 
 def _reloaded(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
@@ -43,7 +43,7 @@ def _takes_arguments(trial: Trial, saved: bool) -> bool:
     """Whether export takes such tensors at all."""
     try:
         program = _export(trial, lambda *tensors: [*(tensor.clone() for tensor in tensors), torch.ones(())])
-        (_reloaded(program) if saved else program).module()(*trial.fresh(trial.point).values())
+        (_reloaded(program) if saved else program).module()(*trial.copied(trial.inputs).values())
     except Exception:
         return False
     return True
@@ -69,25 +69,25 @@ def export(trial: Trial) -> Iterator[Finding]:
     written, constants, order = [after_call(name) for name in trial.mutable], dict[str, Any](), list[str]()
 
     def traced(*tensors: Tensor) -> list[Any]:
-        outputs = trial.call(dict(zip(trial.point, tensors)))
+        outputs = trial.call(dict(zip(trial.inputs, tensors)))
         order[:] = outputs
         computed = Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
         constants.update((name, value) for name, value in outputs.items() if not isinstance(value, computed))
         # A program with no output cannot be loaded.
         return [*(value for name, value in outputs.items() if name not in (*written, *constants)), torch.ones(())]
 
-    def run(program: torch.export.ExportedProgram, point: Point) -> Outputs:
+    def run(program: torch.export.ExportedProgram, inputs: Inputs) -> Outputs:
         module = program.module()
         trial.seed()
-        results = iter(module(*point.values()))
-        known = constants | {after_call(name): point[name] for name in trial.mutable}
+        results = iter(module(*inputs.values()))
+        known = constants | {after_call(name): inputs[name] for name in trial.mutable}
         return {name: known[name] if name in known else next(results) for name in order}
 
     program = None
     for part, label in (("", "exported"), ("save and load", "saved and loaded")):
         try:
             program = _export(trial, traced) if program is None else _reloaded(program)
-            actual = run(program, trial.fresh(trial.point, together=False))
+            actual = run(program, trial.copied(trial.inputs, aliased=False))
         except Exception as error:
             if not _takes_arguments(trial, saved=bool(part)):
                 yield Skipped(f"torch.export fails on any program with such tensors: {first_line(error)}", part)
@@ -95,8 +95,8 @@ def export(trial: Trial) -> Iterator[Finding]:
                 cause = "an argument, a field or a result is of a type that an exported program cannot hold"
                 yield Failed("", f"When it is {label}, it {raised(error)}", cause)
             return
-        if difference := from_eager(trial, trial.caller(trial.ways[0]), actual):
+        if difference := from_eager(trial, trial.caller(trial.impls[0]), actual):
             cause = "the result depends on something that the program does not record"
-            yield Failed(trial.ways[0].name, f"Once it is {label}, {difference.text}", cause)
+            yield Failed(trial.impls[0].name, f"Once it is {label}, {difference.text}", cause)
             return
         yield Passed(part)

@@ -10,19 +10,18 @@ from torch import Tensor
 
 from ..._compare import named
 from ..._compare.forms import differs_from_fake
-from ..._compare.named import Outputs, Point
-from ..._compare.tensors import is_dense, show
+from ..._compare.named import Inputs, Outputs
+from ..._compare.tensors import is_dense
 from ..._functions import use
 from ..._torch import checking
 from .._errors import first_line, lacks_rule, raised
 from .._report import Failed, Finding, Passed, Skipped
-from .._trial import Trial, Way
+from .._trial import Impl, Trial
 from .._variants import laid_out, mapped, other_values, with_sizes
 from . import check
-from ._support import runnable
 from .determinism import determinism
 from .kernels import kernels
-from .layouts import empty_point
+from .layouts import empty_inputs, shown
 
 _CAUSES = {
     "strides": "compiled code indexes the result by the fake's strides. empty_like keeps those of its argument, while "
@@ -38,7 +37,7 @@ def fake(trial: Trial) -> Iterator[Finding]:
     is_dynamic = True
     for symbolic in (False, True):
         try:
-            promised(trial, trial.point, symbolic)
+            fake_outputs(trial, trial.inputs, symbolic)
         except Exception as error:
             if symbolic and not trial.definition.fake:  # some of torch's own functions take no symbolic size
                 is_dynamic = False
@@ -46,93 +45,89 @@ def fake(trial: Trial) -> Iterator[Finding]:
                 break
             reason = None if trial.definition.fake else lacks_rule(error)
             cause = "it reads data, which a fake tensor lacks, or treats a symbolic size as a Python int"
-            yield (
-                Skipped(reason) if reason else Failed(method, "With dynamic shapes: " * symbolic + raised(error), cause)
-            )
+            problem = f"With dynamic shapes: {raised(error)}" if symbolic else raised(error)
+            yield Skipped(reason) if reason else Failed(method, problem, cause)
             return
     # A kernel that disagrees with forward is at fault itself.
     blamed = trial.blamed(kernels)
-    ways = [way for way in runnable(trial) if way.name not in blamed]
-    failures = (_compare(trial, way, *case) for case in _cases(trial, is_dynamic) for way in ways)
+    impls = [impl for impl in trial.runnable() if impl.name not in blamed]
+    failures = (_compare(trial, impl, *case) for case in _cases(trial, is_dynamic) for impl in impls)
     failure = next(filter(None, failures), None)
-    if failure is None and trial.definition.fake and ways:
-        failure = _forgets_device(trial) or _pins_size(trial, ways[-1])
+    if failure is None and trial.definition.fake and impls:
+        failure = _forgets_device(trial) or _pins_size(trial, impls[-1])
     if failure is not None:
         yield Failed(method, *failure)
     else:
-        yield Passed() if ways else Skipped("no kernel passes the check kernels")
+        yield Passed() if impls else Skipped("no kernel passes the check kernels")
 
 
-def promised(trial: Trial, point: Point, symbolic: bool = False, needs: Sequence[bool] | None = None) -> Outputs:
+def fake_outputs(trial: Trial, inputs: Inputs, symbolic: bool = False, needs: Sequence[bool] | None = None) -> Outputs:
     with checking.fakes(symbolic) as to_fake, torch.no_grad():
-        flat = trial.flat_of(
-            {name: to_fake(tensor) for name, tensor in point.items()}, needs or trial.needs_patterns[0]
-        )
+        fakes = {name: to_fake(tensor) for name, tensor in inputs.items()}
+        flat = trial.flat_of(fakes, needs or trial.needs_patterns[0])
         return named.returned(trial.signature, trial.operator.call(flat))
 
 
-def _real(trial: Trial, way: Way, point: Point, needs: Sequence[bool]) -> Outputs:
-    """Through the dispatcher, which may yet lay the results out as a derived fake does."""
+def _real(trial: Trial, impl: Impl, inputs: Inputs, needs: Sequence[bool]) -> Outputs:
+    """The results through the dispatcher, since that may restride them to match a derived fake."""
 
-    def run(own: Point) -> Outputs:
+    def run(own: Inputs) -> Outputs:
         trial.seed()
-        with torch.no_grad(), contextlib.nullcontext() if way.method is None else use(trial.op, way.name):
+        with torch.no_grad(), contextlib.nullcontext() if impl.method is None else use(trial.op, impl.name):
             return named.returned(trial.signature, trial.operator.call(trial.flat_of(own, needs)))
 
-    return trial.guarded(run, point)
+    return trial.guarded(run, inputs)
 
 
-def _sizes(point: Point) -> list[int]:
-    return list(dict.fromkeys(size for tensor in point.values() if is_dense(tensor) for size in tensor.shape if size))
+def _sizes(inputs: Inputs) -> list[int]:
+    return list(dict.fromkeys(size for tensor in inputs.values() if is_dense(tensor) for size in tensor.shape if size))
 
 
-def _cases(trial: Trial, is_dynamic: bool) -> Iterator[tuple[str, Point, Sequence[bool], bool]]:
-    point, every = trial.point, trial.needs_patterns[0]
+def _cases(trial: Trial, is_dynamic: bool) -> Iterator[tuple[str, Inputs, Sequence[bool], bool]]:
+    inputs, every = trial.inputs, trial.needs_patterns[0]
     for needs in trial.needs_patterns:
-        yield trial.under(needs), point, needs, False
+        yield trial.needs_label(needs), inputs, needs, False
     if is_dynamic:
-        yield "With dynamic shapes: ", point, every, True
-    others = [(f"{layout} arguments", laid_out(point, layout)) for layout in ("transposed", "strided")]
+        yield "With dynamic shapes: ", inputs, every, True
+    others = [(f"{layout} arguments", laid_out(inputs, layout)) for layout in ("transposed", "strided")]
     if trial.definition.fake or not trial.definition.has_body:
-        others += other_values(point)
-        for size in _sizes(point)[:4]:
-            others += [
-                (f"size {size} changed to {new}", with_sizes(point, {size: new})) for new in (size + 1, 2 * size)
-            ]
-        others += [("empty arguments", empty) for empty in filter(None, [empty_point(trial)])]
+        others += other_values(inputs)
+        for size in _sizes(inputs)[:4]:
+            for new in (size + 1, 2 * size):
+                others.append((f"size {size} changed to {new}", with_sizes(inputs, {size: new})))
+        others += [("empty arguments", empty) for empty in filter(None, [empty_inputs(trial)])]
     for label, other in others:
-        shown = ", ".join(f"{name}={show(tensor)}" for name, tensor in other.items())
-        yield f"With {label} ({shown}): ", other, every, False
+        yield shown(label, other), other, every, False
 
 
 def _compare(
-    trial: Trial, way: Way, label: str, point: Point, needs: Sequence[bool], symbolic: bool
+    trial: Trial, impl: Impl, label: str, inputs: Inputs, needs: Sequence[bool], symbolic: bool
 ) -> tuple[str, str] | None:
     try:
-        if point is not trial.point:
-            if way not in trial.ways_at(point):
+        if inputs is not trial.inputs:
+            if impl not in trial.impls_for(inputs):
                 return None
-            trial.runner(trial.reference)(point)  # it knows best which arguments are valid
-        expected = promised(trial, point, symbolic, needs)
-        actual = _real(trial, way, point, needs)
+            trial.runner(trial.reference)(inputs)  # if the reference refuses these inputs, they are invalid
+        expected = fake_outputs(trial, inputs, symbolic, needs)
+        actual = _real(trial, impl, inputs, needs)
     except Exception as error:
-        if point is trial.point and way.name not in trial.blamed(determinism):
+        if inputs is trial.inputs and impl.name not in trial.blamed(determinism):
             return label + raised(error), "it cannot run as the kernel does"
         return None
     problem = differs_from_fake(actual, expected)
     if problem is None:
         return None
     cause = next((cause for word, cause in _CAUSES.items() if f"has the {word}" in problem), "")
-    return f"{label}from {way.name}, {problem}", cause or f"fake does not describe what {way.name} returns"
+    return f"{label}from {impl.name}, {problem}", cause or f"fake does not describe what {impl.name} returns"
 
 
 def _forgets_device(trial: Trial) -> tuple[str, str] | None:
     """On the CPU, a tensor that is made without a device looks right. Meta tensors stand in for any other device."""
-    if not (trial.point and all(map(is_dense, trial.point.values()))):
+    if not (trial.inputs and all(map(is_dense, trial.inputs.values()))):
         return None
     with contextlib.suppress(Exception), torch.no_grad():
         assert trial.definition.fake is not None
-        flat = trial.flat_of(mapped(trial.point, lambda tensor: tensor.to("meta")), trial.needs_patterns[0])
+        flat = trial.flat_of(mapped(trial.inputs, lambda tensor: tensor.to("meta")), trial.needs_patterns[0])
         found = []
         for default in ("cpu", "meta"):
             with torch.device(default):
@@ -145,25 +140,19 @@ def _forgets_device(trial: Trial) -> tuple[str, str] | None:
     return None
 
 
-def _pins_size(trial: Trial, way: Way) -> tuple[str, str] | None:
+def _pins_size(trial: Trial, impl: Impl) -> tuple[str, str] | None:
     """A size that passes from an argument to a result must stay a symbol on the way."""
-    symbolic = promised(trial, trial.point, symbolic=True)
-    for size in _sizes(trial.point):
-        suspects = [
-            (name, dim)
-            for name, value in symbolic.items()
-            for dim, found in enumerate(value.shape if isinstance(value, Tensor) and _has_sizes(value) else ())
-            if size > 1 and checking.is_pinned(found) and found == size
-        ]
+    symbolic = fake_outputs(trial, trial.inputs, symbolic=True)
+    tensors = {name: value for name, value in symbolic.items() if isinstance(value, Tensor)}
+    sized = {name: t for name, t in tensors.items() if t.layout is torch.strided and not t.is_nested}
+    pinned = [(name, dim) for name in sized for dim, size in enumerate(sized[name].shape) if checking.is_pinned(size)]
+    for size in _sizes(trial.inputs):
+        suspects = [(name, dim) for name, dim in pinned if size > 1 and sized[name].shape[dim] == size]
         with contextlib.suppress(Exception):
-            larger = with_sizes(trial.point, {size: size + 1})
-            pair = (trial.runner(way)(larger), promised(trial, larger)) if suspects else ({}, {})
+            larger = with_sizes(trial.inputs, {size: size + 1})
+            pair = (trial.runner(impl)(larger), fake_outputs(trial, larger)) if suspects else ({}, {})
             for name, dim in suspects:
                 if list(pair[1]) == list(symbolic) and all(found[name].shape[dim] == size + 1 for found in pair):
                     problem = f"With dynamic shapes: the fake fixes dimension {dim} of {name} at {size}"
                     return problem, "int(), len() or range() of a size, so each new size compiles anew. Use x.shape"
     return None
-
-
-def _has_sizes(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested

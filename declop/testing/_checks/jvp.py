@@ -4,39 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .._calculus import Forward, Inquiry, Problem
+from .._calculus import DerivativeCheck, Forward, Problem
 from .._errors import lacks_rule, raised
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial
 from . import check
-from ._sound import can_compare, sound_ways, unsound
-from ._support import route_of
+from ._sound import sound_impls, unsound
+from ._support import grad_path
 from .backward import HIDDEN, backward, has_reference
+from .determinism import can_compare
 
 
 @check(rank=50)
 def jvp(trial: Trial) -> Iterator[Finding]:
-    ways, definition = sound_ways(trial), trial.definition
+    impls, definition = sound_impls(trial), trial.definition
     if not trial.differentiable:
         yield Skipped("no argument is a differentiable dense tensor")
-    elif not ways:
+    elif not impls:
         yield unsound(trial)
-    elif not can_compare(trial, ways[0]):
+    elif not can_compare(trial, impls[0]):
         yield Skipped("its effects change its results from call to call")
     else:
         # With no written rule, a random op runs forward itself.
-        way = trial.reference if definition.is_random and not definition.jvp and trial.reference in ways else ways[0]
-        call, has_forward = trial.caller(way), has_reference(trial, route_of(trial, way))
+        impl = trial.reference if definition.is_random and not definition.jvp and trial.reference in impls else impls[0]
+        call, has_forward = trial.caller(impl), has_reference(trial, grad_path(trial, impl))
         values = trial.caller(trial.reference) if has_forward else call
-        reference = trial.plainly if has_forward else None
+        reference = trial.plain_forward if has_forward else None
         chosen = trial.with_gradients.__contains__
-        yield _judge(trial, Problem(trial, call, reference, values, trial.point, trial.differentiable, chosen))
+        yield _judge(trial, Problem(trial, call, reference, values, trial.inputs, trial.differentiable, chosen))
 
 
 def _judge(trial: Trial, problem: Problem) -> Finding:
-    method, inquiry = "jvp" if trial.definition.jvp else "forward", Inquiry(Forward(problem))
+    method, checker = "jvp" if trial.definition.jvp else "forward", DerivativeCheck(Forward(problem))
     try:
-        if not inquiry.own(trial.point):
+        if not checker.own(trial.inputs):
             return Skipped("no result is a differentiable dense tensor")
     except Exception as error:
         reason = lacks_rule(error)
@@ -45,12 +46,11 @@ def _judge(trial: Trial, problem: Problem) -> Finding:
         return Failed(method, raised(error), "jvp must return the tangent of each result, in that result's shape")
     if trial.definition.options.surrogate:
         return Skipped("surrogate=True: it runs, but is not held to forward's derivative")
-    if fault := inquiry.run():
+    if fault := checker.run():
         if method == "forward" or fault.in_forward:
             return Failed("forward", fault.text, fault.hint or HIDDEN)
-        return Failed(
-            method, fault.text, fault.hint or "jvp is not the derivative of forward: a term is wrong or missing"
-        )
-    if inquiry.unclear:
-        return Skipped(f"finite differences are too rough to judge {', '.join(inquiry.unclear)}")
+        cause = fault.hint or "jvp is not the derivative of forward: a term is wrong or missing"
+        return Failed(method, fault.text, cause)
+    if checker.unclear:
+        return Skipped(f"finite differences are too rough to judge {', '.join(checker.unclear)}")
     return Passed()

@@ -9,35 +9,35 @@ from torch import Tensor
 
 from ..._compare.closeness import difference_in_form, eps_of
 from ..._compare.tensors import numbers, position
+from ..._errors import ContractError
 from ..._torch import keys
 from .._errors import first_line, is_refusal, raised
 from .._report import Failed, Finding, Passed, Skipped
-from .._trial import Trial, Way
-from . import OWN_FAULTS, check
-from ._support import runnable
-from .determinism import determinism, is_repeatable
+from .._trial import Impl, Trial
+from . import check
+from .determinism import can_compare, determinism
 
 
 @check(rank=10)
 def kernels(trial: Trial) -> Iterator[Finding]:
     yield from _out_of_reach(trial)
-    working = list(runnable(trial))
-    for way in trial.ways:
-        if way not in working:
-            yield _why_not(trial, way)
+    working = trial.runnable()
+    for impl in trial.impls:
+        if impl not in working:
+            yield _why_not(trial, impl)
     reference = trial.reference
-    if len(trial.ways) == 1 and working:
+    if len(trial.impls) == 1 and working:
         lacking = "" if trial.definition.has_body else ", and forward has no body"
         yield Skipped(f"{reference.name} is the only kernel here{lacking}", unless_covered=True)
     elif reference.name in trial.blamed(determinism):
         yield Skipped(f"{reference.name} fails the check determinism")
     elif reference in working:
-        for way in working[:-1]:
-            yield from _compare(trial, way, reference)
+        for impl in working[:-1]:
+            yield from _compare(trial, impl, reference)
 
 
 def _out_of_reach(trial: Trial) -> Iterator[Skipped]:
-    reached = {way.name for way in trial.ways}
+    reached = {impl.name for impl in trial.impls}
     for kernel in trial.operator.kernels:
         target = kernel.target
         if isinstance(target, type):
@@ -50,60 +50,56 @@ def _out_of_reach(trial: Trial) -> Iterator[Skipped]:
             yield Skipped(reason, kernel.method.name, unless_covered=True)
 
 
-def _why_not(trial: Trial, way: Way) -> Finding:
-    try:
-        trial.runner(way)(trial.point)
-    except OWN_FAULTS as error:
-        return Failed(way.name, raised(error), "it returns another structure or type than forward's annotation")
-    except Exception as error:
-        if way == trial.reference and is_refusal(error):
-            return Skipped(f"{way.name} refuses the sample: {first_line(error)}")
-        remedy = "if it is not meant for such arguments, say so with @declop.kernel(..., when=...)"
-        return Failed(way.name, raised(error), f"another kernel takes this sample; {remedy}")
-    return Failed(way.name, "raises in some runs and not in others", "it keeps state between calls")
+def _why_not(trial: Trial, impl: Impl) -> Finding:
+    error = trial.error_from(impl)
+    if error is None:
+        return Failed(impl.name, "raises in some runs and not in others", "it keeps state between calls")
+    if isinstance(error, ContractError):
+        return Failed(impl.name, raised(error), "it returns another structure or type than forward's annotation")
+    if impl == trial.reference and is_refusal(error):
+        return Skipped(f"{impl.name} refuses the sample: {first_line(error)}")
+    remedy = "if it is not meant for such arguments, say so with @declop.kernel(..., when=...)"
+    return Failed(impl.name, raised(error), f"another kernel takes this sample; {remedy}")
 
 
-def _compare(trial: Trial, way: Way, reference: Way) -> Iterator[Finding]:
+def _compare(trial: Trial, impl: Impl, reference: Impl) -> Iterator[Finding]:
     definition = trial.definition
-    is_comparable = not definition.options.effects or (is_repeatable(trial, reference) and is_repeatable(trial, way))
+    is_comparable = can_compare(trial, reference) and can_compare(trial, impl)
     for needs in trial.needs_patterns:
         try:
-            actual = trial.runner(way, needs)(trial.point)
+            actual = trial.runner(impl, needs)(trial.inputs)
         except Exception as error:
-            yield Failed(way.name, trial.under(needs) + raised(error), "a branch on `needs` is wrong")
+            yield Failed(impl.name, trial.needs_label(needs) + raised(error), "a branch on `needs` is wrong")
             return
         expected = trial.against(reference.name, trial.runner(reference, needs))
-        if definition.is_random or not is_comparable:
-            difference = difference_in_form(actual, expected.outputs, reference.name)
-            if definition.is_random and difference is not None and not _has_fixed_form(trial, reference):
-                yield Skipped("the shape of its result is random", way.name)
-                return
-        else:
-            difference = expected.difference(actual)
+        difference = expected.difference(actual, values=is_comparable and not definition.is_random)
+        if definition.is_random and difference is not None and not _has_fixed_form(trial, reference):
+            yield Skipped("the shape of its result is random", impl.name)
+            return
         if difference is not None:
-            cause = difference.hint or f"{way.name} does not compute what {reference.name} does"
+            cause = difference.hint or f"{impl.name} does not compute what {reference.name} does"
             if difference.name.startswith("residuals"):
                 cause = f"all kernels must agree on the residuals, which backward reads; {cause}"
-            yield Failed(way.name, trial.under(needs) + difference.text, cause)
+            yield Failed(impl.name, trial.needs_label(needs) + difference.text, cause)
             return
     if not is_comparable:
-        yield Skipped("its effects change its results, so only their shapes and dtypes are compared", way.name)
-    elif definition.is_random and (problem := _in_distribution(trial, way, reference)):
-        yield Failed(way.name, problem, "it may draw other numbers, but from the same distribution: check its scale")
+        yield Skipped("its effects change its results, so only their shapes and dtypes are compared", impl.name)
+    elif definition.is_random and (problem := _in_distribution(trial, impl, reference)):
+        yield Failed(impl.name, problem, "it may draw other numbers, but from the same distribution: check its scale")
     else:
-        yield Passed(way.name)
+        yield Passed(impl.name)
 
 
-def _has_fixed_form(trial: Trial, way: Way) -> bool:
-    first, *others = (trial.runner(way, seed=seed)(trial.point) for seed in range(8))
+def _has_fixed_form(trial: Trial, impl: Impl) -> bool:
+    first, *others = (trial.runner(impl, seed=seed)(trial.inputs) for seed in range(8))
     return not any(difference_in_form(other, first, "") for other in others)
 
 
-def _moments(trial: Trial, way: Way, seeds: range) -> dict[tuple[str, str], tuple[Tensor, Tensor]]:
+def _moments(trial: Trial, impl: Impl, seeds: range) -> dict[tuple[str, str], tuple[Tensor, Tensor]]:
     """For each result, the mean and the variance of its value and of its size, over many draws."""
     sums: dict[tuple[str, str], Tensor] = {}
     for seed in seeds:
-        for name, value in trial.run_on(way, trial.fresh(trial.point), seed=seed).items():
+        for name, value in trial.run_on(impl, trial.copied(trial.inputs), seed=seed).items():
             if isinstance(value, Tensor) and not name.startswith("residuals"):
                 drawn = numbers(value).double().nan_to_num(0, 0, 0)
                 for key, values in (((name, "mean"), drawn), ((name, "mean size"), drawn.abs())):
@@ -112,12 +108,12 @@ def _moments(trial: Trial, way: Way, seeds: range) -> dict[tuple[str, str], tupl
     return {key: (mean, (square - mean.square()).clamp(min=0)) for key, (mean, square) in means.items()}
 
 
-def _in_distribution(trial: Trial, way: Way, reference: Way) -> str | None:
+def _in_distribution(trial: Trial, impl: Impl, reference: Impl) -> str | None:
     if not _has_fixed_form(trial, reference):
         return None
-    count = 256 if sum(tensor.numel() for tensor in trial.point.values()) < 2**16 else 16
-    ours, theirs = _moments(trial, way, range(count)), _moments(trial, reference, range(count, 2 * count))
-    rounding = 4 * max(eps_of(trial.point.values()), 2**-16) + trial.settings.rtol
+    count = 256 if sum(tensor.numel() for tensor in trial.inputs.values()) < 2**16 else 16
+    ours, theirs = _moments(trial, impl, range(count)), _moments(trial, reference, range(count, 2 * count))
+    rounding = 4 * max(eps_of(trial.inputs.values()), 2**-16) + trial.settings.rtol
     for (name, moment), (mean, variance) in ours.items():
         expected, expected_variance = theirs[name, moment]
         spread = (variance + expected_variance) / count + (rounding * expected.abs() + trial.settings.atol).square()

@@ -9,71 +9,69 @@ import torch
 from torch import Tensor
 
 from ..._compare.closeness import difference_in_form
-from ..._compare.named import Outputs, Point, after_call
+from ..._compare.named import Inputs, Outputs, after_call
 from ..._compare.tensors import is_dense
 from .._errors import first_line, is_refusal, lacks_rule, raised
 from .._report import Failed, Finding, Passed, Skipped
-from .._trial import Trial, Way
-from .._variants import packed, shrunk
+from .._trial import Impl, Trial
+from .._variants import contiguous, shrunk
 from . import check
-from ._sound import can_compare, sound_ways, unsound
+from ._sound import sound_impls, unsound
+from .determinism import can_compare
 
 
 @check(rank=60)
 def vmap(trial: Trial) -> Iterator[Finding]:
-    ways, names = sound_ways(trial), [name for name, tensor in trial.point.items() if is_dense(tensor)]
+    impls, names = sound_impls(trial), [name for name, tensor in trial.inputs.items() if is_dense(tensor)]
     if not names or not set(trial.mutable) <= set(names):
         yield Skipped("no argument is a dense tensor" if not names else "it writes to a tensor that is not dense")
         return
     # A derived rule may batch forward, whichever kernel would run.
-    if not ways or (trial.definition.vmap is None and trial.reference not in ways):
-        yield unsound(trial, trial.reference.name if ways else None)
+    if not impls or (trial.definition.vmap is None and trial.reference not in impls):
+        yield unsound(trial, trial.reference.name if impls else None)
         return
-    samples = _samples(trial, ways[0])
+    samples = _samples(trial, impls[0])
     if samples is None:
         yield Skipped("the shapes of its results vary from call to call")
         return
     patterns = [names, *([name] for name in names[:6])] if trial.definition.vmap else [names, names[:1]]
     for batched in dict.fromkeys(tuple(n for n in names if n in pattern or n in trial.mutable) for pattern in patterns):
-        finding = _compare(trial, ways[0], samples, batched)
+        finding = _compare(trial, impls[0], samples, batched)
         yield finding
         if isinstance(finding, Failed):
             return
 
 
-def _samples(trial: Trial, way: Way) -> list[Point] | None:
-    """A batch whose size is that of no dimension, so that a mix-up cannot broadcast. Its members differ if they may."""
-    sizes = {size for tensor in trial.point.values() if is_dense(tensor) for size in tensor.shape}
-    count, point = next(size for size in itertools.count(2) if size not in sizes), packed(trial.point)
-    for samples in ([point, *(shrunk(point, 10 * i, by=0.5) for i in range(1, count))], [point] * count):
+def _samples(trial: Trial, impl: Impl) -> list[Inputs] | None:
+    """A batch, of different samples if possible. No dimension has its size, so a wrong dim cannot broadcast."""
+    sizes = {size for tensor in trial.inputs.values() if is_dense(tensor) for size in tensor.shape}
+    count, inputs = next(size for size in itertools.count(2) if size not in sizes), contiguous(trial.inputs)
+    for samples in ([inputs, *(shrunk(inputs, 10 * i, by=0.5) for i in range(1, count))], [inputs] * count):
         try:
-            first, *others = (trial.runner(way, seed=seed)(sample) for seed, sample in enumerate(samples))
+            first, *others = (trial.runner(impl, seed=seed)(sample) for seed, sample in enumerate(samples))
         except Exception:
             continue
-        if not any(difference_in_form(other, first, "") or _plain(other) != _plain(first) for other in others):
+        constants = first.keys() - _tensors(first).keys()
+        if not any(difference_in_form(one, first, "") or any(one[n] != first[n] for n in constants) for one in others):
             return samples
     return None
-
-
-def _plain(outputs: Outputs) -> Outputs:
-    return {name: value for name, value in outputs.items() if not isinstance(value, Tensor)}
 
 
 def _tensors(outputs: Outputs) -> Outputs:
     return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
 
-def _compare(trial: Trial, way: Way, samples: list[Point], batched: tuple[str, ...]) -> Finding:
-    definition, call = trial.definition, trial.caller(way)
-    point = samples[0] | {name: torch.stack([sample[name] for sample in samples]) for name in batched}
+def _compare(trial: Trial, impl: Impl, samples: list[Inputs], batched: tuple[str, ...]) -> Finding:
+    definition, call = trial.definition, trial.caller(impl)
+    inputs = samples[0] | {name: torch.stack([sample[name] for sample in samples]) for name in batched}
 
-    def loop(point: Point) -> Outputs:
-        rows = [trial.fresh(point | {name: point[name][i].clone() for name in batched}) for i in range(len(samples))]
+    def loop(inputs: Inputs) -> Outputs:
+        rows = [trial.copied(inputs | {name: inputs[name][i].clone() for name in batched}) for i in range(len(samples))]
         found = [_tensors(call(row)) for row in rows]
         return {name: torch.stack([row[name] for row in found]) for name in found[0]}
 
-    def mapped(own: Point) -> Outputs:
-        forced, written = None if way == trial.ways[0] else way.name, [after_call(name) for name in trial.mutable]
+    def mapped(own: Inputs) -> Outputs:
+        forced, written = None if impl == trial.impls[0] else impl.name, [after_call(name) for name in trial.mutable]
 
         def one(*tensors: Tensor) -> tuple[Tensor, Outputs]:
             found = _tensors(trial.call(own | dict(zip(batched, tensors)), forced))
@@ -84,19 +82,16 @@ def _compare(trial: Trial, way: Way, samples: list[Point], batched: tuple[str, .
 
     method, label = "vmap" if definition.vmap else "forward", f"With {' and '.join(batched)} batched, "
     try:
-        expected = trial.against("a loop over the batch", loop, point, slack=2, lenient=True)
+        expected = trial.against("a loop over the batch", loop, inputs, slack=2, lenient=True)
     except Exception as error:
         return Skipped(f"a loop over the op fails: {first_line(error)}")
     try:
-        actual = mapped(trial.fresh(point))
+        actual = mapped(trial.copied(inputs))
     except Exception as error:
         if reason := lacks_rule(error) or (is_refusal(error) and f"{method} refuses: {first_line(error)}"):
             return Skipped(reason, f"{' and '.join(batched)} batched")
         return Failed(method, f"{label}it {raised(error)}", _CAUSE)
-    if definition.is_random or not can_compare(trial, way):
-        difference = difference_in_form(actual, expected.outputs, expected.whose)
-    else:
-        difference = expected.difference(actual)
+    difference = expected.difference(actual, values=not definition.is_random and can_compare(trial, impl))
     return Passed() if difference is None else Failed(method, label + difference.text, _CAUSE)
 
 

@@ -1,4 +1,9 @@
-"""Running plain torch code on DTensors, as long as that means what it would mean on whole tensors."""
+"""Running plain torch code, such as `forward` or `backward`, directly on DTensors.
+
+That avoids gathering them, but DTensor gets some code silently wrong: `.item()` reads one shard as if it were the
+whole, and a write through a view may go to a gathered copy. A function mode stops such code, and the caller then runs
+it again on whole tensors.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +28,8 @@ class _NeedsWhole(RuntimeError):
     pass
 
 
-class _Guard(TorchFunctionMode):
-    """Stops what DTensor would get wrong in silence: reading a shard as if it were all, and writing through a view,
-    which may be a gathered copy."""
+class _ShardSafetyMode(TorchFunctionMode):
+    """Raises at an operation that would not mean what it means on whole tensors."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,21 +40,21 @@ class _Guard(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        spread = [leaf for leaf in tree.leaves([args, kwargs]) if distributed.is_dtensor(leaf)]
-        if spread and not self._is_safe(getattr(func, "__name__", "").partition(".")[0], args, kwargs, spread):
+        dtensors = [leaf for leaf in tree.leaves([args, kwargs]) if distributed.is_dtensor(leaf)]
+        if dtensors and not self._is_safe(getattr(func, "__name__", "").partition(".")[0], args, kwargs, dtensors):
             self.tripped = True
             raise _NeedsWhole
         result = func(*args, **kwargs)
-        for made in filter(distributed.is_dtensor, tree.leaves(result) if spread else ()):
+        for made in filter(distributed.is_dtensor, tree.leaves(result) if dtensors else ()):
             if memory.is_view(made):
-                self.viewed.update((id(tensor), tensor) for tensor in (made, spread[0]))
+                self.viewed.update((id(tensor), tensor) for tensor in (made, dtensors[0]))
         return result
 
-    def _is_safe(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], spread: Sequence[Any]) -> bool:
+    def _is_safe(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], dtensors: Sequence[Any]) -> bool:
         if name in _MEMORY or name == "__setitem__":
             return False
         if name in _VALUES:
-            return all(placement.is_replicate() for placement in spread[0].placements)
+            return all(placement.is_replicate() for placement in dtensors[0].placements)
         in_place = name in _WRITES or kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
         written = tree.leaves([args[:1] if in_place and name != "requires_grad_" else (), kwargs.get("out", ())])
         return all(
@@ -73,7 +77,7 @@ def without_pointer(tensor: Tensor) -> Tensor:
 
 def attempt(code: Callable[[], _T]) -> _T | None:
     """None if the code needs whole tensors. A mistake in it will show again when it gets them."""
-    guard = _Guard()
+    guard = _ShardSafetyMode()
     try:
         with keys.with_autograd(), distributed.plain_as_replicated(), tracing.function_modes_enabled(), guard:
             value = code()
