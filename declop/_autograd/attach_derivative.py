@@ -1,4 +1,9 @@
-"""Values that come from one place, with derivatives that come from another."""
+"""Values that come from one place, with derivatives that come from another.
+
+This is how a backward kernel supplies first derivatives while `forward` supplies higher ones. It is like the trick
+`f(x) + (values - f(x)).detach()`, except that `f` runs only when a derivative is really taken, so it may even be a
+function that raises. Under `torch.func` that takes a node at each level, so the code recurses through the transforms.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +16,23 @@ from torch import Tensor
 from .._errors import MissingRuleError
 from .._torch import autograd, transforms
 from . import deferred
-from .function import Gradients, Node, Pure, linearise
+from .function import AutogradFunction, Gradients, TensorFunction, vjp
 
 
 @functools.cache
-def _node() -> Node:
-    return Node("DeclopGraft")
+def _function() -> AutogradFunction:
+    return AutogradFunction("DeclopAttachedDerivative")
 
 
-def attach_derivative(values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """`values`, with every derivative of `function(*tensors)`, at every level.
-
-    The function runs only when a derivative is really taken, so it may be one that raises.
-    """
+def attach_derivative(
+    values: Sequence[Tensor], function: TensorFunction, tensors: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """`values`, with every derivative of `function(*tensors)`, at every level."""
     if any(map(transforms.is_legacy_batched, (*values, *tensors))):
-        return _old_batched(values, function, tensors)
+        return _legacy_batched(values, function, tensors)
     if not transforms.active():
         live = [transforms.unwrap_if_dead(tensor) for tensor in tensors]
-        return _tie([value.detach() for value in values], function, live)
+        return _attach_at_this_level([value.detach() for value in values], function, live)
     level = transforms.TransformLevel()
     if level.kind == "Vmap":
         return _batched(level, values, function, tensors)
@@ -37,11 +41,11 @@ def attach_derivative(values: Sequence[Tensor], function: Pure, tensors: Sequenc
     with level.lowered():
         inner = attach_derivative(inner_values, function, inner_tensors)
     wrapped = [level.wrap(value) for value in inner]
-    return wrapped if level.kind == "Functionalize" else _tie(wrapped, function, tensors)
+    return wrapped if level.kind == "Functionalize" else _attach_at_this_level(wrapped, function, tensors)
 
 
 def _batched(
-    level: transforms.TransformLevel, values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]
+    level: transforms.TransformLevel, values: Sequence[Tensor], function: TensorFunction, tensors: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     inner, dims = zip(*map(level.unbatch, tensors))
     unbatched, size = [level.unbatch(value) for value in values], level.batch_size
@@ -56,11 +60,11 @@ def _batched(
     with level.lowered():
         if not is_batched and all(dim is None for _, dim in unbatched):
             return attach_derivative(values, function, inner)
-        grafted = attach_derivative([to_front(value, dim, size) for value, dim in unbatched], batched, inner)
-    return [level.batch(value) for value in grafted]
+        attached = attach_derivative([to_front(value, dim, size) for value, dim in unbatched], batched, inner)
+    return [level.batch(value) for value in attached]
 
 
-def _old_batched(values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _legacy_batched(values: Sequence[Tensor], function: TensorFunction, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Autograd follows the tensors inside those of `is_grads_batched`."""
     level = transforms.LegacyVmapLevel()
     inner, unbatched = ([level.unbatch(tensor) for tensor in group] for group in (tensors, values))
@@ -71,10 +75,10 @@ def _old_batched(values: Sequence[Tensor], function: Pure, tensors: Sequence[Ten
         samples = [function(*(t if dim is None else t[index] for t, dim in zip(given, dims))) for index in range(size)]
         return [torch.stack(outputs) for outputs in zip(*samples)]
 
-    grafted = attach_derivative(
+    attached = attach_derivative(
         [to_front(value, dim, size) for value, dim in unbatched], looped, [tensor for tensor, _ in inner]
     )
-    return [level.batch(value) for value in grafted]
+    return [level.batch(value) for value in attached]
 
 
 def to_front(tensor: Tensor, dim: int | None, size: int) -> Tensor:
@@ -82,26 +86,28 @@ def to_front(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape).contiguous() if dim is None else tensor.movedim(dim, 0) if dim else tensor
 
 
-def _tie(values: Sequence[Tensor], function: Pure, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _attach_at_this_level(
+    values: Sequence[Tensor], function: TensorFunction, tensors: Sequence[Tensor]
+) -> Sequence[Tensor]:
     wanted = [tensor.requires_grad for tensor in tensors]
 
-    def pull(kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+    def backward(saved: Sequence[Tensor], grads: Gradients) -> Gradients:
         present = [grad for grad in grads if grad is not None]
         if not present:
             return [None] * len(wanted)
         try:
-            return linearise(function, kept, wanted)(grads)
+            return vjp(function, saved, wanted, grads)
         except MissingRuleError as error:
             if not deferred.can_wait(present):
                 raise
             zero = deferred.zero_or_raise(present, error)
-            return [deferred.plus(torch.zeros_like(t), zero) if want else None for t, want in zip(kept, wanted)]
+            return [deferred.plus(torch.zeros_like(t), zero) if want else None for t, want in zip(saved, wanted)]
 
-    def push(tangents: Gradients) -> Gradients:
+    def jvp(tangents: Gradients) -> Gradients:
         found = [autograd.unpack_dual(output)[1] for output in function(*tensors)]
         return [None if tangent is None else tangent.clone() for tangent in found]
 
-    return _node().tie(tensors, values, tensors, pull, push)
+    return _function().attach(tensors, values, tensors, backward, jvp)
 
 
 def raise_on_derivative(
@@ -114,7 +120,7 @@ def raise_on_derivative(
     return [deferred.plus(value, zero) for value in values]
 
 
-def refusing(error: Callable[[], Exception]) -> Pure:
+def refusing(error: Callable[[], Exception]) -> TensorFunction:
     def refuse(*tensors: Tensor) -> Sequence[Tensor]:
         raise error()
 

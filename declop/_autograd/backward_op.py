@@ -15,7 +15,7 @@ from .._types.annotations import Site, read
 from .._types.kind import Kind
 from .._types.scope import Scope
 from . import serialized_backward
-from .written import run_rule, with_copied_residuals
+from .written_backward import run_rule, with_copied_residuals
 
 
 class _NoFields:
@@ -32,10 +32,10 @@ def _types() -> tuple[tuple[Parameter, ...], Kind]:
 
 def _kernel(operator: Operator, rule: Rule) -> Method:
     def run(_: object, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
-        record, gradients, wanted = serialized_backward.decode(operator, grads, sizes, text)
-        # To a compiler this op writes nothing, so it overwrites only copies.
-        kept = with_copied_residuals(record, saved) if rule.consumes else saved
-        return serialized_backward.as_declared(run_rule(record, rule, kept, gradients, wanted), wanted)
+        record, output_grads = serialized_backward.deserialize(operator, rule, grads, sizes, text)
+        if rule.consumes:  # to a compiler this op writes nothing, so it overwrites only copies
+            saved = with_copied_residuals(record, saved)
+        return serialized_backward.as_declared(run_rule(record, rule, saved, output_grads), record.wanted())
 
     return Method(rule.name, run, rule.place)
 
@@ -48,7 +48,7 @@ def make(operator: Operator) -> Operator:
 
     parameters, result = _types()
     # The ops of an existing namespace are not ours to add to.
-    namespace = "declop_" * own.identity.existing + own.identity.namespace
+    namespace = f"declop_{own.identity.namespace}" if own.identity.existing else own.identity.namespace
     definition = Definition(
         title=f"{own.title}.backward",
         place=own.place,

@@ -1,185 +1,135 @@
-"""What is kept of one call, and the values that `backward`, `save` and `jvp` can name."""
+"""One call as a backward pass sees it, and the values that `backward`, `save` and `jvp` can name.
+
+A node may hold tensors only through `save_for_backward`, or hooks and checkpoints would miss them. So the record that
+outlives a call has a `TensorMeta` in the place of each tensor, and `with_tensors` puts the saved ones back.
+"""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
 from .._dispatch.operator import Operator
-from .._errors import ContractError
 from .._lower.signature import Flat, map_slots, pick, spread
-from .._markers import Needs
-from .._read.definition import Definition, Rule, Source
-from .._torch import autograd
+from .._read.definition import Rule, RuleParameter, Source
 from .._types import tree
-from .._types.kind import Mismatch
-
-if TYPE_CHECKING:
-    from .plan import Plan
-
-_DISCRETE = (int, str, bytes, slice, range, type, enum.Enum, type(None), torch.SymInt, torch.SymBool, Needs)
-_HIDES_NOTHING = (Tensor, *_DISCRETE, torch.dtype, torch.device, torch.layout, torch.memory_format)
+from .plan import NodePlan
 
 
 class TensorMeta:
     """What is known of a tensor without holding it. It is no attrs class, so that a tree takes it for a leaf."""
 
-    __slots__ = ("device", "dtype", "kept", "output", "shape")
+    __slots__ = ("device", "dtype", "output_index", "requires_grad", "saved_index", "shape")
 
-    def __init__(self, shape: Any, dtype: torch.dtype, device: torch.device, kept: int = -1, output: int = -1) -> None:
+    def __init__(
+        self, shape: Any = None, dtype: Any = None, device: Any = None, saved_index: int | None = None
+    ) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
-        self.kept = kept
-        """Its position among the saved tensors."""
-        self.output = output
-        """Its position among the outputs that have gradients."""
+        self.saved_index = saved_index
+        """Its index among the saved tensors, which may count from the end."""
+        self.output_index: int | None = None
+        """Its index among the outputs that have gradients."""
+        self.requires_grad = False
+        """It is an input of the node, and its gradient is wanted."""
 
     @staticmethod
-    def to(tensor: Tensor, kept: int = -1, output: int = -1) -> TensorMeta:
+    def of(tensor: Tensor) -> TensorMeta:
         has_shape = not tensor.is_nested or tensor.layout is not torch.strided
-        return TensorMeta(tensor.shape if has_shape else None, tensor.dtype, tensor.device, kept, output)
-
-    def describes(self, tensor: Tensor) -> bool:
-        return tensor.dtype is self.dtype and self.shape is not None and tensor.shape == self.shape
+        return TensorMeta(tensor.shape if has_shape else None, tensor.dtype, tensor.device)
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
 
 @attrs.define(eq=False)
-class Record:
-    """One call. Its slots hold either tensors or, once it has to outlive the call, `TensorMeta`s."""
-
-    operator: Operator
-    flat: Flat
-    """The arguments before the call."""
-    new: Flat
-    returns: Flat
+class CallRecord:
+    plan: NodePlan
+    values: Flat
+    """At the positions that the plan refers to."""
     needs: Sequence[bool]
-    """For each argument of `forward`."""
+    """For each argument of `forward`, whether it needs a gradient."""
     saved: Any = None
+    """What `save` returned."""
+    takes_untracked: bool = False
+    """The rule takes values whose dependence on the arguments autograd does not know."""
+    anchors: Sequence[int] = ()
+    """Saved scalars that autograd ties to the inputs, and that stand for such values in a double backward."""
 
-    def map(self, function: Any, kind: type) -> Record:
-        """The record with each tensor, or each `TensorMeta`, replaced."""
-        flat = map_slots(function, self.flat, kind=kind)
-        new = flat if self.new is self.flat else map_slots(function, self.new, kind=kind)
-        returns = map_slots(function, self.returns, kind=kind)
-        return Record(self.operator, flat, new, returns, self.needs, self.map_saved(function, kind))
+    @staticmethod
+    def of(plan: NodePlan, flat: Flat, new: Flat, returns: Flat, needs: Sequence[bool]) -> CallRecord:
+        return CallRecord(plan, [*flat, *(new[slot] for slot in plan.new), *returns], needs)
 
-    def map_saved(self, function: Any, kind: type) -> Any:
-        return tree.map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, self.saved)
+    @property
+    def operator(self) -> Operator:
+        return self.plan.operator
 
-    def describe(self) -> tuple[list[TensorMeta], Hashable]:
-        """The `TensorMeta`s, and a value that is equal for records that differ only in the sizes of those."""
-        refs: dict[TensorMeta, None] = {}
-        description = describe([self.flat, self.new, self.returns, self.needs, self.saved], refs)
-        return list(refs), description
+    @property
+    def flat(self) -> Flat:
+        """The arguments before the call."""
+        return self.values[: len(self.operator.signature.slots)]
 
-    def named(self, source: Source, argument: int, kind: type = Tensor) -> list[Any]:
-        """The tensors, or `TensorMeta`s, behind one name."""
+    @property
+    def new(self) -> Flat:
+        """The arguments after it."""
+        flat = self.flat
+        for slot, position in self.plan.new.items():
+            flat[slot] = self.values[position]
+        return flat
+
+    @property
+    def returns(self) -> Flat:
+        return self.values[self.plan.returns.start :]
+
+    def metas(self, positions: Sequence[int]) -> list[TensorMeta]:
+        return pick(self.values, positions, TensorMeta)
+
+    def wanted(self) -> list[TensorMeta]:
+        """The inputs that get gradients."""
+        return [meta for meta in self.metas(self.plan.inputs) if meta.requires_grad]
+
+    def saves_all_arguments(self) -> bool:
+        return all(meta.saved_index is not None for meta in self.metas(self.plan.unsaved_arguments))
+
+    def map(self, function: Callable[[Any], Any], kind: type = TensorMeta) -> CallRecord:
+        """The record with each `TensorMeta`, or each instance of another `kind`, replaced."""
+        saved = self.saved
+        if saved is not None:
+            saved = tree.map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, saved)
+        values = map_slots(function, self.values, kind=kind)
+        return CallRecord(self.plan, values, self.needs, saved, self.takes_untracked, self.anchors)
+
+    def with_tensors(self, saved: Sequence[Tensor]) -> CallRecord:
+        return self.map(lambda meta: meta if meta.saved_index is None else saved[meta.saved_index])
+
+    def metas_for(self, want: RuleParameter) -> list[TensorMeta]:
+        if want.source is Source.SAVED:
+            return [leaf for leaf in tree.leaves(self.saved) if isinstance(leaf, TensorMeta)]
+        return self.metas(self.plan.positions(want))
+
+    def value(self, source: Source, argument: int = -1) -> Any:
         signature = self.operator.signature
-        if source in (Source.ARGUMENT, Source.NEW):
-            return pick(self.flat if source is Source.ARGUMENT else self.new, signature.arguments[argument].slots, kind)
-        if source is Source.SAVED:
-            return [leaf for leaf in tree.leaves(self.saved) if isinstance(leaf, kind)]
-        count = len(signature.result.columns)
-        span = {Source.RESULT: range(count), Source.RESIDUALS: range(count, len(self.returns))}.get(source, ())
-        found = pick(self.returns, [index for index in span if not signature.returns[index].structural], kind)
-        if source is Source.RESULT:
-            found += pick(self.new, signature.mutable[: len(signature.result.aliases)], kind)
-        return found
-
-    def value(self, source: Source, argument: int) -> Any:
-        signature, saved = self.operator.signature, self.operator.definition.saved
         if source is Source.ARGUMENT:
-            return signature.arguments[argument].rebuild(self.flat)
-        if source is Source.NEW:
-            return signature.arguments[argument].rebuild(self.new)
+            return signature.arguments[argument].rebuild(self.values)
+        if source in (Source.NEW, Source.GRAD):
+            return signature.arguments[argument].rebuild(self.new, gradient=source is Source.GRAD)
         if source is Source.RESULT:
             return signature.unpack(self.returns, self.new)
         if source is Source.RESIDUALS:
             return signature.unpack_residuals(self.returns)
         if source is Source.NEEDS:
             return signature.read_needs(self.needs)
-        return self.saved if saved is None else saved.rebuild(self.saved)
+        kind = self.operator.definition.saved
+        return self.saved if kind is None else kind.rebuild(self.saved)
 
-    def call(self, rule: Rule, *leading: object, grads: Flat = ()) -> Any:  # type: ignore[assignment]
-        """`grads` is like `new`, with gradients for tensors."""
-        arguments = self.operator.signature.arguments
+    def call(self, rule: Rule, *leading: object, grads: CallRecord | None = None) -> Any:
+        """Call a rule with the values that it names. `grads` is this record with gradients in place of the outputs."""
         values = [
-            arguments[want.argument].rebuild(grads, gradient=True)
-            if want.source is Source.GRAD
-            else self.value(want.source, want.argument)
+            (grads if grads and want.source is Source.GRAD else self).value(want.source, want.argument)
             for want in rule.parameters
         ]
         args, kwargs = spread([(want.name, want.style) for want in rule.parameters], values)
-        return self.operator.call_method(rule.function, self.flat, *leading, *args, **kwargs)
-
-    def run_save(self) -> None:
-        definition = self.operator.definition
-        assert definition.save is not None
-        self.saved = as_kept(definition, self.call(definition.save))
-
-    def hidden_tensors(self, plan: Plan) -> list[Tensor]:
-        """Tensors that a rule takes, which may depend on the arguments in ways that autograd does not know."""
-        found = pick(self.new, plan.secret_new) + pick(self.returns, plan.secret_returns)
-        if plan.takes_saved:
-            signature = self.operator.signature
-            known = pick(self.flat, plan.tensors) + pick(self.returns, signature.differentiable_returns)
-            tracked = set(map(id, known + pick(self.new, signature.differentiable)))
-            tracked -= {id(t) for t in pick(self.new, [slot for slot in signature.mutable if slot in plan.constants])}
-            found += [tensor for tensor in self.named(Source.SAVED, -1) if id(tensor) not in tracked]
-        return list({id(tensor): tensor for tensor in found if autograd.is_inexact(tensor)}.values())
-
-    def hides_numbers(self, rule: Rule) -> bool:
-        """Whether the rule takes floats, arrays or other objects that may have been computed from the arguments."""
-        definition = self.operator.definition
-        values = []
-        if rule.takes(Source.RESIDUALS) and not all(column.is_tensor for column in self.operator.signature.returns):
-            values.append(self.value(Source.RESIDUALS, -1))
-        if rule.takes(Source.RESULT) and not all(column.is_tensor for column in definition.result.columns):
-            values.append(self.value(Source.RESULT, -1))
-        save = definition.save
-        if (
-            save
-            and rule.takes(Source.SAVED)
-            and any(self.named(want.source, want.argument) for want in save.parameters)
-        ):
-            values.append(self.saved)
-        return hides_numbers(tree.leaves(values), self.flat)
-
-
-def as_kept(definition: Definition, saved: object) -> Any:
-    """What `save` returned; as slots, where a backward kernel takes it."""
-    try:
-        return saved if definition.saved is None else definition.saved.flatten(saved)
-    except Mismatch as error:
-        raise ContractError(
-            f"{definition.title}.save did not return what it declares: {error}.\nCorrect the method, or its annotation."
-        ) from None
-
-
-def hides_numbers(leaves: Iterable[object], arguments: object) -> bool:
-    """Whether any leaf may be a number that was computed from tensors. One that is among the arguments is not."""
-    unknown = [leaf for leaf in leaves if not isinstance(leaf, _HIDES_NOTHING)]
-    return bool(unknown) and not set(map(id, tree.leaves(arguments))).issuperset(map(id, unknown))
-
-
-def anchor(output: Tensor) -> Tensor:
-    """A tensor that stands for such numbers among the outputs of a node."""
-    return output.new_zeros(()).detach()
-
-
-def describe(node: Any, refs: dict[TensorMeta, None]) -> tuple[Any, ...]:
-    """A value that is equal for trees that differ only in the sizes of their `TensorMeta`s, which are added to `refs`."""
-    if isinstance(node, TensorMeta):
-        refs[node] = None
-        return node.shape and len(node.shape), node.dtype, node.device, node.kept, node.output
-    parts = tree.children(node)
-    if parts is not None:
-        return type(node), *((key, describe(part, refs)) for key, part in parts.items())
-    return type(node), repr(node) if isinstance(node, (float, complex, *_HIDES_NOTHING)) else id(node)
+        return rule.function(self.operator.instance(self.values), *leading, *args, **kwargs)

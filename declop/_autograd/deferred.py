@@ -7,8 +7,7 @@ the graph, and raises when a gradient really arrives. A derived one that needs d
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,19 +17,26 @@ from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._torch import keys, tracing, transforms
 from . import derived, serialized_backward
-
-if TYPE_CHECKING:
-    from .call_record import Record, TensorMeta
-    from .function import Gradients
+from .call_record import CallRecord
+from .function import Gradients
 
 
 def run_derived_backward(
     operator: Operator, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str
 ) -> list[Tensor]:
-    record, gradients, wanted = serialized_backward.decode(operator, grads, sizes, text)
+    """The kernel of `declop::derived_backward`."""
+    record, output_grads = serialized_backward.deserialize(operator, None, grads, sizes, text)
+    return unless_all_zero(lambda: derived.gradients(record, saved, output_grads), record, grads, saved)
+
+
+def unless_all_zero(
+    run: Callable[[], Gradients], record: CallRecord, grads: Sequence[Tensor], saved: Sequence[Tensor]
+) -> list[Tensor]:
+    """Run a backward pass inside a helper op. A graph passes zeros for unused results, and those need no derivative."""
+    wanted = record.wanted()
     try:
         with keys.with_autograd(), torch.no_grad():
-            found = derived.gradients(record, saved, gradients, wanted)
+            found = run()
     except MissingRuleError:
         if any(grad.any() for grad in grads):
             raise
@@ -54,10 +60,8 @@ def plus(tensor: Tensor, zero: Tensor) -> Tensor:
     return tensor + zero.to(tensor.device, tensor.dtype)
 
 
-def derived_later(
-    record: Record, kept: Sequence[Tensor], grads: Gradients, wanted: Sequence[TensorMeta]
-) -> list[Tensor]:
+def derived_later(record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
     """The gradients that `forward` gives, as an op that a compiler does not look inside."""
-    came, saved, sizes, text = serialized_backward.encode(record, kept, grads, wanted)
+    came, saved, sizes, text = serialized_backward.serialize(record, saved, grads)
     came, saved = ([tensor.detach() for tensor in group] for group in (came, saved))
     return list(torch.ops.declop.derived_backward.default(came, saved, sizes, text, record.operator.qualname))

@@ -1,40 +1,45 @@
-"""Derivatives that come from `forward`, as plain PyTorch code."""
+"""Derivatives that come from running `forward` again, as plain PyTorch code.
+
+The danger is code that autograd cannot see, such as NumPy: its derivative silently comes out as zero. So wherever a
+gradient is missing, `forward` runs once more under `escape_detection`, to tell a true zero from a lost one.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._dispatch import escape_detection
 from .._dispatch.operator import Operator
-from .._errors import DeclopError, MissingRuleError
+from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._torch import autograd, keys, memory, tracing, transforms
-from .call_record import Record, TensorMeta
-from .function import Gradients, linearise
+from .call_record import CallRecord, TensorMeta
+from .function import Gradients, vjp
+from .plan import why_not_rerun
 
-REVERSE = ("cannot be differentiated", "Write a `backward` method, or mark the result NoGrad[...]")
-FORWARD = ("has no forward-mode derivative", "Write a `jvp` method, or mark the result NoGrad[...]")
-HIGHER = (
+
+class Purpose(NamedTuple):
+    """What a derivative is wanted for, in the words of the error that says that there is none."""
+
+    what: str
+    remedy: str
+
+    def error(self, operator: Operator, reason: str) -> MissingRuleError:
+        return operator.missing(self.what, reason, self.remedy)
+
+
+REVERSE = Purpose("cannot be differentiated", "Write a `backward` method, or mark the result NoGrad[...]")
+FORWARD = Purpose("has no forward-mode derivative", "Write a `jvp` method, or mark the result NoGrad[...]")
+HIGHER = Purpose(
     "has no higher derivative",
     "Write `backward` in differentiable torch code that uses only arguments of forward and `result`",
 )
-
-
-def why_not_rerun(operator: Operator) -> str | None:
-    """Why no derivative may be taken from a second run of `forward`, as far as the class shows."""
-    definition = operator.definition
-    if not definition.has_body:
-        return "forward has no body"
-    if definition.options.surrogate:
-        return "surrogate=True says that forward's derivative is not the one to use"
-    if definition.is_random:
-        return "a second run of forward would draw other random numbers"
-    return "a second run of forward would repeat its effects" if definition.options.effects else None
 
 
 def outputs_of(operator: Operator, returns: Flat, new: Flat) -> list[Tensor]:
@@ -52,82 +57,75 @@ def run_forward(operator: Operator, flat: Flat) -> Flat:
     constant = [i for i in range(len(flat)) if i not in signature.differentiable]
     with keys.without_autocast():
         returns = operator.run(operator.definition.forward, map_slots(Tensor.detach, flat, constant))
-    return map_slots(
-        Tensor.detach, returns, [i for i in range(len(returns)) if i not in signature.differentiable_returns]
-    )
+    constant = [i for i in range(len(returns)) if i not in signature.differentiable_returns]
+    return map_slots(Tensor.detach, returns, constant)
 
 
 @contextlib.contextmanager
-def explaining(operator: Operator, purpose: tuple[str, str]) -> Iterator[None]:
+def explaining(operator: Operator, purpose: Purpose) -> Iterator[None]:
     """Turn torch's complaints about a run of `forward` into the error that names the method to write."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, DeclopError) or not (
-            escape_detection.leaves_torch(error) or escape_detection.needs_data(error)
-        ):
+        if not escape_detection.is_untraceable(error):
             raise
         reason = f"forward is not differentiable torch code ({escape_detection.summary(error)})"
-        raise operator.missing(purpose[0], reason, purpose[1]) from error
+        raise purpose.error(operator, reason) from error
 
 
-class Reference:
+class ForwardAsFunction:
     """`forward` as a pure function from all the tensors of one call to the outputs that have gradients."""
 
-    def __init__(self, operator: Operator, skeleton: Flat, purpose: tuple[str, str]) -> None:
-        self.operator, self.skeleton, self.purpose = operator, skeleton, purpose
+    def __init__(self, operator: Operator, metas: Flat, purpose: Purpose) -> None:
+        self.operator, self.metas, self.purpose = operator, metas, purpose
         signature = operator.signature
         self.written = [slot for slot in signature.mutable if slot in signature.differentiable]
         self.is_strict = bool(self.written) or operator.definition.has_written_derivative
         """Any use of raw memory is refused: it may be a write, or the very work that a written rule differentiates."""
-        self.watcher = escape_detection.Watcher()
+        self.escapes = escape_detection.EscapeMode()
         """What the last watched run did."""
-        self.unseen: set[int] = set()
+        self.unseen_writes: set[int] = set()
         """The identities of `Mut` outputs that the last run changed behind autograd's back."""
-
-    def refuse(self, reason: str) -> MissingRuleError:
-        return self.operator.missing(self.purpose[0], reason, self.purpose[1])
 
     def __call__(self, *tensors: Tensor, watched: bool = False) -> list[Tensor]:
         operator = self.operator
-        reason, is_traced = why_not_rerun(operator), tracing.has_no_data(tensors)
-        if reason:
-            raise self.refuse(reason)
-        if is_traced:
-            with escape_detection.Draws() as draws:
-                outputs = self._watched(tensors)
-            drew = draws.drew
+        if reason := why_not_rerun(operator):
+            raise self.purpose.error(operator, reason)
+        if tracing.has_no_data(tensors):
+            with escape_detection.RandomOpMode() as mode:
+                outputs = self._run_watched(tensors)
+            drew = mode.drew
         else:
             state = escape_detection.random_state(tensors)
-            outputs = self._watched(tensors) if watched or self.is_strict else self._run(tensors)
+            outputs = self._run_watched(tensors) if watched or self.is_strict else self._run(tensors)
             drew = state != escape_detection.random_state(tensors) and self._draws(tensors)
         if drew:
             raise operator.missing(
-                self.purpose[0],
+                self.purpose.what,
                 "forward draws random numbers, so a second run of it differs from the first",
                 "Pass random=True as a class keyword",
             )
         return outputs
 
-    def _watched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        with escape_detection.watching() as self.watcher:
+    def _run_watched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        with escape_detection.watching() as self.escapes:
             outputs = self._run(tensors)
-        if self.is_strict and self.watcher.raw:
-            raise self._left(self.watcher.raw)
+        if self.is_strict and self.escapes.memory_escape:
+            raise self._escaped(self.escapes.memory_escape)
         return outputs
 
-    def _left(self, method: str) -> MissingRuleError:
-        return self.refuse(f"forward leaves torch through Tensor.{method}()")
+    def _escaped(self, method: str) -> MissingRuleError:
+        return self.purpose.error(self.operator, f"forward leaves torch through Tensor.{method}()")
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        given = fill(self.skeleton, tensors, kind=TensorMeta)
+        given = fill(self.metas, tensors, kind=TensorMeta)
         flat = map_slots(torch.clone, given, self.operator.signature.mutable)
         pairs = zip(pick(given, self.written), pick(flat, self.written))
         copies = [(old, new, new.grad_fn, memory.version(new)) for old, new in pairs if new.requires_grad]
         with explaining(self.operator, self.purpose):
             returns = run_forward(self.operator, flat)
-        self.unseen = {
-            id(new) for old, new, node, version in copies if new.grad_fn is node and differs(old, new, version)
+        self.unseen_writes = {
+            id(new) for old, new, node, version in copies if new.grad_fn is node and was_written(old, new, version)
         }
         return outputs_of(self.operator, returns, flat)
 
@@ -135,41 +133,39 @@ class Reference:
         """The generator has moved. With other threads about, one of them may have moved it."""
         if threading.active_count() == 1:
             return True
-        unseen = self.unseen
-        with escape_detection.Draws() as draws:
+        unseen = self.unseen_writes
+        with escape_detection.RandomOpMode() as mode:
             self._run(tensors)
-        self.unseen = unseen
-        return draws.drew
+        self.unseen_writes = unseen
+        return mode.drew
 
     def _check_writes(self, outputs: Sequence[Tensor]) -> None:
-        if any(id(output) in self.unseen for output in outputs):
+        if any(id(output) in self.unseen_writes for output in outputs):
             raise self.operator.missing(
-                self.purpose[0],
+                self.purpose.what,
                 "forward writes to a Mut argument in a way that autograd does not see",
-                self.purpose[1].partition(",")[0] + ", or mark that argument Mut[NoGrad[...]]",
+                self.purpose.remedy.partition(",")[0] + ", or mark that argument Mut[NoGrad[...]]",
             )
 
-    def probe(self, tensors: Sequence[Tensor], used: Sequence[bool], wanted: Sequence[bool]) -> None:
-        """A derivative looks wrong. Is it really zero, or did values go by way of code that autograd cannot see?
-
-        `used` flags the outputs that matter, and `wanted` the arguments.
-        """
+    def check_zero(self, tensors: Sequence[Tensor], used: Sequence[bool], wanted: Sequence[bool]) -> None:
+        """Raise unless a missing derivative is really zero. `used` flags the outputs, and `wanted` the arguments."""
 
         def run(*tracked: Tensor) -> list[Tensor]:
-            outputs = self._watched(tracked)
+            outputs = self._run_watched(tracked)
             matter = [output for output, flag in zip(outputs, used) if flag]
             self._check_writes(matter)
-            if self.watcher.exit and not all(output.requires_grad for output in matter):
-                raise self._left(self.watcher.exit)
+            value, raw = self.escapes.value_escape, self.escapes.memory_escape
+            if value and not all(output.requires_grad for output in matter):
+                raise self._escaped(value)
             if not any(output.requires_grad for output in outputs):
-                raise self.refuse("no result of forward depends on its arguments in a way that autograd sees")
-            if self.watcher.raw and not reach_all(outputs, [t for t, flag in zip(tracked, wanted) if flag]):
-                raise self._left(self.watcher.raw)
+                raise self.purpose.error(self.operator, NO_DEPENDENCE)
+            if raw and not reach_all(outputs, [t for t, flag in zip(tracked, wanted) if flag]):
+                raise self._escaped(raw)
             return outputs
 
-        linearise(run, tensors, [autograd.is_inexact(tensor) for tensor in tensors])
+        vjp(run, tensors, [autograd.is_inexact(tensor) for tensor in tensors], ())
 
-    def pull(self, tensors: Sequence[Tensor], wanted: Sequence[bool], grads: Gradients) -> Gradients:
+    def vjp(self, tensors: Sequence[Tensor], wanted: Sequence[bool], grads: Gradients) -> Gradients:
         used = [grad is not None for grad in grads]
         is_constant = False
 
@@ -181,37 +177,39 @@ class Reference:
             is_constant = not all(output.requires_grad for output in matter)
             return outputs
 
-        pull = linearise(run, tensors, wanted)
         with explaining(self.operator, self.purpose):
-            found = pull(grads)
+            found = vjp(run, tensors, wanted, grads)
         if is_constant or any(want and grad is None for want, grad in zip(wanted, found)):
-            self.probe(tensors, used, wanted)
+            self.check_zero(tensors, used, wanted)
         return found
 
-    def push(self, flat: Flat) -> Gradients:
+    def jvp(self, tensors: Sequence[Tensor]) -> Gradients:
         """The outputs' tangents, from arguments that are dual tensors."""
-        tensors = tensors_in(flat)
         tangents = [autograd.unpack_dual(output)[1] for output in self(*tensors, watched=True)]
-        if self.written or self.watcher.raw or any(tangent is None for tangent in tangents):
+        if self.written or self.escapes.memory_escape or any(tangent is None for tangent in tangents):
             primals = [autograd.unpack_dual(tensor)[0] for tensor in tensors]
-            self.probe(primals, [True] * len(tangents), [autograd.has_tangent(tensor) for tensor in tensors])
+            self.check_zero(primals, [True] * len(tangents), [autograd.has_tangent(tensor) for tensor in tensors])
         return tangents
+
+
+NO_DEPENDENCE = "no result of forward depends on its arguments in a way that autograd sees"
 
 
 def reach_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
     """Whether autograd sees each of the inputs go into some output."""
+    ends = {tensor.grad_fn for tensor in inputs}
     pending, seen = [output.grad_fn for output in outputs], set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if not any(node is tensor.grad_fn for tensor in inputs):
+            if node not in ends:
                 pending += [following for following, _ in node.next_functions]
     leaves = {id(getattr(node, "variable", None)) for node in seen} | set(map(id, outputs))
     return all(id(tensor) in leaves or (tensor.grad_fn in seen) for tensor in inputs)
 
 
-def differs(old: Tensor, new: Tensor, version: int) -> bool:
+def was_written(old: Tensor, new: Tensor, version: int) -> bool:
     """Whether a copy has been written to. A kernel need not count its writes, so the values are compared too."""
     if memory.version(new) != version or tracing.has_no_data([new]):
         return memory.version(new) != version
@@ -221,25 +219,19 @@ def differs(old: Tensor, new: Tensor, version: int) -> bool:
         return bool(changed.any())
 
 
-def gradients(
-    record: Record,
-    kept: Sequence[Tensor],
-    grads: Gradients,
-    wanted: Sequence[TensorMeta],
-    purpose: tuple[str, str] = REVERSE,
-) -> Gradients:
-    """The gradients of a recorded call whose arguments were all saved."""
-    refs: list[TensorMeta] = tensors_in(record.flat, TensorMeta)
-    reference = Reference(record.operator, record.flat, purpose)
-    if any(ref.kept < 0 for ref in refs):
-        raise reference.refuse(why_not_rerun(record.operator) or "its arguments were not saved")
-    chosen = set(wanted)
-    found = dict(zip(refs, reference.pull([kept[ref.kept] for ref in refs], [ref in chosen for ref in refs], grads)))
-    return [found[ref] for ref in wanted]
+def saved_arguments(record: CallRecord, saved: Sequence[Tensor], purpose: Purpose) -> tuple[list[Tensor], list[bool]]:
+    """The tensors among the arguments, and whether each wants a gradient."""
+    metas: list[TensorMeta] = tensors_in(record.flat, TensorMeta)
+    tensors = [saved[meta.saved_index] for meta in metas if meta.saved_index is not None]
+    if len(tensors) < len(metas):
+        raise purpose.error(record.operator, why_not_rerun(record.operator) or "its arguments were not saved")
+    return tensors, [meta.requires_grad for meta in metas]
 
 
-def probe(record: Record, kept: Sequence[Tensor], grads: Gradients, wanted: Sequence[TensorMeta]) -> None:
-    """Raise if gradients that are missing from such a call are not really zero."""
-    refs: list[TensorMeta] = tensors_in(record.flat, TensorMeta)
-    used, flags = [grad is not None for grad in grads], list(map(set(wanted).__contains__, refs))
-    Reference(record.operator, record.flat, REVERSE).probe([kept[ref.kept] for ref in refs], used, flags)
+def gradients(record: CallRecord, saved: Sequence[Tensor], grads: Gradients, purpose: Purpose = REVERSE) -> Gradients:
+    """A gradient, or None, for each input of a recorded call that wants one."""
+    function = ForwardAsFunction(record.operator, record.flat, purpose)
+    found = dict(
+        zip(tensors_in(record.flat, TensorMeta), function.vjp(*saved_arguments(record, saved, purpose), grads))
+    )
+    return [found[meta] for meta in record.wanted()]

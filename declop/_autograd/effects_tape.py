@@ -16,13 +16,14 @@ from torch import Tensor
 from .._compile import fake
 from .._dispatch import mutation
 from .._dispatch.operator import Operator
-from .._errors import ContractError, MissingRuleError
+from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._torch import autograd, keys
 from .._types.kind import Arity
-from . import derived, impure_autograd, serialized_backward
-from .call_record import Record, TensorMeta
-from .function import Gradients, Node
+from . import deferred, derived, impure_autograd, serialized_backward
+from .call_record import CallRecord, TensorMeta
+from .function import AutogradFunction, Gradients
+from .plan import plan_for
 
 _tapes: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
 """The inputs and the outputs of each run whose handle is alive."""
@@ -30,12 +31,8 @@ _numbers = itertools.count()
 
 
 def _call(operator: Operator, tensors: Sequence[Tensor], sizes: Sequence[int], text: str) -> tuple[Flat, list[bool]]:
-    record, _, refs = serialized_backward.decode(operator, (), sizes, text)
-    wanted = set(refs)
-    return (
-        fill(record.flat, tensors, kind=TensorMeta),
-        [ref in wanted for ref in tensors_in(record.flat, TensorMeta)],
-    )
+    metas = serialized_backward.deserialize(operator, None, (), sizes, text)[0].flat
+    return fill(metas, tensors, kind=TensorMeta), [meta.requires_grad for meta in tensors_in(metas, TensorMeta)]
 
 
 def run_forward(operator: Operator, tensors: list[Tensor], sizes: list[int], text: str) -> tuple[Tensor, list[Tensor]]:
@@ -44,7 +41,7 @@ def run_forward(operator: Operator, tensors: list[Tensor], sizes: list[int], tex
         flat, wanted = _call(operator, [tensor.detach().clone() for tensor in tensors], sizes, text)
         inputs = [tensor.requires_grad_() for tensor, want in zip(tensors_in(flat), wanted) if want]
         flat = map_slots(torch.clone, flat, operator.signature.mutable)
-        returns = impure_autograd.under_autograd(operator, flat)
+        returns = impure_autograd.run_under_autograd(operator, flat)
         assert returns is not None
         handle = torch.tensor(next(_numbers), device="cpu")
         _tapes[int(handle)] = inputs, derived.outputs_of(operator, returns, flat)
@@ -63,53 +60,44 @@ def run_backward(
     operator: Operator, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str
 ) -> list[Tensor]:
     (handle,) = saved
-    gradients, wanted = serialized_backward.decode(operator, grads, sizes, text)[1:]
+    record, output_grads = serialized_backward.deserialize(operator, None, grads, sizes, text)
     if int(handle) not in _tapes:
         raise ContractError(f"{operator.title} has lost its record of the forward pass.\nWrite a `backward` method.")
     inputs, outputs = _tapes[int(handle)]
-    pairs = [(out, grad) for out, grad in zip(outputs, gradients) if grad is not None and out.requires_grad]
-    found: Gradients = [None] * len(wanted)
-    try:
-        with keys.with_autograd(), torch.no_grad():
-            if pairs:
-                found = autograd.gradients([out for out, _ in pairs], inputs, [grad for _, grad in pairs], retain=True)
-    except MissingRuleError:
-        if any(grad.any() for grad in grads):
-            raise
-    return [grad.clone() for grad in serialized_backward.as_declared(found, wanted)]
+    found = deferred.unless_all_zero(lambda: autograd.gradients(outputs, inputs, output_grads, True), record, grads, ())
+    return [grad.clone() for grad in found]  # one may be a tensor that the tape holds
 
 
 def can_tape(operator: Operator) -> bool:
     return all(c.is_tensor and c.arity is Arity.ONE and not c.structural for c in operator.signature.returns)
 
 
-def run(operator: Operator, flat: Flat, node: Node) -> Flat:
+def run(operator: Operator, flat: Flat, function: AutogradFunction) -> Flat:
     signature, tensors = operator.signature, tensors_in(flat)
     written = pick(flat, signature.mutable)
     mutation.refuse_overlap(operator, flat, [True] * len(written), "be differentiated")
-    skeleton = map_slots(TensorMeta.to, flat)
-    differentiable = set(pick(skeleton, signature.differentiable, TensorMeta))
-    pairs = [
-        (r, t) for r, t in zip(tensors_in(skeleton, TensorMeta), tensors) if r in differentiable and t.requires_grad
-    ]
-    wanted, record = [ref for ref, _ in pairs], Record(operator, skeleton, skeleton, [], [])
+    metas = map_slots(TensorMeta.of, flat)
+    for meta, tensor in zip(pick(metas, signature.differentiable, TensorMeta), pick(flat, signature.differentiable)):
+        meta.requires_grad = tensor.requires_grad
+    record = CallRecord.of(plan_for(operator, None), metas, metas, [], [])
+    inputs = [tensor for tensor in pick(flat, signature.differentiable) if tensor.requires_grad]
     with autograd.modes(False, False):
-        _, _, sizes, text = serialized_backward.encode(record, (), (), wanted)
+        _, _, sizes, text = serialized_backward.serialize(record, (), ())
         handle, found = torch.ops.declop.taped.default(
             [tensor.detach() for tensor in tensors], sizes, text, operator.qualname
         )
     returns, new = found[: len(signature.returns)], fill(flat, found[len(signature.returns) :], signature.mutable)
 
-    def pull(kept: Sequence[Tensor], grads: Gradients) -> Gradients:
-        came, _, sizes, text = serialized_backward.encode(record, (), grads, wanted)
+    def backward(saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+        came, _, sizes, text = serialized_backward.serialize(record, (), grads)
         return (
-            torch.ops.declop.taped_backward.default(kept[0], came, sizes, text, operator.qualname)
+            torch.ops.declop.taped_backward.default(saved[0], came, sizes, text, operator.qualname)
             if came
-            else [None] * len(wanted)
+            else [None] * len(inputs)
         )
 
     outputs = derived.outputs_of(operator, returns, new)
     if outputs:
-        node.tie([tensor for _, tensor in pairs], outputs, [handle], pull, lambda tangents: ())
+        function.attach(inputs, outputs, [handle], backward, lambda tangents: ())
     mutation.write_back(operator, flat, new, [True] * len(written))
     return list(returns)

@@ -1,4 +1,8 @@
-"""Tying tensors that are already computed into autograd, and differentiating plain functions of tensors."""
+"""The `autograd.Function` of the general rules, and the derivatives of plain functions of tensors.
+
+Unlike a usual Function, this one computes nothing in its `forward`. The results exist already, and it only attaches
+them to the graph. It acts on one level of autograd, so the same code serves plain autograd and each `torch.func` level.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +16,17 @@ from .._torch import autograd, tracing, transforms
 from . import compiled_autograd
 
 Gradients: TypeAlias = Sequence[Tensor | None]
-Pull: TypeAlias = Callable[[Sequence[Tensor], Gradients], Gradients]
-"""From the kept tensors and the outputs' gradients to the inputs' gradients."""
-Push: TypeAlias = Callable[[Gradients], Gradients]
+Vjp: TypeAlias = Callable[[Sequence[Tensor], Gradients], Gradients]
+"""From the saved tensors and the outputs' gradients to the inputs' gradients."""
+Jvp: TypeAlias = Callable[[Gradients], Gradients]
 """From the inputs' tangents to the outputs' tangents."""
-Pure: TypeAlias = Callable[..., Sequence[Tensor]]
+TensorFunction: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 def _forward(ctx: Any, parts: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
-    outputs, kept, ctx.pull, _ = ctx.parts = parts
+    outputs, saved, ctx.vjp, _ = ctx.parts = parts
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*kept)
+    ctx.save_for_backward(*saved)
     return tuple(outputs)
 
 
@@ -31,33 +35,40 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     if torch.compiler.is_dynamo_compiling():
         return None, *compiled_autograd.traced(ctx, grads)
     try:
-        kept = ctx.saved_tensors
+        saved = ctx.saved_tensors
     except RuntimeError:
-        getattr(ctx.pull, "check_unconsumed", bool)()
+        if hasattr(ctx.vjp, "check_residuals_intact"):  # a better error than torch's, where the rule overwrote them
+            ctx.vjp.check_residuals_intact()
         raise
-    return None, *ctx.pull(kept, grads)
+    return None, *ctx.vjp(saved, grads)
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-    outputs, _, _, push = ctx.parts
+    outputs, _, _, jvp = ctx.parts
     # Autograd turns forward mode off here, which would silently stop it for the transforms further out too.
     with autograd.modes(torch.is_grad_enabled(), True):
-        pushed = push(tangents)
-        return tuple(torch.zeros_like(out) if tangent is None else tangent for out, tangent in zip(outputs, pushed))
+        found = jvp(tangents)
+        return tuple(torch.zeros_like(out) if tangent is None else tangent for out, tangent in zip(outputs, found))
 
 
-class Node:
-    """A sort of autograd node. Graphs and errors show it under its name."""
+def _prepare_for_compiled_autograd(ctx: Any) -> None:
+    ctx.number = None
+    if hasattr(ctx.vjp, "record"):
+        compiled_autograd.prepare(ctx, ctx.vjp.replay, ctx.vjp.record)
+
+
+class AutogradFunction:
+    """Graphs and errors show its nodes under its name."""
 
     def __init__(self, name: str) -> None:
         methods: dict[str, Any] = {"forward": _forward, "backward": _backward, "jvp": _jvp}
-        self._apply: Callable[..., Sequence[Tensor]] = autograd.node(name, compiled_autograd.prepare, **methods)
+        self._apply: TensorFunction = autograd.node(name, _prepare_for_compiled_autograd, **methods)
 
-    def tie(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], kept: Sequence[Tensor], pull: Pull, push: Push
+    def attach(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], saved: Sequence[Tensor], vjp: Vjp, jvp: Jvp
     ) -> Sequence[Tensor]:
-        """Make `outputs` depend on `inputs`, at the innermost level. Only `kept` and `pull` outlive this call."""
-        parts = [outputs, kept, pull, push]
+        """Make `outputs` depend on `inputs`, at the innermost level. Only `saved` and `vjp` outlive this call."""
+        parts = [outputs, saved, vjp, jvp]
         try:
             if not transforms.active():
                 return self._apply(parts, *inputs)
@@ -76,36 +87,31 @@ def may_differentiate(tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def linearise(function: Pure, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Callable[[Gradients], Gradients]:
-    """Run a function. Gives the function from its outputs' gradients to those of the `wanted` tensors."""
+def vjp(function: TensorFunction, tensors: Sequence[Tensor], wanted: Sequence[bool], grads: Gradients) -> Gradients:
+    """Run a function, and give the gradients of the `wanted` tensors. With no `grads`, it only runs under autograd.
+
+    An output whose gradient is None is left out, since a zero in its place times an infinite derivative is NaN.
+    """
     tensors = [transforms.unwrap_if_dead(tensor) for tensor in tensors]
     chosen = [tensor for tensor, want in zip(tensors, wanted) if want]
+    present = [grad for grad in grads if grad is not None]
 
-    def partial(*given: Tensor) -> list[Tensor]:
+    def of_chosen(*given: Tensor) -> list[Tensor]:
         remaining = iter(given)
-        return list(function(*(next(remaining) if want else tensor for tensor, want in zip(tensors, wanted))))
+        outputs = function(*(next(remaining) if want else tensor for tensor, want in zip(tensors, wanted)))
+        return [output for output, grad in zip(outputs, grads) if grad is not None] if present else list(outputs)
 
-    def spread(found: Gradients) -> Gradients:
-        remaining = iter(found)
-        return [next(remaining) if want else None for want in wanted]
-
+    found: Gradients = [None] * len(chosen)
     if transforms.active():
-        outputs, pull = torch.func.vjp(partial, *chosen)[:2]
-        return lambda grads: spread(pull([torch.zeros_like(o) if g is None else g for o, g in zip(outputs, grads)]))
-
-    # torch.func refuses to run under saved-tensor hooks, so plain autograd does the work where it can.
-    with torch.enable_grad():
-        chosen = [_own_edge(tensor) for tensor in chosen]
-        outputs = partial(*chosen)
-
-    def pull_plainly(grads: Gradients) -> Gradients:
-        pairs = [(out, grad) for out, grad in zip(outputs, grads) if grad is not None and out.requires_grad]
-        if not pairs:
-            return [None] * len(wanted)
-        ends, weights = zip(*pairs)
-        return spread(autograd.gradients(ends, chosen, weights))
-
-    return pull_plainly
+        run_backward = torch.func.vjp(of_chosen, *chosen)[1]
+        found = run_backward(present) if present else found
+    else:  # torch.func refuses to run under saved-tensor hooks, so plain autograd does the work where it can
+        with torch.enable_grad():
+            chosen = [_own_edge(tensor) for tensor in chosen]
+            outputs = of_chosen(*chosen)
+        found = autograd.gradients(outputs, chosen, present)
+    remaining = iter(found)
+    return [next(remaining) if want else None for want in wanted]
 
 
 def _own_edge(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from . import derived
 from .attach_derivative import attach_derivative, refusing
 
 
-def under_autograd(operator: Operator, flat: Flat) -> Flat | None:
+def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     """`forward` as plain code. None if it is not such code, and the op may be run again in another way."""
     signature = operator.signature
     inputs = [tensor for tensor in pick(flat, signature.differentiable) if autograd.is_inexact(tensor)]
@@ -26,10 +26,10 @@ def under_autograd(operator: Operator, flat: Flat) -> Flat | None:
         with escape_detection.watching(detaching=True) as watcher:
             returns = derived.run_forward(operator, flat)
     except Exception as error:
-        if not (escape_detection.leaves_torch(error) or escape_detection.needs_data(error)):
+        if not escape_detection.is_untraceable(error):
             raise
         if operator.definition.options.effects or signature.mutable:
-            raise _missing(
+            raise derived.REVERSE.error(
                 operator, f"forward is not differentiable torch code ({escape_detection.summary(error)})"
             ) from error
         return None
@@ -41,17 +41,19 @@ def under_autograd(operator: Operator, flat: Flat) -> Flat | None:
         tensor
         for tensor, (old, history, version) in zip(written, before)
         if _is_tracked(tensor)
-        if watcher.raw or (_history(tensor) == history and derived.differs(old, tensor, version))
+        if watcher.memory_escape or (_history(tensor) == history and derived.was_written(old, tensor, version))
     ]
     lost = [output for output in outputs if not _is_tracked(output)]
-    if watcher.raw and not derived.reach_all(outputs, [tensor for tensor in inputs if tensor.requires_grad]):
+    if watcher.memory_escape and not derived.reach_all(outputs, [tensor for tensor in inputs if tensor.requires_grad]):
         lost = outputs
-    elif len(lost) < len(outputs) and not watcher.exit:
+    elif len(lost) < len(outputs) and not watcher.value_escape:
         lost = []  # constants
     lost = list({id(tensor): tensor for tensor in lost + unseen}.values())
     if not lost:
         return returns
-    error_for = functools.partial(_missing, operator, "autograd does not see how forward computes its results")
+    error_for = functools.partial(
+        derived.REVERSE.error, operator, "autograd does not see how forward computes its results"
+    )
     anchors = [tensor.clone() if any(tensor is other for other in written) else tensor for tensor in inputs]
     tied = dict(
         zip(map(id, lost), attach_derivative([tensor.clone() for tensor in lost], refusing(error_for), anchors))
@@ -62,7 +64,7 @@ def under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     return map_slots(lambda tensor: tied.get(id(tensor), tensor), returns)
 
 
-def replaying(operator: Operator, flat: Flat) -> Flat | None:
+def replay_for_checkpoint(operator: Operator, flat: Flat) -> Flat | None:
     """A reentrant checkpoint made its first run without gradients, and so with a kernel. `forward` must draw alike."""
     signature, tensors = operator.signature, tensors_in(flat)
     generators = escape_detection.generators(tensors) + tensors_in(flat, torch.Generator)
@@ -73,7 +75,7 @@ def replaying(operator: Operator, flat: Flat) -> Flat | None:
             first = derived.outputs_of(operator, operator.call(copies), copies)
         for generator, state in zip(generators, states):
             generator.set_state(state)
-    returns = under_autograd(operator, flat)
+    returns = run_under_autograd(operator, flat)
     if returns is not None and (
         first is None or not all(map(_is_close, first, derived.outputs_of(operator, returns, flat)))
     ):
@@ -88,10 +90,6 @@ def replaying(operator: Operator, flat: Flat) -> Flat | None:
 def _is_close(first: Tensor, second: Tensor) -> bool:
     tolerance = torch.finfo(first.dtype).eps ** 0.5
     return first.shape == second.shape and torch.allclose(first, second, tolerance, tolerance, equal_nan=True)
-
-
-def _missing(operator: Operator, reason: str) -> Exception:
-    return operator.missing(derived.REVERSE[0], reason, derived.REVERSE[1])
 
 
 def _history(tensor: Tensor) -> object:

@@ -1,67 +1,135 @@
-"""Which slots a backward rule reads. This is worked out once for each op, and not for each call."""
+"""What an autograd node takes, returns and saves. This is decided here, once for each op and rule.
+
+Two executors follow the plan. The general rules interpret it (`saved_tensors.py`), and `_codegen` prints it as source.
+Both therefore save the same tensors in the same order, and one backward pass (`backward.py`) can serve either.
+
+The plan refers to the values of a call by their position in one list:
+
+    [*the slots of the schema, *the Mut slots again, after the write, *the returns]
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from .._dispatch.forcing import forced_name
 from .._dispatch.operator import Operator, cached_per_operator
-from .._read.definition import Rule, Source
-from . import derived
+from .._read.definition import Rule, RuleParameter, Source
 
 
-class Plan:
-    """For one written rule; or, with None, for the derived one. Each list holds positions of slots."""
+def why_not_rerun(operator: Operator) -> str | None:
+    """Why no derivative may be taken from a second run of `forward`, as far as the class shows."""
+    definition = operator.definition
+    if not definition.has_body:
+        return "forward has no body"
+    if definition.options.surrogate:
+        return "surrogate=True says that forward's derivative is not the one to use"
+    if definition.is_random:
+        return "a second run of forward would draw other random numbers"
+    return "a second run of forward would repeat its effects" if definition.options.effects else None
+
+
+def choose_rule(operator: Operator, backend: str) -> Rule | None:
+    """The written method that gives the gradients on this backend. None where they are derived from `forward`."""
+    definition = operator.definition
+    kernels = definition.backward_kernels
+    if not kernels or (forced_name(operator) == "forward" and (definition.backward or not why_not_rerun(operator))):
+        return definition.backward
+    return kernels.get(backend) or definition.backward or (next(iter(kernels.values())) if backend == "Meta" else None)
+
+
+class NodePlan:
+    """For one written rule; or, with None, for the backward pass that runs `forward` again."""
 
     def __init__(self, operator: Operator, rule: Rule | None) -> None:
         signature, definition = operator.signature, operator.definition
-        tensors = [index for index, slot in enumerate(signature.slots) if slot.column.is_tensor]
-        returned = signature.mutable[: len(signature.result.aliases)]
-
-        def named(source: Source, by: Rule | None = rule) -> list[int]:
-            wants = [want for want in by.parameters if want.source is source] if by else []
-            return [slot for want in wants for slot in signature.arguments[want.argument].slots if slot in tensors]
-
-        def takes(source: Source) -> bool:
-            return rule is not None and rule.takes(source)
-
-        self.rule, self.takes_saved = rule, takes(Source.SAVED)
-        rules = filter(None, (rule, definition.backward, definition.save))  # a kernel's derivative may run `backward`
+        self.operator, self.rule = operator, rule
+        self.can_rerun = not why_not_rerun(operator)
+        self.takes_saved = self._takes(Source.SAVED)
+        # The derivative of a backward kernel may run `backward`, so its parameters count too.
+        rules = filter(None, (rule, definition.backward, definition.save))
         self.takes_needs = signature.needs is not None or any(other.takes(Source.NEEDS) for other in rules)
-        self.can_derive = not derived.why_not_rerun(operator)
-        self.runs_once = definition.options.effects or definition.is_random
-        self.tensors = tensors
-        self.constants = [slot for slot in tensors if slot not in signature.differentiable]
-        self.by_argument = [[s for s in arg.slots if s in signature.differentiable] for arg in signature.arguments]
 
-        self.arguments = named(Source.ARGUMENT) if rule else tensors * self.can_derive
-        self.unnamed = [slot for slot in tensors if slot not in self.arguments]
-        self.new = named(Source.NEW) + list(returned) * takes(Source.RESULT)
-        count = len(signature.result.columns)
-        self.returns = [
-            index
-            for index, column in enumerate(signature.returns)
-            if column.is_tensor and not column.structural
-            if takes(Source.RESULT if index < count else Source.RESIDUALS)
-        ]
-        read = self.arguments + named(Source.ARGUMENT, definition.save) * self.takes_saved
-        self.old = [slot for slot in signature.mutable if slot in read]
-        """`Mut` arguments whose values from before the call are read."""
+        count = len(signature.slots)
+        self.new = {slot: count + index for index, slot in enumerate(signature.mutable)}
+        """For each `Mut` slot, the position of its value after the write."""
+        self.columns = [signature.slots[slot].column for slot in (*range(count), *self.new)] + [*signature.returns]
+        self.returns = range(count + len(self.new), len(self.columns))
+        self.tensor_arguments = self._tensors(slot for argument in signature.arguments for slot in argument.slots)
 
-        # What may depend on the arguments in ways that autograd does not know.
-        self.secret_new = [slot for slot in self.new if slot in signature.mutable and slot in self.constants]
-        self.secret_returns = [index for index in self.returns if index not in signature.differentiable_returns]
-        plain = all(column.is_tensor and not column.structural for column in signature.returns)
-        self.may_hide_numbers = self.takes_saved or (not plain and (takes(Source.RESULT) or takes(Source.RESIDUALS)))
+        self.inputs = signature.differentiable
+        self.constants = [slot for slot in self.tensor_arguments if slot not in self.inputs]
+        self.outputs = [self.returns[index] for index in signature.differentiable_returns]
+        self.outputs += [new for slot, new in self.new.items() if slot in self.inputs]
 
-        self.gradients = list(dict.fromkeys([*named(Source.GRAD), *returned]))
-        """The slots of `Mut` arguments whose gradients the rule gets."""
-        self.ignored = [
-            (argument.parameter.name, slots)
+        if rule is not None:
+            self.saved = self.tensors_named_by(rule)
+        else:
+            self.saved = self.tensor_arguments if self.can_rerun else []
+        self.unsaved_arguments = [slot for slot in self.tensor_arguments if slot not in self.saved]
+        self.read_by_save = self.tensors_named_by(definition.save) if self.takes_saved and definition.save else []
+        self.read_before_write = [slot for slot in self.new if slot in self.saved + self.read_by_save]
+        """The `Mut` arguments that must be cloned before the kernel overwrites them."""
+
+        self.untracked = [position for position in self.saved if position >= count and position not in self.outputs]
+        """Saved values, such as residuals, that may depend on the inputs in ways that autograd does not know."""
+        self.extra_outputs = self.untracked if self.needs_extra_outputs(not self.unsaved_arguments) else []
+        returned = [position for source in (Source.RESULT, Source.RESIDUALS) for position in self._taken(source)]
+        self.takes_numbers = len(self._tensors(returned)) < len(returned)
+        """The rule takes a result or residuals with more than tensors in them, which may be untracked too."""
+
+        wanted = [want for want in rule.parameters if want.source is Source.GRAD] if rule else []
+        self.grads_taken = [*self._result(), *(position for want in wanted for position in self.positions(want))]
+        """The outputs whose gradients a written rule gets."""
+        self.grads_ignored = {
+            argument.parameter.name: ignored
             for argument in signature.arguments
-            if (slots := [slot for slot in argument.slots if slot in signature.mutable and slot not in self.gradients])
-        ]
-        """`Mut` arguments whose gradients it does not get."""
-        inputs = [argument for argument in signature.arguments if argument.parameter.kind.differentiable]
-        self.is_flat = all(argument.parameter.kind.exact is not None for argument in inputs)
-        """Every differentiable argument is one tensor."""
+            if (
+                ignored := [
+                    self.new[s] for s in argument.slots if s in self.new and self.new[s] not in self.grads_taken
+                ]
+            )
+        }
+        """By name, the `Mut` arguments whose gradients it does not get."""
+
+    def needs_extra_outputs(self, saves_all_arguments: bool) -> bool:
+        """Untracked values become outputs of the node, so a double backward through them raises instead of giving zero.
+
+        That is needless where the second derivative can come from `forward`.
+        """
+        return not (self.can_rerun and saves_all_arguments)
+
+    def positions(self, want: RuleParameter) -> list[int]:
+        """Of the values that one parameter of a rule is built from."""
+        signature = self.operator.signature
+        if want.source is Source.ARGUMENT:
+            return list(signature.arguments[want.argument].slots)
+        if want.source in (Source.NEW, Source.GRAD):
+            return [self.new.get(slot, slot) for slot in signature.arguments[want.argument].slots]
+        if want.source is Source.RESULT:
+            return self._result()
+        return list(self.returns[len(signature.result.columns) :]) if want.source is Source.RESIDUALS else []
+
+    def tensors_named_by(self, rule: Rule) -> list[int]:
+        named = (self.positions(want) for want in rule.parameters if want.source is not Source.GRAD)
+        return self._tensors(dict.fromkeys(position for positions in named for position in positions))
+
+    def _result(self) -> list[int]:
+        """A `Mut` tensor in the result is the new value of an argument."""
+        result = self.operator.signature.result
+        return [*self.returns[: len(result.columns)], *list(self.new.values())[: len(result.aliases)]]
+
+    def _takes(self, source: Source) -> bool:
+        return self.rule is not None and self.rule.takes(source)
+
+    def _taken(self, source: Source) -> list[int]:
+        wanted = self.rule.parameters if self.rule else ()
+        return [position for want in wanted if want.source is source for position in self.positions(want)]
+
+    def _tensors(self, positions: Iterable[int]) -> list[int]:
+        return [at for at in positions if self.columns[at].is_tensor and not self.columns[at].structural]
 
 
-plan_for = cached_per_operator(Plan)
+@cached_per_operator
+def plan_for(operator: Operator, rule: Rule | None) -> NodePlan:
+    return NodePlan(operator, rule)

@@ -1,4 +1,7 @@
-"""Accepting what `backward` returns: a quick test, as source, for gradients that plainly fit their arguments."""
+"""A quick test, as source, for gradients that need nothing done to them. All others go to `check_grads`.
+
+Those are None, or a plain tensor of its argument's shape that is complex only if the argument is.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd import check_grads
 from .._torch import guards, memory
 from .._types.collections import Items
-from .._types.kind import Kind, Namer, all_of, tupled
+from .._types.kind import Kind, Namer, all_of
 from .._types.records import Record
 from .._types.unions import Union
-from .layout import Layout
-from .source import indented
+from .node_variables import NodeVariables
+from .source import Module
 from .variables import names
+
+_SEVERAL = """
+    _d_in_order = _d_value if $type(_d_value) is $tuple else $in_order(_d_value, $names)
+    if $len(_d_in_order) == $count:
+        $grads = _d_in_order
+        $accept
+"""
+
+_WITH_GUARD = """
+    if $first.holds is not None and $first.holds($tensors):
+        $accept
+    if $test:
+        if $first.is_unset:
+            $first.set($tensors)
+        $accept
+"""
 
 
 def _all_complex(ctx: Any) -> bool:
@@ -36,33 +56,33 @@ def _all_fit(ctx: Any, grads: Any, shapes: Sequence[torch.Size | None]) -> bool:
 
 def _in_order(value: Any, words: Sequence[str]) -> Sequence[object]:
     """Gradients that came by name, if there is one for each of these arguments and no other."""
-    named = value if type(value) is dict else value._asdict() if hasattr(value, "_fields") else {}
+    named = check_grads.as_named(value) or {}
     return [named[word] for word in words] if named.keys() == set(words) else ()
 
 
-class _Precedent:
+class _FirstGrads:
     """The first gradients that fitted their saved arguments. One guard tells that later ones are just like them."""
 
     def __init__(self) -> None:
         self.holds: Callable[..., bool] | None = None
-        self.is_open = True
+        self.is_unset = True
 
     def set(self, *tensors: Any) -> None:
-        self.is_open = False
+        self.is_unset = False
         if all(guards.is_plain(t) and not t.is_complex() for t in tensors) and guards.can_guard(tensors):
             self.holds = guards.tensor_guard(tensors, with_sizes=True)
 
 
-class _Tests:
-    def __init__(self, layout: Layout, name: Namer) -> None:
-        self.layout, self.name, self.inputs = layout, name, iter(layout.inputs)
+class _GradTests:
+    def __init__(self, node: NodeVariables, name: Namer) -> None:
+        self.node, self.name, self.inputs = node, name, iter(node.inputs)
         self.tests: list[str] = []
         self.entries: list[str] = []
         """One for each of the node's inputs."""
 
     def add(self, kind: Kind, source: str) -> bool:
         """For the gradient of one value. False if there is no quick test for it."""
-        name, layout = self.name, self.layout
+        name, node = self.name, self.node
         if not kind.differentiable:
             return True
         if isinstance(kind, Union):
@@ -72,8 +92,8 @@ class _Tests:
             test, sources = kind.sources(source, name)
             self.tests.append(f"({source} is None or {test})")
             return all(map(self.add, kind.members, [f"(None if {source} is None else {inner})" for inner in sources]))
-        part = next(self.inputs)
-        shape = layout.measure(part).name if part in layout.shaped else part.each("{}.shape")
+        tensor = next(self.inputs)
+        shape = node.meta(tensor) if tensor in node.with_shape else tensor.each("{}.shape")
         test, entry = f"{name(type)}({source}) is {name(Tensor)} and {source}.shape == {shape}", source
         test += f" and (not {source}.is_complex() or {name(_all_complex)}(_d_ctx))"
         if isinstance(kind, Items):
@@ -84,23 +104,29 @@ class _Tests:
         return True
 
 
-def accepting(layout: Layout, name: Namer) -> list[str]:
+def accepting(node: NodeVariables, module: Module) -> list[str]:
     """Lines that return the gradients in `_d_value` if they pass, and else fall through."""
-    arguments = {p.name: p.kind for p in layout.parameters if p.kind.differentiable}
-    sources, found = [f"_d_for_{word}" for word in arguments], _Tests(layout, name)
-    if not all(map(found.add, arguments.values(), sources)):
+    arguments = {p.name: p.kind for p in node.parameters if p.kind.differentiable}
+    grads, found = [f"_d_for_{word}" for word in arguments], _GradTests(node, module.name)
+    if not all(map(found.add, arguments.values(), grads)):
         return []
-    accept = f"return {tupled([*map(repr, layout.no_gradient), *found.entries])}"
-    lines = [f"if {all_of(*found.tests)}:", f"    {accept}"]
-    if found.entries == sources and not set(layout.inputs) & set(layout.shaped):
-        precedent, tensors = name(_Precedent(), "precedent"), ", ".join(sources + names(layout.inputs))
-        lines[1:1] = indented([f"if {precedent}.is_open:", f"    {precedent}.set({tensors})"])
-        lines[:0] = [f"if {precedent}.holds is not None and {precedent}.holds({tensors}):", f"    {accept}"]
-    if len(sources) == 1:
-        return [f"{sources[0]} = _d_value", *lines]
-    by_name = f"{name(_in_order)}(_d_value, {tuple(arguments)!r})"
-    return [
-        f"_d_in_order = _d_value if {name(type)}(_d_value) is {name(tuple)} else {by_name}",
-        f"if {name(len)}(_d_in_order) == {len(sources)}:",
-        *indented([f"{', '.join(sources)} = _d_in_order", *lines]),
-    ]
+    test, accept = all_of(*found.tests), node.returning(*found.entries)
+    if found.entries == grads and set(node.inputs).isdisjoint(node.with_shape):
+        tensors = ", ".join(grads + names(node.inputs))
+        lines = module.fill(_WITH_GUARD, first=_FirstGrads(), tensors=tensors, test=test, accept=accept)
+    else:
+        lines = [f"if {test}:", f"    {accept}"]
+    if len(grads) == 1:
+        return [f"{grads[0]} = _d_value", *lines]
+    words, count = repr(tuple(arguments)), str(len(grads))
+    return module.fill(
+        _SEVERAL,
+        type=type,
+        tuple=tuple,
+        len=len,
+        in_order=_in_order,
+        names=words,
+        count=count,
+        grads=", ".join(grads),
+        accept=lines,
+    )

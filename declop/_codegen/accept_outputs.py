@@ -1,4 +1,8 @@
-"""Accepting what a kernel returns: a quick test, as source, for a result that needs nothing done to it."""
+"""A quick test, as source, for a result that needs nothing done to it. All others go to the general rules.
+
+A result must have its declared types, and share no memory with an argument. Comparing storages would be slow, so the
+test asks instead whether the tensor is the only user of its storage, and this frame the only one that refers to it.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +22,28 @@ from .._types.kind import Kind, all_of, tupled
 from .._types.leaves import Nothing
 from .._types.records import Object, Tuple
 from .._types.unions import Union
-from .source import Module, indented
-from .variables import Part
+from .source import Module
+from .variables import Variable
+
+_ACCEPT = """
+    _d_may_retry = True
+    while True:
+        try:
+            if $test:
+                break
+        except $NotImplementedError:
+            pass  # no storage
+        $retry
+        $otherwise
+        break
+"""
+
+# Kernels often end with a reshape of a temporary. Without the view, that is a tensor of its own.
+_RETRY = """
+    if _d_may_retry and $has_types:
+        _d_result, _d_may_retry = $without_views, False
+        continue
+"""
 
 
 def checked(operator: Operator, backend: str, value: object, flat: Flat) -> Flat:
@@ -91,7 +115,7 @@ def _unviewing(kind: Kind, source: str, module: Module) -> tuple[str, str] | Non
     if inline is None:
         return None
     slots = [
-        Part(slot, column).each(name(_without_view) + "({})") if column.is_tensor and not column.mutable else slot
+        Variable(slot, column).each(name(_without_view) + "({})") if column.is_tensor and not column.mutable else slot
         for slot, column in zip(inline.slots, kind.columns)
     ]
     return inline.test, kind.rebuilding(slots, name)
@@ -109,7 +133,7 @@ def accepting(
     kinds = {"_d_result": definition.result}
     if definition.residuals is not None:
         kinds = {"_d_result.result": definition.result, "_d_result.residuals": definition.residuals}
-    outer = f"{name(type)}(_d_result) is {name(WithResiduals)}" * (len(kinds) - 1)
+    outer = f"{name(type)}(_d_result) is {name(WithResiduals)}" if definition.residuals else ""
     remaining = iter(written)
     tests = [_test(kind, source, module, remaining) for source, kind in kinds.items()]
     if is_recorded and operator.signature.result.is_plain and definition.result.differentiable and not outer:
@@ -119,20 +143,12 @@ def accepting(
     test = all_of(outer, *filter(None, tests))
     if not any(column.is_tensor for column in operator.signature.returns):
         return [f"if not ({test}):", f"    {otherwise}"]
-    lines = [
-        "try:",
-        f"    if {test}:",
-        "        break",
-        f"except {name(NotImplementedError)}:",
-        "    pass  # no storage",
-    ]
-    # Kernels often end with a reshape of a temporary. Without the view, that is a tensor of its own.
+    retry = []
     found = [again for source, kind in kinds.items() if (again := _unviewing(kind, source, module))]
     if len(found) == len(kinds):
         value = f"{name(WithResiduals)}({found[0][1]}, {found[1][1]})" if outer else found[0][1]
-        lines.append(f"if {all_of('_d_may_retry', outer, *(fits for fits, _ in found))}:")
-        lines += indented([f"_d_result, _d_may_retry = {value}, False", "continue"])
-    return ["_d_may_retry = True", "while True:", *indented([*lines, otherwise, "break"])]
+        retry = module.fill(_RETRY, has_types=all_of(outer, *(fits for fits, _ in found)), without_views=value)
+    return module.fill(_ACCEPT, test=test, NotImplementedError=NotImplementedError, retry=retry, otherwise=otherwise)
 
 
 def finishing(operator: Operator, module: Module, values: Sequence[str], backend: str = "_d_backend") -> str:

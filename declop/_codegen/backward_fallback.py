@@ -1,205 +1,126 @@
-"""Describing a call that a generated node recorded to the general backward pass, which then takes over."""
+"""From a generated node to the general backward pass.
+
+Both follow one plan, so the saved tensors are the same. Only the `CallRecord` is missing: a generated node keeps as
+little as it can in `ctx.state`, and the record is made from that when it is needed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._autograd import call_record, compiled_autograd, derived
-from .._autograd.backward import Backward
-from .._autograd.call_record import Record, TensorMeta
-from .._autograd.check_grads import match_gradients
+from .._autograd import check_grads, compiled_autograd
+from .._autograd.call_record import CallRecord, TensorMeta
 from .._autograd.function import Gradients
-from .._lower.signature import Flat, map_slots, tensors_in
+from .._autograd.saved_tensors import FromSave, make_record
+from .._lower.signature import Flat, map_slots
 from .._torch import autograd, memory
-from . import saving
-from .layout import Layout
-from .variables import Part, split
-
-Form: TypeAlias = tuple[Any, ...]
-"""The shape, dtype and device of a tensor. Of an argument that needs no gradient, the last two are None."""
+from .node_variables import NodeVariables
+from .variables import Variable
 
 
-class Recorded(NamedTuple):
-    """What a generated node holds of a call, beside its saved tensors. Calling it runs the general backward pass."""
-
-    layout: Layout
-    values: dict[str, Any]
-    forms: dict[str, list[Form | None]]
-    """For each entry of the parts that the node measured."""
-    flags: tuple[bool, ...]
-    """For each entry of the inputs, whether it needs a gradient."""
-    saving: saving.Saving | None
-
-    @staticmethod
-    def of(layout: Layout, ctx: Any) -> Recorded:
-        state = dict(zip(layout.state, ctx.state if layout.state else ()))
-        flags = ctx.needs_input_grad[len(layout.no_gradient) :]
-        forms = {
-            part.name: _entries(part, state[layout.measure(part).name]) for part in layout.shaped + layout.described
-        }
-        recorded = Recorded(layout, {name: state[name] for name in layout.values}, forms, flags, state.get("_d_saving"))
-        edges = iter(memory.edge_metadata(ctx))  # autograd has the dtype and the device wherever they matter
-        known = recorded.split(layout.inputs, [next(edges) if flag else (None, None) for flag in flags])
-        for part in layout.shaped:
-            rests = known.get(part.name) or [(None, None)] * len(forms[part.name])
-            forms[part.name] = [
-                None if shape is None else (shape, *rest) for shape, rest in zip(forms[part.name], rests)
-            ]
-        return recorded
-
-    def split(self, parts: Iterable[Part], entries: Iterable[Any]) -> dict[str, list[Any]]:
-        return split(parts, entries, lambda part: len(self.forms[part.name]))
-
-    def __call__(self, saved: Sequence[Tensor | None], grads: Gradients) -> Gradients:
-        if all(grad is None for grad in grads):
-            return [None] * len(self.flags)
-        call = _Call(self, saved, grads)
-        return call.spread(call.backward.inputs, call.backward(call.kept, call.grads))
-
-    def pattern(self) -> tuple[Hashable, Sequence[int]]:
-        layout, values = self.layout, dict(self.values)
-        op = values.pop("_d_op", None)
-        values |= {p.name: p.kind.flatten(values[p.name]) for p in layout.parameters if not p.kind.holds_tensors}
-        forms = [form for entries in self.forms.values() for form in entries]
-        ranks = tuple(form and (len(form[0]), *form[1:]) for form in forms)
-        lengths = tuple(map(len, self.forms.values()))
-        pattern = layout, op, repr(values), lengths, ranks, self.flags, call_record.describe(self.saving, {})
-        return pattern, [size for form in forms if form for size in form[0]]
-
-    def resized(self, sizes: Sequence[int]) -> Recorded:
-        left = iter(sizes)
-        forms = {
-            name: [form and (torch.Size(next(left) for _ in form[0]), *form[1:]) for form in entries]
-            for name, entries in self.forms.items()
-        }
-        return self._replace(forms=forms)
+def _entries(values: Flat, positions: Iterable[int]) -> list[Any]:
+    """One for each tensor that may be in these slots, as a generated node counts them. It is None if there is none."""
+    return [entry for at in positions for entry in (values[at] if type(values[at]) is list else [values[at]])]
 
 
-def _entries(part: Part, slot: Any) -> list[Any]:
-    return slot if part.is_list else [slot]
+def _from_state(node: NodeVariables, ctx: Any) -> CallRecord:
+    """A record whose `TensorMeta`s have gaps, and whose `saved` is still a `FromSave`."""
+    plan, signature = node.plan, node.operator.signature
+    state = dict(zip(node.state, ctx.state if node.state else ()))
 
-
-class _Call:
-    """All that `keeping.keep` would have made when the call was recorded."""
-
-    def __init__(self, recorded: Recorded, saved: Sequence[Tensor | None], grads: Gradients) -> None:
-        self.recorded, self.layout = recorded, recorded.layout
-        layout, signature, extra = self.layout, self.layout.operator.signature, recorded.saving
-        self.kept: list[Tensor] = []
-        self.refs, leaves = self._refer(saved, next(grad for grad in grads if grad is not None))
-
-        incoming = zip(self._all(layout.outputs + layout.hidden), grads)
-        given = {ref: grad for ref, grad in incoming if ref is not None and autograd.is_inexact(ref)}
-        outputs = [ref for ref in self._all(layout.outputs) if ref in given]
-        for position, ref in enumerate(outputs):
-            ref.output = position
-        self.grads = [*given.values(), *grads[len(self._all(layout.outputs + layout.hidden)) :]]
-
-        flags = recorded.split(layout.inputs, recorded.flags)
-        needs = [any(any(flags.get(part.name, ())) for part in slots) for slots in layout.slots]
-        flat = self._flat(needs)
-        new = flat.copy() if layout.written else flat
-        for slot, part in zip(signature.mutable, layout.written):
-            new[slot] = self._slot(layout.new[part] if part in layout.copied else part)
-            if part not in layout.copied and new[slot] is not None:
-                new[slot] = TensorMeta(new[slot].shape, new[slot].dtype, new[slot].device)
-        tree = extra and saving.restored(extra, leaves)
-        wanted = [flag for ref, flag in zip(self._all(layout.inputs), recorded.flags) if ref is not None]
-        call = Record(layout.operator, flat, new, self._returns(), needs, tree)
-        backward = self.backward = Backward(call, layout.rule, wanted, len(outputs))
-        backward.named_all = all(ref.kept >= 0 for ref in tensors_in(flat, TensorMeta))
-        backward.hides = any(ref and autograd.is_inexact(ref) for ref in self._all(layout.secret))
-        backward.is_transformed = False
-        if extra is not None:
-            backward.hides = extra.hides
-            backward.anchors = [len(self.kept) - 1] * extra.has_anchor
-
-    def _all(self, parts: Iterable[Part]) -> list[Any]:
-        """A `TensorMeta`, or None, for each of their entries."""
-        return [ref for part in parts for ref in self.refs[part.name]]
-
-    def _keep(self, tensor: Tensor | None) -> TensorMeta | None:
-        if tensor is None:
-            return None
-        self.kept.append(tensor)
-        return TensorMeta.to(tensor, len(self.kept) - 1)
-
-    def _refer(self, saved: Sequence[Tensor | None], some: Tensor) -> tuple[dict[str, list[Any]], list[Any]]:
-        """The entries of each part as `TensorMeta`s, and likewise the tensors from `save`."""
-        layout, recorded = self.layout, self.recorded
-        refs: dict[str, list[Any]] = {
-            name: [form and TensorMeta(form[0], form[1] or some.dtype, form[2] or some.device) for form in forms]
-            for name, forms in recorded.forms.items()
-        }
-        if layout.is_single:
-            refs[layout.outputs[0].name] = [TensorMeta.to(some)]
-        remaining = map(self._keep, saved)
-        refs |= recorded.split(layout.kept, remaining)
-        leaves: list[Any] = list(remaining)
-        unnamed = [ref for part in layout.unnamed for ref in refs[part.name]]
-        for ref, place in zip(unnamed, recorded.saving.unnamed if recorded.saving else ()):
-            if place is not None:
-                ref.kept, ref.dtype, ref.device = leaves[place].kept, leaves[place].dtype, leaves[place].device
-        return refs, leaves
-
-    def _slot(self, part: Part) -> Any:
-        if not part.column.is_tensor:
-            return self.recorded.values[part.name]
-        return self.refs[part.name] if part.is_list else self.refs[part.name][0]
-
-    def _flat(self, needs: list[bool]) -> Flat:
-        layout, values = self.layout, self.recorded.values
-        signature = layout.operator.signature
-        slots = [
-            list(map(self._slot, parts)) if parts else argument.flatten(values[argument.parameter.name])
-            for argument, parts in zip(signature.arguments, layout.slots)
+    def slot(variable: Variable) -> Any:
+        if not variable.column.is_tensor:
+            return state[variable.name]
+        known = state.get(node.meta(variable), (None,))
+        metas = [
+            None if each is None else TensorMeta(each) if variable in node.with_shape else TensorMeta(*each)
+            for each in (known if variable.is_list else [known])
         ]
-        flat = signature.place(values.get("_d_op"), slots)
-        if signature.needs is not None:
-            flat[signature.needs] = needs
-        return flat
+        return metas if variable.is_list else metas[0]
 
-    def _returns(self) -> Flat:
-        """Residuals that the rule does not take are None."""
-        layout, signature = self.layout, self.layout.operator.signature
-        returns = signature.result.returns([None if p.column.mutable else self._slot(p) for p in layout.result])
-        if signature.residuals and layout.residuals:
-            returns += signature.residuals.returns(list(map(self._slot, layout.residuals)))
-        return map_slots(TensorMeta.to, returns) + [None] * (len(signature.returns) - len(returns))
+    arguments = zip(signature.arguments, node.slots)
+    slots = [list(map(slot, own)) or argument.flatten(state[argument.parameter.name]) for argument, own in arguments]
+    values = signature.place(state.get("_d_op"), slots)
+    values += [None if values[at] is None else slot(node.at[new]) for at, new in plan.new.items()]
+    returns = signature.result.returns([None if each.column.mutable else slot(each) for each in node.result])
+    if signature.residuals and node.residuals:
+        returns += signature.residuals.returns(list(map(slot, node.residuals)))
+    values += map_slots(TensorMeta.of, returns) + [None] * (len(signature.returns) - len(returns))
 
-    def spread(self, refs: Sequence[TensorMeta], found: Gradients) -> Gradients:
-        """One gradient for each entry of the node's inputs."""
-        by_ref = dict(zip(refs, found))
-        return [by_ref.get(ref) for ref in self._all(self.layout.inputs)]
-
-
-def run_backward(layout: Layout, ctx: Any, grads: Gradients) -> tuple[Tensor | None, ...]:
-    return resume(layout, ctx, ctx.saved_tensors, grads)
-
-
-def resume(layout: Layout, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients) -> tuple[Tensor | None, ...]:
-    """A checkpoint lets each saved tensor be read only once."""
-    return *layout.no_gradient, *Recorded.of(layout, ctx)(saved, grads)
+    edges = iter(memory.edge_metadata(ctx))
+    for meta, flag in zip(_entries(values, plan.inputs), ctx.needs_input_grad[1 if node.constants else 0 :]):
+        if flag:
+            meta.requires_grad, (meta.dtype, meta.device) = True, next(edges)
+    record = CallRecord(plan, values, [], state.get("_d_from_save", FromSave()))
+    record.needs = [any(meta.requires_grad for meta in record.metas(each.slots)) for each in signature.arguments]
+    if signature.needs is not None:
+        values[signature.needs] = record.needs
+    return record
 
 
-def probe(layout: Layout, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients) -> None:
-    call = _Call(Recorded.of(layout, ctx), saved, grads)
-    derived.probe(call.backward.record, call.kept, call.grads, call.backward.wanted)
+def _complete(
+    record: CallRecord, saved: Sequence[Tensor | None], grads: Gradients
+) -> tuple[CallRecord, list[Tensor], Gradients]:
+    """Fill the gaps, and leave out the saved tensors and the gradients that are None for want of a tensor."""
+    plan, some = record.plan, next(grad for grad in grads if grad is not None)
+    absent = set()
+    for meta, tensor in zip(_entries(record.values, plan.saved), saved):
+        if tensor is None:
+            absent.add(meta)
+        else:
+            meta.shape, meta.dtype, meta.device = tensor.shape, tensor.dtype, tensor.device
+    tensors, outputs = [tensor for tensor in saved if tensor is not None], _entries(record.values, plan.outputs)
+    if len(outputs) == 1 and outputs[0] is not None and outputs[0].dtype is None:
+        outputs[0].shape, outputs[0].dtype, outputs[0].device = some.shape, some.dtype, some.device
+    values = map_slots(lambda meta: None if meta in absent else meta, record.values, kind=TensorMeta)
+    complete = make_record(plan, values, record.needs, record.saved)
+    for meta in complete.metas(range(len(values))):
+        if meta.dtype is None:  # unless `save` returned it, no rule will see it
+            like = some if meta.saved_index is None else tensors[meta.saved_index]
+            meta.shape, meta.dtype, meta.device = meta.shape or like.shape[:0], like.dtype, like.device
+    own = [grad for meta, grad in zip(outputs, grads) if meta is not None and autograd.is_inexact(meta)]
+    return complete, tensors, [*own, *grads[len(outputs) :]]
 
 
-def prepare_replay(layout: Layout, ctx: Any) -> None:
-    compiled_autograd.prepare(ctx, Recorded.of(layout, ctx))
+def _spread(record: CallRecord, metas: Iterable[TensorMeta], found: Gradients) -> Gradients:
+    by_input = dict(zip(metas, found))
+    return [by_input.get(meta) for meta in _entries(record.values, record.plan.inputs)]
 
 
-def match(
-    layout: Layout, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients, value: object
-) -> tuple[Tensor | None, ...]:
-    """For what `backward` returned, where that is not plainly one gradient for each argument."""
-    assert layout.rule is not None
-    call = _Call(Recorded.of(layout, ctx), saved, grads)
-    wanted = call.backward.wanted
-    return *layout.no_gradient, *call.spread(wanted, match_gradients(call.backward.record, layout.rule, value, wanted))
+def _run(record: CallRecord, saved: Sequence[Tensor | None], grads: Gradients) -> Gradients:
+    from .._autograd.backward import Backward
+
+    if all(grad is None for grad in grads):
+        return _spread(record, (), ())
+    complete, tensors, grads = _complete(record, saved, grads)
+    return _spread(record, complete.metas(record.plan.inputs), Backward(complete, False)(tensors, grads))
+
+
+def run_backward(node: NodeVariables, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients) -> Gradients:
+    """The caller passes `saved`, since a checkpoint lets each saved tensor be read only once."""
+    found = _run(_from_state(node, ctx), saved, grads)
+    return (None, *found) if node.constants else tuple(found)
+
+
+def complete_record(
+    node: NodeVariables, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients
+) -> tuple[CallRecord, list[Tensor], Gradients]:
+    return _complete(_from_state(node, ctx), saved, grads)
+
+
+def match_grads(
+    node: NodeVariables, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients, value: object
+) -> Gradients:
+    """For what `backward` returned, where the generated code did not accept it as it was."""
+    record = _from_state(node, ctx)
+    complete = _complete(record, saved, grads)[0]
+    assert node.plan.rule is not None
+    found = _spread(record, complete.wanted(), check_grads.match_grads(complete, node.plan.rule, value))
+    return (None, *found) if node.constants else tuple(found)
+
+
+def prepare_for_compiled_autograd(node: NodeVariables, ctx: Any) -> None:
+    compiled_autograd.prepare(ctx, _run, _from_state(node, ctx))

@@ -1,4 +1,8 @@
-"""Deciding whether a call may go straight to its kernel, and remembering that for tensors like these."""
+"""Remembering where calls with certain tensors go, so that the next one needs only a guard.
+
+`fast_path` and `kernels` decide. This module turns their answer into a `CachedDispatch`, and keeps the one that was
+used last among the globals of the generated code, where it is quickest to reach.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,27 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from .._dispatch import fast_path, kernels
-from .._dispatch.forcing import may_be_forced
-from .._dispatch.operator import Operator
+from .._dispatch.forcing import forced_name, may_be_forced
+from .._dispatch.operator import Operator, cached_per_operator
+from .._read.definition import Method
 from .._torch import guards, keys
-from . import function_forward
 from .source import Module, indented, passing
 
 _REMEMBERED = 8
 
 
-class Route(NamedTuple):
+class CachedDispatch(NamedTuple):
     """Generated code gets this as a plain tuple, which it unpacks several times faster."""
 
     guard: Callable[..., bool]
-    """Holds for tensors that may take the route."""
+    """Holds for tensors that may be dispatched this way."""
     kernel: Callable[..., Any]
     """Takes the op, `needs` if `forward` does, and the arguments."""
-    foreign: frozenset[str]
-    """Registrations of others that would change the call."""
+    unless_registered: frozenset[str]
     requires_grad: bool
-    """The call passes autograd, and some tensor requires a gradient; in the entrance, may require one."""
-    recorder: Callable[..., Any] | None
-    """Runs the kernel and records the gradient. None where that is left to the dispatcher's rule."""
+    """The call passes autograd, and some tensor requires a gradient; in the dispatcher's kernel, may require one."""
+    node: Callable[..., Any] | None
+    """Runs the kernel and records the gradient. None where that is left to the general rules."""
     backend: str
     casts: bool
     """The op's autocast policy applies."""
@@ -43,56 +46,57 @@ def _never(*tensors: object) -> bool:
     return False
 
 
-CLOSED: Unpacked = tuple(Route(_never, _never, frozenset(), False, None, "", False))
-FIELDS = ", ".join(f"_d_{field}" for field in Route._fields)
+MISS: Unpacked = tuple(CachedDispatch(_never, _never, frozenset(), False, None, "", False))
+FIELDS = ", ".join(f"_d_{field}" for field in CachedDispatch._fields)
 
 
-class Routes:
-    """The routes of one op. For each number of tensors, the last one used is among the globals of its code."""
+def add_cache(operator: Operator, module: Module) -> DispatchCache:
+    if "_d_cache" not in module.globals:
+        module.globals |= {**guards.NAMES, "_d_cache": DispatchCache(operator, module)}
+    cache: DispatchCache = module.globals["_d_cache"]
+    return cache
 
+
+class DispatchCache:
     def __init__(self, operator: Operator, module: Module) -> None:
         self.operator, self.module = operator, module
         self.names: dict[int, str] = {}
+        self.nodes: dict[object, Callable[..., Any] | None] = {}
         self.reset()
         operator.on_change(self.reset)
 
-    @functools.cached_property
-    def recorders(self) -> function_forward.Recorders:
-        return function_forward.Recorders(self.operator, self.module)
-
-    def announce(self, count: int) -> str:
-        """The global for calls that always have this many tensors."""
-        name = self.names[count] = f"_d_route_{count}"
-        self.module.globals.setdefault(name, CLOSED)
+    def last_used(self, count: int) -> str:
+        """The name of the global for calls that always have this many tensors."""
+        name = self.names[count] = f"_d_last_{count}"
+        self.module.globals.setdefault(name, MISS)
         return name
 
     def reset(self) -> None:
         self.guarded: dict[int, list[Unpacked]] = {}
         self.following: dict[object, Unpacked] = {}
-        """For a guard, the route that was taken when it last failed. A model makes its calls in a fixed order."""
-        self.by_keys: dict[tuple[int, bool, bool], Route | None] = {}
-        self.module.globals.update(
-            dict.fromkeys(self.names.values(), CLOSED), _d_route_by_count={}, _d_route_by_keys={}
-        )
+        """For a guard, the entry that was used when it last failed. A model makes its calls in a fixed order."""
+        self.by_keys: dict[tuple[int, bool, bool], CachedDispatch | None] = {}
+        self.module.globals.update(dict.fromkeys(self.names.values(), MISS), _d_last_by_count={}, _d_by_keys={})
 
     def find(self, failed: object, *tensors: Any) -> Unpacked | None:
+        """For a call on which the guard of the last one has failed. None if it needs the dispatcher."""
         guarded, following, count = self.guarded, self.following, len(tensors)
-        route = following.get(failed, CLOSED)
-        if not route[0](*tensors):
-            for route in guarded.get(count, ()):
-                if route[0] is not failed and route[0](*tensors):
+        entry = following.get(failed, MISS)
+        if not entry[0](*tensors):
+            for entry in guarded.get(count, ()):
+                if entry[0] is not failed and entry[0](*tensors):
                     break
             else:
                 distinct = {id(tensor): tensor for tensor in tensors}.values()  # a guard takes no tensor twice
                 return self.find(None, *distinct) if len(distinct) < count else self._learn(tensors, guarded)
             if failed not in (None, _never):
-                following[failed] = route
-        self.module.globals["_d_route_by_count"][count] = route
+                following[failed] = entry
+        self.module.globals["_d_last_by_count"][count] = entry
         if count in self.names:
-            self.module.globals[self.names[count]] = route
+            self.module.globals[self.names[count]] = entry
         if guarded is not self.guarded:  # another thread has changed the op meanwhile
             self.reset()
-        return route
+        return entry
 
     def _learn(self, tensors: tuple[Any, ...], guarded: dict[int, list[Unpacked]]) -> Unpacked | None:
         if not (tensors and all(map(guards.is_plain, tensors))):
@@ -101,68 +105,73 @@ class Routes:
         has_autograd = keys.has_autograd(key_set)
         state = has_autograd and any(tensor.requires_grad for tensor in tensors), keys.is_at_the_top()
         key = key_set.raw_repr(), *state
-        route = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._plan(key_set, *state))
+        entry = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._make(key_set, *state))
         known = guarded.get(len(tensors), ())
-        if route is not None and max(len(known), len(guarded)) < _REMEMBERED and guards.can_guard(tensors):
-            route = route._replace(guard=(guards.tensor_guard if has_autograd else guards.thread_guard)(tensors))
-            guarded[len(tensors)] = [*known, tuple(route)]
-        return route
+        if entry is not None and max(len(known), len(guarded)) < _REMEMBERED and guards.can_guard(tensors):
+            entry = entry._replace(guard=(guards.tensor_guard if has_autograd else guards.thread_guard)(tensors))
+            guarded[len(tensors)] = [*known, tuple(entry)]
+        return entry
 
     def from_dispatcher(self, key_set: keys.KeySet) -> Unpacked:
-        """The route for a call that the dispatcher has brought this far. Its guard means nothing."""
-        known = self.module.globals["_d_route_by_keys"]
-        is_counted = self.operator.signature.mutable and keys.top(key_set) in keys.BACKENDS  # at a key further up
-        plan = None if is_counted else self._plan(key_set, keys.has_autograd(key_set), True)
-        route: Unpacked = known.setdefault(key_set.raw_repr(), tuple(plan or CLOSED))
-        return route
+        """The entry for a call that the dispatcher has brought this far. Its guard means nothing."""
+        known = self.module.globals["_d_by_keys"]
+        has_bumped_versions = self.operator.signature.mutable and keys.top(key_set) in keys.BACKENDS
+        made = None if has_bumped_versions else self._make(key_set, keys.has_autograd(key_set), True)
+        entry: Unpacked = known.setdefault(key_set.raw_repr(), tuple(made or MISS))
+        return entry
 
-    def _plan(self, key_set: keys.KeySet, requires_grad: bool, is_at_the_top: bool) -> Route | None:
-        operator = self.operator
-        direct = fast_path.direct_call(operator, key_set)
+    def node(self, backend: str, kernel: Callable[..., Any], with_residuals: bool = False) -> Callable[..., Any] | None:
+        if self.operator.definition.backward_kernels and may_be_forced(self.operator):
+            return None
+        key = backend, kernel, with_residuals
+        if key not in self.nodes:
+            from .function_forward import generate_node
+
+            self.nodes[key] = generate_node(self.operator, self.module, *key)
+        return self.nodes[key]
+
+    def _make(self, key_set: keys.KeySet, requires_grad: bool, is_at_the_top: bool) -> CachedDispatch | None:
+        direct = fast_path.direct_call(self.operator, key_set)
         if direct is None:
             return None
-        backend, autocast, foreign = direct
-        kernel = self._kernel(backend)
-        if autocast:
-            kernel = _without_autocast(autocast, kernel)
+        if may_be_forced(self.operator):
+            kernel: Callable[..., Any] = functools.partial(_forced_kernel, self.operator, self.module, direct.backend)
+        else:
+            kernel = _kernel(self.operator, self.module, direct.backend, None)
+        if direct.autocast:
+            kernel = _without_autocast(direct.autocast, kernel)
         if not is_at_the_top:
             kernel = _as_kernel(kernel)
-        records = self.recorders.get(backend, kernel) if requires_grad else None
-        casts = bool(autocast and operator.definition.options.autocast)
-        return Route(_never, kernel, foreign, requires_grad, records, backend, casts)
+        node = self.node(direct.backend, kernel) if requires_grad else None
+        casts = bool(direct.autocast and self.operator.definition.options.autocast)
+        return CachedDispatch(_never, kernel, direct.unless_registered, requires_grad, node, direct.backend, casts)
 
-    def _kernel(self, backend: str) -> Callable[..., Any]:
-        """One function for all of a backend's kernels, as a route holds it."""
-        operator, module = self.operator, self.module
-        definition, name = operator.definition, module.name
-        found = kernels.candidates(operator, backend)
-        if not (may_be_forced(operator) or definition.forward.takes_needs):
-            if found and found[0].when is None:
-                return found[0].method.function
-            if not found and definition.has_body:
-                return definition.forward.function
-        given = ", ".join(["_d_op", *passing(definition.parameters)])
-        needs = "needs=_d_needs" * definition.forward.takes_needs
-        lines = []
-        if may_be_forced(operator):
-            flat = f"{name(operator.signature, 'signature')}.flatten(_d_op, [{', '.join(p.name for p in definition.parameters)}])"
-            chosen = f"{name(kernels.choose)}({name(operator, 'operator')}, {backend!r}, {flat})"
-            lines.append(f"_d_method = {chosen} or {name(kernels.fallback)}({name(operator)}, {backend!r})")
-        else:
-            for kernel in found:
-                method = kernel.method
-                call = f"return {name(method.function)}({given}{f', {needs}' * method.takes_needs})"
-                lines += [f"if {name(kernel.when, 'when')}({given}):", f"    {call}"] if kernel.when else [call]
-            if definition.has_body and not needs:
-                lines.append(f"return {name(definition.forward.function)}({given})")
-            lines.append(f"_d_method = {name(kernels.fallback)}({name(operator, 'operator')}, {backend!r})")
-        if needs:
-            lines += ["if _d_method.takes_needs:", f"    return _d_method.function({given}, {needs})"]
-        lines.append(f"return _d_method.function({given})")
-        first = ["_d_op", *["_d_needs"] * bool(needs)]
-        header = f"def _d_choose_kernel({module.header(definition.parameters, *first)}):"
-        chooser: Callable[..., Any] = module.define("_d_choose_kernel", [header, *indented(lines)])
-        return chooser
+
+@cached_per_operator
+def _kernel(operator: Operator, module: Module, backend: str, forced: str | None) -> Callable[..., Any]:
+    """One function for all of a backend's kernels: `kernels.ranked`, while that name is forced, as `if`s."""
+    definition, name, takes_needs = operator.definition, module.name, operator.definition.forward.takes_needs
+    only = None if takes_needs else kernels.certain(operator, backend)
+    if only is not None:
+        return only.function
+    given = ", ".join(["_d_op", *passing(definition.parameters)])
+
+    def call(method: Method) -> str:
+        return f"return {name(method.function)}({given}{', needs=_d_needs' if method.takes_needs else ''})"
+
+    lines = []
+    for kernel in kernels.ranked(operator, backend):
+        run = call(kernel.method)
+        lines += [f"if {name(kernel.when, 'when')}({given}):", f"    {run}"] if kernel.when else [run]
+    refuse = f"{name(kernels.fallback)}({name(operator, 'operator')}, {backend!r})  # raises"
+    lines.append(call(definition.forward) if definition.has_body else refuse)
+    header = module.header(definition.parameters, *(["_d_op", "_d_needs"] if takes_needs else ["_d_op"]))
+    made: Callable[..., Any] = module.define("_d_choose_kernel", [f"def _d_choose_kernel({header}):", *indented(lines)])
+    return made
+
+
+def _forced_kernel(operator: Operator, module: Module, backend: str, /, *args: object, **kwargs: object) -> Any:
+    return _kernel(operator, module, backend, forced_name(operator))(*args, **kwargs)
 
 
 def _as_kernel(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,11 +10,12 @@ from .._dispatch import forcing
 from .._dispatch.operator import Operator
 from .._errors import ArgumentError
 from .._lower.signature import Binding, Signature
+from .._read.definition import Style
 from .._torch import tracing
 from .._types.kind import Arity, Kind, Mismatch
 from .._types.results import Packing
 from .._types.unions import Union
-from .source import Module, indented, keyword_argument
+from .source import Module, argument, indented
 
 
 def flatten(binding: Binding, value: object) -> list[Any]:
@@ -64,16 +65,23 @@ def _lowering(signature: Signature, module: Module) -> tuple[list[str], dict[int
             continue
         slots = [f"_d_slot{index}" for index in binding.slots]
         values.update(zip(binding.slots, slots))
+        assign = f"[{', '.join(slots)}] = {slowly}"
         if quick is not None and slots:
-            lines += [f"if {quick.test}:", *indented(map("{} = {}".format, slots, quick.slots)), "else:"]
-        lines.append("    " * bool(quick and slots) + f"[{', '.join(slots)}] = {slowly}")
+            lines += [
+                f"if {quick.test}:",
+                *indented(map("{} = {}".format, slots, quick.slots)),
+                "else:",
+                f"    {assign}",
+            ]
+        else:
+            lines.append(assign)
     return lines, values
 
 
 def _call(operator: Operator, module: Module, values: dict[int, str]) -> str:
     signature, overload = operator.signature, module.name(operator.overload, "overload")
     arguments = [
-        keyword_argument(slot.name, values[index]) if slot.keyword else values.get(index, "[]")
+        argument(slot.name, Style.KEYWORD_ONLY, values[index]) if slot.keyword else values.get(index, "[]")
         for index, slot in enumerate(signature.slots)
         if index in values or not slot.keyword
     ]

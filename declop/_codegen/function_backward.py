@@ -1,186 +1,204 @@
-"""The `backward` of a generated node.
+"""The `backward` of a generated autograd Function.
 
-It takes the usual case alone: a first derivative, of plain tensors, in the right shapes. Anything else is handed over.
+It takes the usual case alone: a first derivative, of plain tensors, that comes back in the right shapes. Anything else
+goes to the general backward pass, by way of `backward_fallback`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._autograd import check_grads, compiled_autograd
-from .._read.definition import Parameter, Rule, Source
+from .._autograd.call_record import TensorMeta
+from .._read.definition import Rule, Source
 from .._torch import guards, keys
-from .._types.kind import Namer, all_of, tupled
+from .._types import tree
+from .._types.kind import all_of, tupled
 from .._types.leaves import Nothing
 from .._types.records import Record
-from . import accept_grads, backward_fallback, recompute, saving
-from .layout import Layout
-from .source import Module, indented, passing
-from .variables import Part, names, packing, unpacking
+from . import accept_grads, backward_fallback, recompute
+from .node_variables import NodeVariables
+from .source import Module, any_of, passing
+from .variables import Variable, names, packing, unpacking
+
+_BACKWARD = """
+    def _d_backward(_d_ctx, $parameters):
+        if $is_dynamo_compiling():
+            $under_compiled_autograd
+        if _d_any_autocast():
+            with $without_autocast():
+                return _d_ctx.apply($parameters)
+        $body
+"""
+
+_UNPACK = """
+    $unpack_state
+    if $is_grad_enabled() or _d_forward_ad._current_level >= 0 or _d_transforms_active() or $unusual_grads:
+        $fall_back
+    _d_saved = $saved_tensors
+    $unpack_saved
+"""
+
+_WRITTEN = """
+    $unpack
+    $fill_grads
+    _d_value = $rule($arguments)
+    $accept_grads
+    return $match($node, _d_ctx, _d_saved, $grads, _d_value)
+"""
+
+_DERIVED = """
+    $unpack
+    def _d_again(*_d_inputs):
+        $unpack_inputs
+        return $forward($arguments)
+    return $recompute($node, _d_ctx, _d_saved, $grads, _d_again, $inputs)
+"""
 
 
-def _grad(part: Part) -> Part:
-    return part.prefixed("grad")
+def _zeros(meta: tuple[Any, ...] | None) -> Tensor | None:
+    return None if meta is None else torch.zeros(meta[0], dtype=meta[1], device=meta[2])
 
 
-def _grads(layout: Layout, parts: Sequence[Part]) -> list[str]:
-    """The slots from which the gradient of a value is rebuilt. Of a NoGrad tensor, only its presence matters."""
-
-    def slot(part: Part) -> str:
-        if part.column.differentiable or not part.column.is_tensor:
-            return _grad(part).name if part.column.is_tensor else part.name
-        return layout.measure(part).name if part in layout.described else "None"
-
-    return list(map(slot, parts))
-
-
-def wanted(layout: Layout, rule: Rule, name: Namer, made: Mapping[Source, str]) -> list[str]:
-    """The arguments for the parameters that a rule names. `made` has those that need no rebuilding."""
-    definition, arguments = layout.operator.definition, []
-    for want in rule.parameters:
-        parts = layout.behind(want.source, want.argument)
-        if want.source is Source.NEEDS or want.source in made:
-            value = made.get(want.source, "_d_needs")
-        elif want.source is Source.ARGUMENT:
-            value = layout.value(want.argument, name)
-        elif want.argument >= 0:
-            is_grad, kind = want.source is Source.GRAD, layout.parameters[want.argument].kind
-            value = kind.rebuilding(_grads(layout, parts) if is_grad else names(parts), name, is_grad)
-        else:
-            kind = (want.source is Source.RESIDUALS and definition.residuals) or definition.result
-            value = kind.rebuilding(names(parts), name)
-        arguments += passing([Parameter(want.name, definition.result, want.style)], [value])
-    return arguments
-
-
-def reading_needs(layout: Layout, name: Namer, unpack: Callable[[Sequence[Part], str], list[str]]) -> list[str]:
-    """Lines that set `_d_needs`. `unpack` knows the lengths of the lists among the inputs."""
-    flags = {part: part.prefixed("needs") for part in layout.inputs}
-    tests = [
-        " or ".join(f"{name(any)}({flags[p].name})" if p.is_list else flags[p].name for p in slots if p in flags)
-        for slots in layout.slots
-    ]
-    read = f"{name(layout.operator.signature, 'signature')}.read_needs({tupled([test or 'False' for test in tests])})"
-    return [
-        *unpack([*flags.values()], "_d_ctx.needs_input_grad" + "[1:]" * bool(layout.constants)),
-        f"_d_needs = {read}",
-    ]
-
-
-def _zeros(form: tuple[Any, ...] | None) -> Tensor | None:
-    return None if form is None else torch.zeros(form[0], dtype=form[1], device=form[2])
-
-
-def _filled(grads: Sequence[Tensor | None], forms: Sequence[tuple[Any, ...] | None]) -> list[Tensor | None]:
-    return [_zeros(form) if grad is None else grad for grad, form in zip(grads, forms)]
+def _filled(grads: Sequence[Tensor | None], metas: Sequence[tuple[Any, ...] | None]) -> list[Tensor | None]:
+    return [_zeros(meta) if grad is None else grad for grad, meta in zip(grads, metas)]
 
 
 def _all_none(grads: Sequence[Tensor | None]) -> bool:
     return all(grad is None for grad in grads)
 
 
-def lines(layout: Layout, module: Module, is_bare: bool) -> list[str]:
-    return _Writer(layout, module.name, is_bare).function()
+def _with_tensors(from_save: Any, saved: Sequence[Tensor]) -> Any:
+    return tree.map_leaves(lambda leaf: saved[leaf.saved_index] if type(leaf) is TensorMeta else leaf, from_save.tree)  # type: ignore[index]
 
 
-class _Writer:
-    def __init__(self, layout: Layout, name: Namer, is_bare: bool) -> None:
-        self.layout, self.name, self.definition = layout, name, layout.operator.definition
-        self.given = [_grad(part) for part in layout.outputs + layout.hidden]
-        self.is_starred = layout.saves or any(part.is_list for part in self.given)
-        self.parameters = ["*_d_grads"] if self.is_starred else names(self.given) + ["_d_"] * (not is_bare)
-        self.grads = "_d_grads[:-1]" if self.is_starred else packing(self.given)
-        self.general = f"return {name(backward_fallback.run_backward)}({name(layout, 'layout')}, _d_ctx, {self.grads})"
+def _grads(outputs: Iterable[Variable]) -> list[Variable]:
+    return [output.prefixed("grad") for output in outputs]
 
-    def function(self) -> list[str]:
-        name, rule = self.name, self.layout.rule
-        replayed = tupled(
-            [*map(repr, self.layout.no_gradient), f"*{name(compiled_autograd.traced)}(_d_ctx, {self.grads})"]
-        )
-        body = [f"if {name(torch.compiler.is_dynamo_compiling)}():", f"    return {replayed}"]
-        again = f"return _d_ctx.apply({', '.join(self.parameters)})"
-        body += ["if _d_any_autocast():", f"    with {name(keys.without_autocast)}():", f"        {again}"]
-        if rule is not None:
-            body += self._written(rule)
+
+def lines(node: NodeVariables, module: Module, returns_result: bool) -> list[str]:
+    return _BackwardWriter(node, module).function(returns_result)
+
+
+class _BackwardWriter:
+    def __init__(self, node: NodeVariables, module: Module) -> None:
+        self.node, self.plan, self.module, self.name = node, node.plan, module, module.name
+        self.definition, self.outputs = node.operator.definition, node.outputs + node.extra_outputs
+        self.is_starred = self.plan.takes_saved or any(output.is_list for output in self.outputs)
+        self.grads = "_d_grads[:-1]" if self.is_starred else packing(_grads(self.outputs))
+        general = self.name(backward_fallback.run_backward)
+        self.fall_back = f"return {general}({self.name(node, 'node')}, _d_ctx, _d_ctx.saved_tensors, {self.grads})"
+
+    def function(self, returns_result: bool) -> list[str]:
+        parameters = ["*_d_grads"] if self.is_starred else names(_grads(self.outputs))
+        if not (self.is_starred or returns_result):
+            parameters.append("_d_")
+        if self.plan.rule is not None:
+            body = self._written(self.plan.rule)
         else:
-            body += self._derived() if recompute.is_enough(self.layout) else [self.general]
-        return [f"def _d_backward({', '.join(['_d_ctx', *self.parameters])}):", *indented(body)]
+            body = self._derived() if recompute.is_enough(self.plan) else [self.fall_back]
+        return self.module.fill(
+            _BACKWARD,
+            parameters=", ".join(parameters),
+            is_dynamo_compiling=torch.compiler.is_dynamo_compiling,
+            under_compiled_autograd=self.node.returning(
+                f"*{self.name(compiled_autograd.traced)}(_d_ctx, {self.grads})"
+            ),
+            without_autocast=keys.without_autocast,
+            body=body,
+        )
 
-    def _unpacking(self, parts: Sequence[Part], source: str, like: Sequence[Part], rest: str = "") -> list[str]:
-        """Each of the `parts` is as long as the one that it is `like`."""
-        lengths = {part: f"{self.name(len)}({self.layout.measure(other).name})" for part, other in zip(parts, like)}
-        return unpacking(parts, source, lengths.__getitem__, self.name, rest)
+    def _lengths(self, variables: Iterable[Variable]) -> list[str]:
+        return [f"{self.name(len)}({self.node.meta(variable)})" for variable in variables]
 
-    def _opening(self, used: Sequence[Part], must_be_plain: bool) -> list[str]:
-        """Lines that hand over what is unusual, and give all else its name. The rule gets the gradients of `used`."""
-        layout, name = self.layout, self.name
-        given = layout.outputs + layout.hidden
-        lines = [f"{tupled(layout.state)} = _d_ctx.state"] * bool(layout.state)
+    def _absent(self, grad: Variable) -> str:
+        return f"{self.name(_all_none)}({grad.name})" if grad.is_list else f"{grad.name} is None"
+
+    def _unpack(self, used: Sequence[Variable], must_be_plain: bool, takes_needs: bool) -> list[str]:
+        """Lines that fall back for an unusual call, and give all else its name. The rule gets the grads of `used`."""
+        node, name, takes_saved = self.node, self.name, self.plan.takes_saved
+        state = [f"{tupled(list(node.state))} = _d_ctx.state"] if node.state else []
         if self.is_starred:
-            lines += self._unpacking(self.given, self.grads, given, "_d_others" * layout.saves)
-
-        def absent(part: Part) -> str:
-            return f"{name(_all_none)}({part.name})" if part.is_list else f"{part.name} is None"
-
-        unusual = [f"{name(torch.is_grad_enabled)}()", "_d_forward_ad._current_level >= 0", "_d_transforms_active()"]
-        unusual += [all_of(*(absent(_grad(part)) for part in used)) or "True"]
-        unusual += [f"not ({absent(_grad(part))})" for part in given if part not in used]
-        unusual += [f"_d_others and not {name(_all_none)}(_d_others)"] * layout.saves
+            rest = "_d_extra" if takes_saved else ""
+            state += unpacking(_grads(self.outputs), self.grads, self._lengths(self.outputs), name, rest)
+        unusual = [all_of(*map(self._absent, _grads(used))) or "True"]
+        unusual += [f"not ({self._absent(grad)})" for grad in _grads(each for each in self.outputs if each not in used)]
+        if takes_saved:
+            unusual.append(f"_d_extra and not {name(_all_none)}(_d_extra)")
         if must_be_plain:
-            unusual.append(f"not {name(guards.Plain(), 'plain')}.holds{packing(map(_grad, used))}")
-        lines += [f"if {' or '.join(unusual)}:", f"    {self.general}"]
-        lines += [f"_d_op = {name(layout.op, 'op')}"] * (layout.op is not None)
-        lines.append("_d_saved = _d_ctx.saved_tensors" if layout.kept or layout.saves else "_d_saved = ()")
-        return lines + self._unpacking(layout.kept, "_d_saved", layout.kept, "_d_leaves" * layout.saves)
+            unusual.append(f"not {name(guards.PlainTensorTest(), 'plain')}.holds{packing(_grads(used))}")
+        saved = (
+            unpacking(node.saved, "_d_saved", self._lengths(node.saved), name, "_d_" if takes_saved else "")
+            if node.saved
+            else []
+        )
+        if node.op is not None:
+            saved.append(f"_d_op = {name(node.op, 'op')}")
+        if takes_needs:
+            saved += node.reading_needs(self._lengths(node.inputs), name)
+        return self.module.fill(
+            _UNPACK,
+            unpack_state=state,
+            is_grad_enabled=torch.is_grad_enabled,
+            unusual_grads=any_of(*unusual),
+            fall_back=self.fall_back,
+            saved_tensors="_d_ctx.saved_tensors" if node.saved or takes_saved else "()",
+            unpack_saved=saved,
+        )
 
     def _derived(self) -> list[str]:
-        layout, name = self.layout, self.name
-        values = [layout.value(index, name) for index in range(len(layout.parameters))]
-        arguments = ["_d_op", *passing(layout.parameters, values)]
-        lines = self._opening(layout.outputs, must_be_plain=True)
-        if self.definition.forward.takes_needs:
-            lines += self._needs()
+        node, forward = self.node, self.definition.forward
+        values = [node.value(index, self.name) for index in range(len(node.parameters))]
+        arguments = ["_d_op", *passing(node.parameters, values)]
+        if forward.takes_needs:
             arguments.append("needs=_d_needs")
-        run = self._unpacking(layout.inputs, "_d_inputs", layout.inputs)
-        run.append(f"return {name(self.definition.forward.function)}({', '.join(arguments)})")
-        given = f"{name(layout, 'layout')}, _d_ctx, _d_saved, {self.grads}, _d_again, {packing(layout.inputs)}"
-        lines += ["def _d_again(*_d_inputs):", *indented(run)]
-        return [*lines, f"return {name(recompute.backward, 'recompute')}({given})"]
-
-    def _needs(self) -> list[str]:
-        return reading_needs(self.layout, self.name, lambda flags, at: self._unpacking(flags, at, self.layout.inputs))
+        return self.module.fill(
+            _DERIVED,
+            unpack=self._unpack(node.outputs, must_be_plain=True, takes_needs=forward.takes_needs),
+            unpack_inputs=unpacking(node.inputs, "_d_inputs", self._lengths(node.inputs), self.name),
+            forward=forward.function,
+            arguments=", ".join(arguments),
+            recompute=recompute.backward,
+            node=node,
+            grads=self.grads,
+            inputs=packing(node.inputs),
+        )
 
     def _written(self, rule: Rule) -> list[str]:
-        layout, name, kind = self.layout, self.name, self.definition.saved
-        taken = [
-            part for w in rule.parameters if w.source is Source.GRAD for part in layout.behind(w.source, w.argument)
-        ]
-        used = [part for part in layout.outputs if part in layout.result + taken]
-        lines = self._opening(used, must_be_plain=rule is not self.definition.backward)
-        for part in used:
-            grad, form = _grad(part).name, layout.measure(part).name
-            if part.is_list:
-                lines.append(f"{grad} = {name(_filled)}({grad}, {form})")
+        node, name, fill_grads = self.node, self.name, []
+        used = node.of(position for position in self.plan.outputs if position in self.plan.grads_taken)
+        for output, grad in zip(used, _grads(used)):
+            if output.is_list:
+                fill_grads.append(f"{grad.name} = {name(_filled)}({grad.name}, {node.meta(output)})")
             elif len(used) > 1:
-                lines += [f"if {grad} is None:", f"    {grad} = {name(_zeros)}({form})"]
-        if rule.takes(Source.NEEDS):
-            lines += self._needs()
-        saved = f"{name(saving.restored)}(_d_saving, _d_leaves)" if layout.saves else ""
-        made = {Source.SAVED: f"{name(kind, 'kind')}.rebuild({saved})" if kind else saved}
-        arguments = ["_d_op", *self._first(rule), *wanted(layout, rule, name, made)]
-        lines.append(f"_d_value = {name(rule.function)}({', '.join(arguments)})")
-        matched = f"return {name(backward_fallback.match)}({name(layout, 'layout')}, _d_ctx, _d_saved, {self.grads}, _d_value)"
-        return [*lines, *accept_grads.accepting(layout, name), matched]
+                fill_grads += [f"if {grad.name} is None:", f"    {grad.name} = {name(_zeros)}({node.meta(output)})"]
+        saved = f"{name(_with_tensors)}(_d_from_save, _d_saved)"
+        if self.definition.saved is not None:
+            saved = f"{name(self.definition.saved, 'kind')}.rebuild({saved})"
+        return self.module.fill(
+            _WRITTEN,
+            unpack=self._unpack(used, rule is not self.definition.backward, rule.takes(Source.NEEDS)),
+            fill_grads=fill_grads,
+            rule=rule.function,
+            arguments=", ".join(
+                ["_d_op", *self._result_grad(rule), *node.arguments_for(rule, name, {Source.SAVED: saved})]
+            ),
+            accept_grads=accept_grads.accepting(node, self.module),
+            match=backward_fallback.match_grads,
+            node=node,
+            grads=self.grads,
+        )
 
-    def _first(self, rule: Rule) -> list[str]:
-        """The gradient in the result's shape."""
-        kind, slots = self.definition.result, _grads(self.layout, self.layout.result)
-        places = check_grads.gradient_places(kind, rule.width)
-        if places is None or not isinstance(kind, Record):
-            return [kind.rebuilding(slots, self.name, gradient=True)] * (not isinstance(kind, Nothing))
+    def _result_grad(self, rule: Rule) -> list[str]:
+        kind, slots = self.definition.result, self.node.grads(self.node.result)
+        if isinstance(kind, Nothing):
+            return []
+        chosen = check_grads.members_with_grads(kind, rule.width)
+        if chosen is None or not isinstance(kind, Record):
+            return [kind.rebuilding(slots, self.name, gradient=True)]
         members = kind.rebuilding_members(slots, self.name, gradient=True)
-        return [members[places] if isinstance(places, int) else tupled([members[place] for place in places])]
+        return [members[chosen] if isinstance(chosen, int) else tupled([members[index] for index in chosen])]

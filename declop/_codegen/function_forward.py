@@ -1,168 +1,193 @@
-"""An autograd node that is generated for one kernel of an op, and for its backward rule."""
+"""The `forward` of an autograd Function that is generated for one kernel of an op and its backward rule."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from .._autograd import backward, call_record
-from .._dispatch.forcing import may_be_forced
+from .._autograd import saved_tensors
+from .._autograd.plan import choose_rule, plan_for
 from .._dispatch.operator import Operator
 from .._read.definition import Source
-from .._torch import autograd, functions, guards, keys, tracing
+from .._torch import autograd, functions, keys, tracing
 from .._types.kind import tupled
-from . import accept_outputs, backward_fallback, function_backward, saving
-from .arguments import is_recordable, slots_in
-from .layout import Layout
-from .source import Module, indented, passing
-from .variables import Part, names, packing, unpacking
+from . import accept_outputs, backward_fallback, function_backward
+from .node_inputs import can_generate_nodes
+from .node_variables import NodeVariables, can_print
+from .source import Module, passing
+from .variables import names, packing, slots_in, unpacking
+
+_FORWARD = """
+    def _d_forward(_d_ctx, $parameters):
+        $unpack_arguments
+        $prepare
+        _d_result = $kernel($arguments)
+        $accept_result
+        $unpack_result
+        $save
+        $store_state
+        return $outputs
+"""
+
+_RUN_SAVE = """
+    with $without_autocast():
+        _d_value = $call
+    _d_from_save, _d_more, _d_extra = $split_saved($plan, _d_value, $unsaved, $tracked, $plain, $outputs)
+"""
+
+_COPY_BACK = """
+    def _d_record($parameters):
+        $unpack_arguments
+        _d_result, $new = $apply($arguments)[-1]
+        $copy_back
+        return _d_result
+"""
 
 
-class Recorders:
-    """A recorder takes a call as `Arguments` says, and gives its result. A `whole` one gives the residuals too."""
-
-    def __init__(self, operator: Operator, module: Module) -> None:
-        self.operator, self.module = operator, module
-        self.made: dict[object, Callable[..., Any] | None] = {}
-
-    def get(self, backend: str, kernel: Callable[..., Any], whole: bool = False) -> Callable[..., Any] | None:
-        operator = self.operator
-        if operator.definition.backward_kernels and may_be_forced(operator):
-            return None
-        if (backend, kernel, whole) not in self.made:
-            self.made[backend, kernel, whole] = self._make(backend, kernel, whole)
-        return self.made[backend, kernel, whole]
-
-    def _make(self, backend: str, kernel: Callable[..., Any], whole: bool) -> Callable[..., Any] | None:
-        if not is_recordable(self.operator) or backend.startswith("NestedTensor"):
-            return None
-        layout = Layout(self.operator, backward.choose_rule(self.operator, backend))
-        return _Writer(layout, self.module, backend, kernel, whole).recorder() if layout.is_served() else None
+def generate_node(
+    operator: Operator, module: Module, backend: str, kernel: Callable[..., Any], with_residuals: bool
+) -> Callable[..., Any] | None:
+    """A function that runs the kernel and records its gradient. None where the general rules must."""
+    if not can_generate_nodes(operator) or backend.startswith("NestedTensor"):
+        return None
+    plan = plan_for(operator, choose_rule(operator, backend))
+    if not can_print(plan):
+        return None
+    return _ForwardWriter(NodeVariables(plan), module, with_residuals).node(backend, kernel)
 
 
-class _Writer:
-    def __init__(self, layout: Layout, module: Module, backend: str, kernel: Callable[..., Any], whole: bool) -> None:
-        self.layout, self.module, self.name = layout, module, module.name
-        self.operator, self.definition = layout.operator, layout.operator.definition
-        self.backend, self.kernel, self.whole = backend, kernel, whole
-        self.own = "_d_result.result" if self.definition.residuals else "_d_result"
-        self.first = ["_d_constants"] * bool(layout.constants)
-        self.has_lists = any(part.is_list for part in layout.inputs)
-        self.parameters = ", ".join(self.first + (["*_d_inputs"] if self.has_lists else names(layout.inputs)))
-        is_outputs = self.operator.signature.result.is_tensors and layout.outputs == layout.result
-        self.is_bare = not whole and (layout.is_single or (is_outputs and not (layout.hidden or layout.saves)))
-        """The node gives the result itself. Otherwise its last output is a tuple that begins with the result."""
+class _ForwardWriter:
+    def __init__(self, node: NodeVariables, module: Module, with_residuals: bool) -> None:
+        self.variables, self.plan, self.module, self.name = node, node.plan, module, module.name
+        self.definition, self.with_residuals = node.operator.definition, with_residuals
+        self.result = "_d_result.result" if self.definition.residuals else "_d_result"
+        self.constants = ["_d_constants"] if node.constants else []
+        self.has_lists = any(variable.is_list for variable in node.inputs)
+        self.parameters = ", ".join(self.constants + (["*_d_inputs"] if self.has_lists else names(node.inputs)))
+        self.lengths = [variable.prefixed("length").name for variable in node.inputs]
+        is_tuple_of_outputs = node.operator.signature.result.is_tensors and node.outputs == node.result
+        has_extra_outputs = node.extra_outputs or self.plan.takes_saved
+        self.returns_result = not with_residuals and (node.is_single or (is_tuple_of_outputs and not has_extra_outputs))
+        """Otherwise it returns its flat outputs, for autograd, and last a tuple with the result first."""
 
-    def recorder(self) -> Callable[..., Any]:
-        module, layout = self.module, self.layout
-        module.globals |= functions.NAMES | guards.NAMES
-        forward = module.define("_d_forward", self._forward())
-        pull = tracing.skip_dynamo(module.define("_d_backward", function_backward.lines(layout, module, self.is_bare)))
-        apply = functions.bare(
-            self.operator.title, forward, pull, functools.partial(backward_fallback.prepare_replay, layout)
+    def node(self, backend: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        module, node = self.module, self.variables
+        module.globals |= functions.NAMES
+        forward = module.define("_d_forward", self._forward(backend, kernel))
+        backward = module.define("_d_backward", function_backward.lines(node, module, self.returns_result))
+        prepare = functools.partial(backward_fallback.prepare_for_compiled_autograd, node)
+        apply = functions.bare(node.operator.title, forward, tracing.skip_dynamo(backward), prepare)
+        return apply if self.returns_result else module.define("_d_record", self._record(apply))
+
+    def _unpack_arguments(self) -> list[str]:
+        node = self.variables
+        lines = [f"{tupled(node.constants)} = _d_constants"] if node.constants else []
+        return lines + unpacking(node.inputs, "_d_inputs", self.lengths, self.name) if self.has_lists else lines
+
+    def _forward(self, backend: str, kernel: Callable[..., Any]) -> list[str]:
+        node, module = self.variables, self.module
+        values = [node.value(index, self.name) for index in range(len(node.parameters))]
+        first = ["_d_op", "_d_needs"] if self.definition.forward.takes_needs else ["_d_op"]
+        slowly = accept_outputs.finishing(node.operator, module, values, repr(backend))
+        state = [f"_d_ctx.state = {tupled(list(node.state.values()))}"] if node.state else []
+        return module.fill(
+            _FORWARD,
+            parameters=self.parameters,
+            unpack_arguments=self._unpack_arguments(),
+            prepare=self._prepare(),
+            kernel=kernel,
+            arguments=", ".join(first + passing(node.parameters, values)),
+            accept_result=accept_outputs.accepting(node.operator, module, names(node.written), slowly, True),
+            unpack_result=self._unpack_result(),
+            save=self._save(),
+            store_state=[functions.NOT_FILLING, *state],
+            outputs=self._outputs(),
         )
-        return apply if self.is_bare else module.define("_d_record", self._record(apply))
 
-    def _unpacking(self) -> list[str]:
-        """Lines that give each slot its name."""
-        layout = self.layout
-        lines = [f"{tupled(layout.constants)} = _d_constants"] * bool(layout.constants)
-        return lines + self._each_input(layout.inputs, "_d_inputs") * self.has_lists
+    def _prepare(self) -> list[str]:
+        """Lines that make the instance, `needs`, and the copies of `Mut` arguments."""
+        node, save = self.variables, self.definition.save
+        lines = [] if node.op is None else [f"_d_op = {self.name(node.op, 'op')}"]
+        if self.definition.forward.takes_needs or (self.plan.takes_saved and save and save.takes(Source.NEEDS)):
+            lines += node.reading_needs(self.lengths, self.name)
+        for tensor in node.written:
+            old, clone = tensor.prefixed("old").name, tensor.each("{}.clone()")
+            if tensor in node.copied:
+                lines.append(f"{old}, {tensor.name} = {tensor.name}, {clone}")
+            else:
+                lines.append(f"{old} = {clone if tensor in node.saved else tensor.name}")
+                lines.append(tensor.each(self.name(autograd.bump_versions, "bump_versions") + "(({},))"))
+        return lines
 
-    def _each_input(self, parts: Sequence[Part], source: str) -> list[str]:
-        lengths = {part: own.prefixed("length").name for part, own in zip(parts, self.layout.inputs)}
-        return unpacking(parts, source, lengths.__getitem__, self.name)
+    def _unpack_result(self) -> list[str]:
+        node, definition, lines = self.variables, self.definition, []
+        used = node.saved + node.with_meta if self.returns_result else node.saved + node.with_meta + node.outputs
+        slots = [*slots_in(definition.result, self.result, self.name)]
+        slots += slots_in(definition.residuals, "_d_result.residuals", self.name)
+        for variable, slot in zip(node.result + node.residuals, slots):
+            if not variable.column.mutable and (variable in used or not variable.column.is_tensor):
+                lines.append(f"{variable.name} = {slot}")
+        for tensor, new in node.new.items():
+            lines.append(f"{new.name}, {tensor.name} = {tensor.name}, {tensor.prefixed('old').name}")
+        return lines
+
+    def _save(self) -> list[str]:
+        node, plan, lines = self.variables, self.plan, []
+        for tensor in node.of(slot for slot in plan.constants if slot in plan.saved + plan.read_by_save):
+            lines.append(f"{tensor.name} = {tensor.each('({0}.detach() if {0}.requires_grad else {0})')}")
+        for tensor in node.extra_outputs:
+            if self.with_residuals or tensor in node.result:  # the tensor that the caller gets stays out of the graph
+                lines.append(f"{tensor.name} = {tensor.each('{}.detach()')}")
+        if plan.takes_saved:
+            return [*lines, *self._run_save(), functions.SAVING.format(packing(node.saved, "*_d_more"))]
+        return [*lines, functions.SAVING.format(packing(node.saved))] if node.saved else lines
+
+    def _run_save(self) -> list[str]:
+        node, name, save = self.variables, self.name, self.definition.save
+        assert save is not None
+        ready = {Source.RESULT: self.result, Source.RESIDUALS: "_d_result.residuals"}
+        call = f"{name(save.function)}({', '.join(['_d_op', *node.arguments_for(save, name, ready)])})"
+        if self.definition.saved is not None:
+            call = f"{name(saved_tensors.flatten_saved)}({name(self.definition, 'definition')}, {call})"
+        return self.module.fill(
+            _RUN_SAVE,
+            without_autocast=keys.without_autocast,
+            call=call,
+            split_saved=saved_tensors.split_saved,
+            plan=self.plan,
+            unsaved=packing(node.of(self.plan.unsaved_arguments)),
+            tracked=packing(dict.fromkeys(node.saved + node.outputs)),
+            plain=tupled(node.plain),
+            outputs=packing(node.outputs),
+        )
+
+    def _outputs(self) -> str:
+        node, result = self.variables, "_d_result" if self.with_residuals else self.result
+        if self.returns_result:
+            return result
+        last = [tupled([result, *(node.new[tensor].name for tensor in node.copied)])]
+        return packing(node.outputs + node.extra_outputs, *(["*_d_extra", *last] if self.plan.takes_saved else last))
 
     def _record(self, apply: Callable[..., Any]) -> list[str]:
         """Where the kernel wrote to copies, `copy_` makes that an in-place op like any other."""
-        layout, name = self.layout, self.name
-        if not layout.copied:
+        node, name = self.variables, self.name
+        if not node.copied:
             return [f"def _d_record({self.parameters}):", f"    return {name(apply)}({self.parameters})[-1][0]"]
-        old = [part for part in layout.copied if part in layout.kept]
-        given = [part.each("{}.clone()") if part in old else part.spread for part in layout.inputs]
-        new = [layout.new[part].name for part in layout.copied]
-        lines = [
-            *self._unpacking(),
-            f"_d_result, {', '.join(new)} = {name(apply)}({', '.join(self.first + given)})[-1]",
-        ]
-        lines += [part.each(f"{{}}.copy_({value})") for part, value in zip(layout.copied, new)]
-        result, kind = "_d_result.result" if self.whole else "_d_result", self.definition.result
-        if kind.mutable:
-            echoed, slots = iter(layout.written), zip(kind.columns, slots_in(kind, result, name))
-            lines.append(
-                f"{result} = {kind.rebuilding([next(echoed).name if c.mutable else s for c, s in slots], name)}"
-            )
-        return [f"def _d_record({self.parameters}):", *indented([*lines, "return _d_result"])]
-
-    def _forward(self) -> list[str]:
-        layout = self.layout
-        lines = self._unpacking() + [f"_d_op = {self.name(layout.op, 'op')}"] * (layout.op is not None)
-        lines += self._running()
-        read = layout.kept + (layout.named_by(self.definition.save) if layout.saves and self.definition.save else [])
-        for part in dict.fromkeys(part for part in read if part in layout.tensors and not part.column.differentiable):
-            lines.append(f"{part.name} = {part.each('({0}.detach() if {0}.requires_grad else {0})')}")
-        shown = [part for part in layout.hidden if self.whole or part in layout.returned]
-        lines += [f"{part.name} = {part.each('{}.detach()')}" for part in shown]  # the caller's stay out of the graph
-        if layout.saves:
-            lines += self._saving()
-        if layout.kept or layout.saves:
-            lines.append(functions.SAVING.format(packing(layout.kept, *["*_d_leaves"] * layout.saves)))
-        state = {layout.measure(part).name: part.each("{}.shape") for part in layout.shaped}
-        state |= {
-            layout.measure(part).name: part.each("({0}.shape, {0}.dtype, {0}.device)") for part in layout.described
-        }
-        lines.append(functions.NOT_FILLING)
-        lines += [f"_d_ctx.state = {tupled([state.get(item, item) for item in layout.state])}"] * bool(layout.state)
-        result = "_d_result" if self.whole else self.own
-        if not self.is_bare:
-            last = tupled([result, *(layout.new[part].name for part in layout.copied)])
-            result = packing(layout.outputs + layout.hidden, *["*_d_hidden"] * layout.saves, last)
-        return [f"def _d_forward(_d_ctx, {self.parameters}):", *indented([*lines, f"return {result}"])]
-
-    def _running(self) -> list[str]:
-        """Lines that run the kernel, and give each slot of what it returned its name."""
-        layout, definition, name = self.layout, self.definition, self.name
-        lines = []
-        if definition.forward.takes_needs or (layout.saves and definition.save and definition.save.takes(Source.NEEDS)):
-            lines += function_backward.reading_needs(layout, name, self._each_input)
-        for part in layout.written:
-            old = part.prefixed("old").name
-            if part in layout.copied:
-                lines.append(f"{old}, {part.name} = {part.name}, {part.each('{}.clone()')}")
-            else:
-                lines.append(f"{old} = {part.each('{}.clone()') if part in layout.kept else part.name}")
-                lines.append(part.each(f"{name(autograd.bump_versions, 'bump_versions')}(({{}},))"))
-        values = [layout.value(index, name) for index in range(len(layout.parameters))]
-        arguments = ["_d_op", *["_d_needs"] * definition.forward.takes_needs, *passing(layout.parameters, values)]
-        lines.append(f"_d_result = {name(self.kernel)}({', '.join(arguments)})")
-        finishing = accept_outputs.finishing(self.operator, self.module, values, repr(self.backend))
-        lines += accept_outputs.accepting(
-            self.operator, self.module, names(layout.written), finishing, is_recorded=True
+        keeps_old_value = [tensor for tensor in node.copied if tensor in node.saved]
+        inputs = [each.each("{}.clone()") if each in keeps_old_value else each.spread for each in node.inputs]
+        copy_back = [tensor.each(f"{{}}.copy_({node.new[tensor].name})") for tensor in node.copied]
+        result, kind = "_d_result.result" if self.with_residuals else "_d_result", self.definition.result
+        if kind.mutable:  # the caller gets its own tensor back, and not the copy
+            written, slots = iter(node.written), zip(kind.columns, slots_in(kind, result, name))
+            own = [next(written).name if column.mutable else slot for column, slot in slots]
+            copy_back.append(f"{result} = {kind.rebuilding(own, name)}")
+        return self.module.fill(
+            _COPY_BACK,
+            parameters=self.parameters,
+            unpack_arguments=self._unpack_arguments(),
+            new=", ".join(node.new[tensor].name for tensor in node.copied),
+            apply=apply,
+            arguments=", ".join(self.constants + inputs),
+            copy_back=copy_back,
         )
-        used = [*layout.kept, *layout.described, *layout.outputs * (not self.is_bare or layout.saves)]
-        slots = [
-            *slots_in(definition.result, self.own, name),
-            *slots_in(definition.residuals, "_d_result.residuals", name),
-        ]
-        for part, slot in zip(layout.result + layout.residuals, slots):
-            if not part.column.mutable and (part in used or not part.column.is_tensor):
-                lines.append(f"{part.name} = {slot}")
-        for part, new in layout.new.items():
-            lines.append(f"{new.name}, {part.name} = {part.name}, {part.prefixed('old').name}")
-        return lines
-
-    def _saving(self) -> list[str]:
-        layout, name, save = self.layout, self.name, self.definition.save
-        assert save is not None
-        made = {Source.RESULT: self.own, Source.RESIDUALS: "_d_result.residuals"}
-        call = f"{name(save.function)}({', '.join(['_d_op', *function_backward.wanted(layout, save, name, made)])})"
-        if self.definition.saved is not None:
-            call = f"{name(call_record.as_kept)}({name(self.definition, 'definition')}, {call})"
-        named = [part for part in layout.tensors if part in layout.kept]
-        known = ", ".join([*map(packing, (layout.unnamed, named, layout.outputs)), tupled(layout.held)])
-        return [
-            f"with {name(keys.without_autocast)}():",
-            f"    _d_saved = {call}",
-            f"_d_saving, _d_leaves, _d_hidden = {name(saving.Splitter(layout), 'split')}(_d_saved, {known})",
-        ]

@@ -1,6 +1,6 @@
 """`__init__`, `__call__` and `apply` on a class.
 
-Each begins as a stand-in, so that defining an op compiles nothing. On its first use it takes on the generated code and
+Each begins as a stub, so that defining an op compiles nothing. On its first use it takes on the generated code and
 stays the same function, so that one which was stored before then is as quick.
 """
 
@@ -18,7 +18,7 @@ from .._torch import tracing
 from .._torch.functions import set_code
 from .source import Module
 
-# Each class has copies of the stand-ins, in whose globals this is its own. They are no closures, since Dynamo would
+# Each class has copies of the stubs, in whose globals this is its own. They are no closures, since Dynamo would
 # guard on the cells.
 _d_class: Any = None
 
@@ -38,7 +38,7 @@ def _apply(*args: object, **kwargs: object) -> Any:
     return _d_class._declop_default_call(*args, **kwargs)
 
 
-_STAND_INS: dict[str, Any] = {"__init__": _init, "__call__": _call, "apply": _apply}
+_STUBS: dict[str, Any] = {"__init__": _init, "__call__": _call, "apply": _apply}
 _GENERATED = {"__init__": "_declop_init", "__call__": "_declop_call", "apply": "_declop_default_call"}
 
 
@@ -58,19 +58,19 @@ def set_apply(cls: type, function: Any) -> None:
         type.__setattr__(cls, "apply", _ClassOnly(function))
 
 
-class _Functions:
+class _ClassFunctions:
     def __init__(self, cls: Any) -> None:
         self.cls = cls
         self.module = Module(cls._declop.qualname if cls._declop else cls.__name__)
         self.module.globals.update(_d_class=cls, _d_prepare=_d_prepare, is_dynamo_compiling=is_dynamo_compiling)
-        self.installed = {name: self._stand_in(name) for name in _STAND_INS}
+        self.installed = {name: self._stub(name) for name in _STUBS}
         self.kept: set[str] = set()
-        """The stand-ins that Dynamo has seen. They stay: it may trace a frame twice and must find the same code, and
+        """The stubs that Dynamo has seen. They stay: it may trace a frame twice and must find the same code, and
         a later change would make it compile again."""
 
-    def _stand_in(self, name: str) -> types.FunctionType:
+    def _stub(self, name: str) -> types.FunctionType:
         # Dynamo keeps what it compiles with the code object, so each class needs its own.
-        function = types.FunctionType(_STAND_INS[name].__code__.replace(), self.module.globals, name)
+        function = types.FunctionType(_STUBS[name].__code__.replace(), self.module.globals, name)
         function.__qualname__, function.__module__ = f"{self.cls.__qualname__}.{name}", self.cls.__module__
         function.__doc__ = self.cls.__doc__
         return tracing.skip_dynamo_in_callees(function)
@@ -86,11 +86,11 @@ class _Functions:
         if not self.cls._declop.is_current:
             self.kept.clear()
             for name in ("__call__", "apply"):
-                self.become(name, self._stand_in(name))
+                self.become(name, self._stub(name))
 
 
 def install(cls: Any) -> None:
-    functions = cls._declop_functions = _Functions(cls)
+    functions = cls._declop_functions = _ClassFunctions(cls)
     cls.__init__, cls.__call__ = functions.installed["__init__"], functions.installed["__call__"]
     set_apply(cls, functions.installed["apply"])
     if cls._declop is not None:
@@ -99,10 +99,11 @@ def install(cls: Any) -> None:
 
 @tracing.assume_constant_result
 def _d_prepare(cls: Any, name: str, is_traced: bool) -> None:
-    functions: _Functions = cls._declop_functions
+    functions: _ClassFunctions = cls._declop_functions
     if name in functions.kept:
         return
-    from . import generate  # A program that only defines ops never needs it.
+    from .class_call import generate_call  # a program that only defines ops never needs these
+    from .init import generate_init
 
     operator: Operator | None = cls._declop
     if operator is None:
@@ -115,7 +116,10 @@ def _d_prepare(cls: Any, name: str, is_traced: bool) -> None:
         if follows and registry.successor(operator) is None:
             raise DeclopError(registry.why_out_of_date(operator))
         if _GENERATED[name] not in vars(cls):
-            setattr(cls, _GENERATED[name], staticmethod(generate.function(operator, functions.module, name)))
+            module = functions.module
+            made = generate_init(operator, module) if name == "__init__" else generate_call(operator, module, name)
+            made.__qualname__ = f"{cls.__qualname__}.{name}"
+            setattr(cls, _GENERATED[name], staticmethod(tracing.skip_dynamo_in_callees(made)))
         if not follows and is_traced:
             functions.kept.add(name)
         elif not follows:

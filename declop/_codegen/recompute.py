@@ -1,4 +1,7 @@
-"""A derived backward pass for a generated node: `forward` runs again, and autograd differentiates that."""
+"""The derived backward pass of a generated node: `forward` runs again, and autograd differentiates that run.
+
+This is the quick case of `_autograd/derived.py`, to which it leaves every run that looks unusual.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +12,20 @@ from torch import Tensor
 
 from .._autograd import derived
 from .._autograd.function import Gradients
+from .._autograd.plan import NodePlan
 from .._dispatch import escape_detection
 from .._torch import autograd
 from . import backward_fallback
-from .layout import Layout
+from .node_variables import NodeVariables
 
 
-def is_enough(layout: Layout) -> bool:
+def is_enough(plan: NodePlan) -> bool:
     """Beside a write or a written rule, the general rules watch what `forward` does."""
-    return layout.can_derive and not (layout.written or layout.operator.definition.has_written_derivative)
+    return plan.can_rerun and not (plan.new or plan.operator.definition.has_written_derivative)
 
 
 def backward(
-    layout: Layout,
+    node: NodeVariables,
     ctx: Any,
     saved: Sequence[Tensor | None],
     grads: Gradients,
@@ -29,33 +33,33 @@ def backward(
     inputs: Sequence[Tensor | None],
 ) -> Gradients:
     """`run` is `forward`, as a function of the node's `inputs`."""
-    flags = ctx.needs_input_grad[len(layout.no_gradient) :]
+    flags = ctx.needs_input_grad[1:] if node.constants else ctx.needs_input_grad
     leaves = [x if x is None else x.detach().requires_grad_(flag) for x, flag in zip(inputs, flags)]
     generators = escape_detection.generators([tensor for tensor in saved if tensor is not None])
     before = escape_detection.states(generators)
     try:
-        pairs = [(output, grad) for output, grad in zip(_outputs(layout, run, leaves), grads) if grad is not None]
+        outputs = _outputs(node, run, leaves)
         has_drawn = escape_detection.states(generators) != before
-        tracked = [pair for pair in pairs if pair[0].requires_grad]
         wanted = [leaf for leaf, flag in zip(leaves, flags) if flag and leaf is not None]
-        found: Gradients = [None] * len(wanted)
-        if tracked and not has_drawn:
-            ends, weights = zip(*tracked)
-            found = autograd.gradients(ends, wanted, weights)
+        found = () if has_drawn else autograd.gradients(outputs, wanted, grads)
     except Exception:
-        with derived.explaining(layout.operator, derived.REVERSE):
+        with derived.explaining(node.operator, derived.REVERSE):
             raise
     if has_drawn:  # It may have been another thread that drew.
-        return backward_fallback.resume(layout, ctx, saved, grads)
-    if len(tracked) < len(pairs) or any(grad is None for grad in found):
-        backward_fallback.probe(layout, ctx, saved, grads)
+        return backward_fallback.run_backward(node, ctx, saved, grads)
+    is_constant = any(grad is not None and not output.requires_grad for output, grad in zip(outputs, grads))
+    if is_constant or any(grad is None for grad in found):
+        record, tensors, own = backward_fallback.complete_record(node, ctx, saved, grads)
+        arguments, flagged = derived.saved_arguments(record, tensors, derived.REVERSE)
+        function = derived.ForwardAsFunction(node.operator, record.flat, derived.REVERSE)
+        function.check_zero(arguments, [grad is not None for grad in own], flagged)
     remaining = iter(found)
-    return *layout.no_gradient, *[next(remaining) if flag else None for flag in flags]
+    return tuple([next(remaining) if flag else None for flag in ctx.needs_input_grad])
 
 
-def _outputs(layout: Layout, run: Callable[..., object], leaves: Sequence[Tensor | None]) -> list[Any]:
+def _outputs(node: NodeVariables, run: Callable[..., object], leaves: Sequence[Tensor | None]) -> list[Any]:
     """The entries of the node's outputs, made again under autograd."""
-    signature = layout.operator.signature
+    signature = node.operator.signature
     try:
         autograd.set_grad_enabled(True)
         returns = signature.pack(run(*leaves), None, "forward")

@@ -1,6 +1,7 @@
 """Writing and compiling generated functions.
 
-Their own names begin with `_d_`, and the objects that they refer to with `_g_`, so that no parameter hides one.
+Their own variables begin with `_d_`, and the objects that they refer to with `_g_`, so that no parameter of `forward`
+hides one. To read an op's generated code, call the op and look for its name among the files in `linecache.cache`.
 """
 
 from __future__ import annotations
@@ -9,10 +10,15 @@ import builtins
 import keyword
 import linecache
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._read.definition import NO_DEFAULT, Parameter, Style
+
+_WIDTH = 120
+_TOKENS = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[][(){}]| and | or """
+_STARS = {Style.VAR_POSITIONAL: "*", Style.VAR_KEYWORD: "**"}
 
 
 class Module:
@@ -32,6 +38,26 @@ class Module:
                 name += "_"
             self.globals[name], self._names[id(value)] = value, name
         return self._names[id(value)]
+
+    def fill(self, template: str, **parts: object) -> list[str]:
+        """The lines of a template, with each `$word` replaced.
+
+        A string is put in as source. A list is a block of lines, for a word that stands alone on its line. Any other
+        value is referred to by name.
+        """
+
+        def source(match: re.Match[str]) -> str:
+            part = parts[match[1]]
+            return part if isinstance(part, str) else self.name(part, match[1])
+
+        lines = []
+        for line in textwrap.dedent(template).strip().splitlines():
+            margin, _, word = line.partition("$")
+            if not margin.strip() and isinstance(block := parts.get(word), list):
+                lines += [margin + each for each in block]
+            else:
+                lines.append(re.sub(r"\$(\w+)", source, line))
+        return lines
 
     def define(self, name: str, lines: Iterable[str]) -> Any:
         """Compile a function, so that tracebacks and debuggers can show it."""
@@ -72,23 +98,20 @@ def _wrapped(line: str) -> str:
     return f"{margin}if (\n{margin}    {re.sub(_TOKENS, replace, condition)}\n{margin}):"
 
 
-_WIDTH = 120
-_TOKENS = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[][(){}]| and | or """
-_STARS = {Style.VAR_POSITIONAL: "*", Style.VAR_KEYWORD: "**"}
-
-
 def passing(parameters: Sequence[Parameter], values: Iterable[str] | None = None) -> list[str]:
     """The arguments that hand these parameters on, or other values in their place."""
-    return [
-        f"{parameter.name}={value}"
-        if parameter.style is Style.KEYWORD_ONLY
-        else _STARS.get(parameter.style, "") + value
-        for parameter, value in zip(parameters, values or [parameter.name for parameter in parameters])
-    ]
+    values = values or [parameter.name for parameter in parameters]
+    return [argument(parameter.name, parameter.style, value) for parameter, value in zip(parameters, values)]
 
 
-def keyword_argument(name: str, value: str) -> str:
+def argument(name: str, style: Style, value: str) -> str:
+    if style is not Style.KEYWORD_ONLY:
+        return _STARS.get(style, "") + value
     return f"**{{{name!r}: {value}}}" if keyword.iskeyword(name) else f"{name}={value}"
+
+
+def any_of(*tests: str) -> str:
+    return " or ".join(test for test in tests if test)
 
 
 def indented(lines: Iterable[str]) -> list[str]:

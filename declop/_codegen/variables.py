@@ -1,16 +1,16 @@
-"""Slots as the local names of generated code. One may hold a tensor, an optional one, a list, or a plain value."""
+"""Slots as the local variables of generated code. One may hold a tensor, an optional one, a list, or a plain value."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from .._types.kind import Arity, Column, Namer, tupled
+from .._types.kind import Arity, Column, Kind, Namer, tupled
 
 
-class Part(NamedTuple):
+class Variable(NamedTuple):
     name: str
     """Or any source that gives the slot."""
     column: Column
@@ -21,15 +21,12 @@ class Part(NamedTuple):
 
     @property
     def spread(self) -> str:
-        """Its entries, as items of a display."""
-        return "*" * self.is_list + self.name
+        """Its entries, as items of a tuple."""
+        return f"*{self.name}" if self.is_list else self.name
 
-    def called(self, name: str) -> Part:
-        return Part(name, self.column)
-
-    def prefixed(self, word: str) -> Part:
-        """The local that holds something about each of its entries."""
-        return self.called(f"_d_{word}_" + re.sub("^_d_", "of_", self.name))
+    def prefixed(self, word: str) -> Variable:
+        """The variable that holds something about each of its entries, such as `_d_grad_x` for `x`."""
+        return Variable(f"_d_{word}_" + re.sub("^_d_", "of_", self.name), self.column)
 
     def each(self, template: str) -> str:
         """Source for the slot with each tensor put into the template. None stays None."""
@@ -44,33 +41,36 @@ class Part(NamedTuple):
         return f"{name(any)}({self.each(template)})" if self.is_list else self.each(template)
 
 
-def tensors(parts: Iterable[Part]) -> list[Part]:
-    return [part for part in parts if part.column.is_tensor]
+def tensors(variables: Iterable[Variable]) -> list[Variable]:
+    return [variable for variable in variables if variable.column.is_tensor]
 
 
-def names(parts: Iterable[Part]) -> list[str]:
-    return [part.name for part in parts]
+def names(variables: Iterable[Variable]) -> list[str]:
+    return [variable.name for variable in variables]
 
 
-def packing(parts: Iterable[Part], *more: str) -> str:
+def slots_in(kind: Kind | None, source: str, name: Namer) -> Sequence[str]:
+    """Source for each slot of a value that has exactly the declared types."""
+    inline = kind and kind.inline(source, name)
+    return inline.slots if inline else ()
+
+
+def packing(variables: Iterable[Variable], *more: str) -> str:
     """Source for one tuple of all their entries."""
-    return tupled([*(part.spread for part in parts), *more])
+    return tupled([*(variable.spread for variable in variables), *more])
 
 
 def unpacking(
-    parts: Sequence[Part], source: str, length: Callable[[Part], str], name: Namer, rest: str = ""
+    variables: Sequence[Variable], source: str, lengths: Iterable[str], name: Namer, rest: str = ""
 ) -> list[str]:
-    """The inverse of `packing`. Whatever follows the parts goes into the list `rest`."""
-    if sum(part.is_list for part in parts) + bool(rest) < 2:
-        return [f"{packing(parts, *[f'*{rest}'] * bool(rest))} = {source}"] * bool(parts or rest)
+    """The inverse of `packing`. `lengths` has an item for each variable. The `rest` is what follows them."""
+    starred = [f"*{rest}"] if rest else []
+    if sum(variable.is_list for variable in variables) + len(starred) < 2:
+        return [f"{packing(variables, *starred)} = {source}"] if variables or rest else []
     lines = [f"_d_entries = {name(iter)}({source})"]
-    for part in parts:
-        taken = f"[*{name(itertools.islice)}(_d_entries, {length(part)})]" if part.is_list else ""
-        lines.append(f"{part.name} = {taken or f'{name(next)}(_d_entries)'}")
-    return lines + [f"{rest} = [*_d_entries]"] * bool(rest)
-
-
-def split(parts: Iterable[Part], entries: Iterable[Any], length: Callable[[Part], int]) -> dict[str, list[Any]]:
-    """`unpacking`, for code that is not generated. Each part gets a list, even if it has one entry."""
-    remaining = iter(entries)
-    return {part.name: [*itertools.islice(remaining, length(part) if part.is_list else 1)] for part in parts}
+    for variable, length in zip(variables, lengths):
+        if variable.is_list:
+            lines.append(f"{variable.name} = [*{name(itertools.islice)}(_d_entries, {length})]")
+        else:
+            lines.append(f"{variable.name} = {name(next)}(_d_entries)")
+    return [*lines, f"{rest} = [*_d_entries]"] if rest else lines

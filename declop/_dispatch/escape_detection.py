@@ -1,4 +1,8 @@
-"""Seeing where `forward` leaves torch, or draws random numbers."""
+"""Seeing where a method leaves torch, or draws random numbers.
+
+Autograd, `vmap` and tracers follow only torch ops. Values that escape to NumPy, a raw pointer or a Python number are
+lost to them, sometimes with an error and sometimes in silence. The modes here notice both.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._errors import DeclopError
 from .._torch import autograd, tracing
 
-_RAW = frozenset({"numpy", "data_ptr", "__array__", "__dlpack__"})
-_EXITS = {getattr(Tensor, name): name for name in (*_RAW, "tolist", "item", "__float__", "__complex__")}
+_MEMORY_ESCAPES = frozenset({"numpy", "data_ptr", "__array__", "__dlpack__"})
+_ESCAPES = {getattr(Tensor, name): name for name in (*_MEMORY_ESCAPES, "tolist", "item", "__float__", "__complex__")}
 
 _OPAQUE = re.compile(
     r"numpy\(\)|to numpy|data pointer|have storage|export tensors that require|out=\.\.\. arguments|"
@@ -40,11 +45,16 @@ def needs_data(error: BaseException) -> bool:
     return type(error).__name__ in names
 
 
+def is_untraceable(error: BaseException) -> bool:
+    """Whether this is torch's complaint about such code, which declop should explain."""
+    return not isinstance(error, DeclopError) and (leaves_torch(error) or needs_data(error))
+
+
 def summary(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")[:200]
 
 
-class Watcher(TorchFunctionMode):
+class EscapeMode(TorchFunctionMode):
     """Notes the functions that are called. It stops code that would read memory that is not there."""
 
     def __init__(self, detaching: bool = False) -> None:
@@ -52,35 +62,35 @@ class Watcher(TorchFunctionMode):
         self.detaching = detaching
         self.had_forward_mode = autograd.is_forward_enabled()
         self.called: set[object] = set()
-        self.exit: str | None = None
+        self.value_escape: str | None = None
         """The method through which floating values left torch."""
-        self.raw: str | None = None
+        self.memory_escape: str | None = None
         """The same, if it hands out memory, as for NumPy or a kernel."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self.called.add(func)
-        name = _EXITS.get(func)
-        if name in _RAW and tracing.has_no_data(args[:1]):
+        name = _ESCAPES.get(func)
+        if name in _MEMORY_ESCAPES and tracing.has_no_data(args[:1]):
             raise LeftTorch(f"it calls Tensor.{name}()")
         # Forward mode is off inside an autograd Function, which has a derivative of its own.
         if name and autograd.is_inexact(args[0]) and autograd.is_forward_enabled() >= self.had_forward_mode:
-            self.exit, self.raw = name, name if name in _RAW else self.raw
-        if self.detaching and name in _RAW:
+            self.value_escape, self.memory_escape = name, name if name in _MEMORY_ESCAPES else self.memory_escape
+        if self.detaching and name in _MEMORY_ESCAPES:
             args = args[0].detach(), *args[1:]
         return func(*args, **(kwargs or {}))
 
 
 @contextmanager
-def watching(detaching: bool = False) -> Iterator[Watcher]:
+def watching(detaching: bool = False) -> Iterator[EscapeMode]:
     """With `detaching`, NumPy may read a tensor that autograd follows, as it may in a kernel."""
-    watcher = Watcher(detaching)
-    with tracing.function_modes_enabled(), watcher:
-        yield watcher
+    mode = EscapeMode(detaching)
+    with tracing.function_modes_enabled(), mode:
+        yield mode
 
 
-class Draws(tracing.DispatchMode):
+class RandomOpMode(tracing.DispatchMode):
     """Notes random ops where no generator would show them: on fake tensors."""
 
     supports_higher_order_operators = True
@@ -89,7 +99,7 @@ class Draws(tracing.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.drew = False
 
-    def __enter__(self) -> Draws:
+    def __enter__(self) -> RandomOpMode:
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
@@ -101,7 +111,7 @@ class Draws(tracing.DispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class Static(tracing.DispatchMode):
+class StaticShapeMode(tracing.DispatchMode):
     """Stops code that takes a number or a size from the data, though a tracer might be able to follow that."""
 
     supports_higher_order_operators = True

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._autograd import derived
-from .._autograd.backward import choose_rule
+from .._autograd.plan import choose_rule, why_not_rerun
 from .._compile import shape_annotations
 from .._dispatch import kernels, registry
 from .._dispatch.operator import Operator
@@ -208,7 +207,7 @@ class ClassTable(Table):
 
     def _derivative(self, key: str, method: str, how: str) -> Row:
         operator, definition = self.operator, self.operator.definition
-        signature, obstacle = operator.signature, derived.why_not_rerun(operator)
+        signature, obstacle = operator.signature, why_not_rerun(operator)
         if not (signature.differentiable and (signature.differentiable_returns or signature.mutable)):
             return Row(key, "nothing to differentiate", "derived")
         if obstacle is None:

@@ -83,7 +83,7 @@ def _has_derivative(tensor: Tensor, depth: int) -> bool:
         return autograd.in_dual_level() and autograd.unpack_dual(tensor)[1] is not None
 
 
-class Watched:
+class WatchedFunction:
     """The code of a closure in eager mode."""
 
     def __init__(self, operator: Operator, function: Function) -> None:

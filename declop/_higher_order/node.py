@@ -103,7 +103,7 @@ class Node(higher_order.SubgraphOperator):
             return tuple(running.run(operator, flat))  # a second run would not repeat the draw
         return tuple(
             autograd_kernel.differentiate(
-                operator, flat, autograd_kernel.Plain(operator, below), autograd.in_dual_level()
+                operator, flat, autograd_kernel.PlainAutograd(operator, below), autograd.in_dual_level()
             )
         )
 
@@ -137,7 +137,7 @@ def _lift_constants(graphs: Sequence[torch.fx.GraphModule], numbers: int) -> lis
 def _draws(code: calls.Graphs, closure: Closure) -> bool:
     with higher_order.unobserved(closure.tensors), autograd.modes(False, False), torch.random.fork_rng(devices=[]):
         examples = code.examples(closure)
-        with escape_detection.Draws() as draws:
+        with escape_detection.RandomOpMode() as draws:
             for graph, values in zip(code.graphs, examples):
                 graph(*values)
     return bool(draws.drew)

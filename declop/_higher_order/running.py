@@ -17,14 +17,14 @@ from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, higher_order, memory, transforms
 from .closure import WIDTH, Closure, closure_of, keep_for_graph
-from .free_tensors import Interrupted, Watched, tensors_of, within_outer_calls
+from .free_tensors import Interrupted, WatchedFunction, tensors_of, within_outer_calls
 
 
 def run(operator: Operator, flat: Flat) -> Flat:
     """A call whose closure lists all its tensors."""
     flat = autocast.cast(operator, flat)
     closure = operator.signature.arguments[0].rebuild(flat)
-    returns = _plainly(operator, closure, flat[WIDTH:]) if fast_path.forward_is_all(operator, flat) else None
+    returns = _run_as_plain_code(operator, closure, flat[WIDTH:]) if fast_path.forward_is_all(operator, flat) else None
     return operator.call(keep_for_graph(flat)) if returns is None else returns
 
 
@@ -36,17 +36,17 @@ def run_python(operator: Operator, function: Callable[..., Any], operands: Flat)
     is_tracked = torch.is_grad_enabled() or autograd.in_dual_level() or transforms.active()
     is_drawn_once = is_tracked and operator.definition.is_random and not operator.definition.has_written_derivative
     if fast_path.forward_is_all(operator, flat) or (is_drawn_once and operator.definition.has_body):
-        returns = _plainly(operator, function, operands)
+        returns = _run_as_plain_code(operator, function, operands)
         if returns is not None:
             return returns
     return (
-        _watching(operator, Watched(operator, function), operands)
+        _run_finding_tensors(operator, WatchedFunction(operator, function), operands)
         if is_tracked
         else operator.call(keep_for_graph(flat))
     )
 
 
-def _watching(operator: Operator, code: Watched, operands: Flat) -> Flat:
+def _run_finding_tensors(operator: Operator, code: WatchedFunction, operands: Flat) -> Flat:
     def arguments() -> Flat:
         return Closure(code, list(code.found.values())).slots() + operands
 
@@ -59,11 +59,11 @@ def _watching(operator: Operator, code: Watched, operands: Flat) -> Flat:
         return returns
     # The kernel has run, and must not run twice. Only its place in autograd is made anew, with what was found.
     values = map_slots(Tensor.detach, returns)
-    level = autograd_kernel.Plain(operator, lambda _: values)
+    level = autograd_kernel.PlainAutograd(operator, lambda _: values)
     return autograd_kernel.differentiate(operator, arguments(), level, autograd.in_dual_level())
 
 
-def _plainly(operator: Operator, function: Callable[..., Any], operands: Flat) -> Flat | None:
+def _run_as_plain_code(operator: Operator, function: Callable[..., Any], operands: Flat) -> Flat | None:
     """None if `forward` is not such code as autograd can run."""
     anchors: list[Tensor] = []
     is_inside = False
@@ -96,7 +96,6 @@ def _plainly(operator: Operator, function: Callable[..., Any], operands: Flat) -
     anchors += [tensor for tensor in pick(flat, operator.signature.differentiable) if tensor.requires_grad]
     if not (outputs and anchors and torch.is_grad_enabled()) or any(output.requires_grad for output in outputs):
         return returns
-    reason = "no result of forward depends on its arguments in a way that autograd sees"
-    error_for = functools.partial(operator.missing, derived.REVERSE[0], reason, derived.REVERSE[1])
+    error_for = functools.partial(derived.REVERSE.error, operator, derived.NO_DEPENDENCE)
     tied = dict(zip(map(id, outputs), attach_derivative(outputs, refusing(error_for), anchors)))
     return map_slots(lambda tensor: tied.get(id(tensor), tensor), returns)

@@ -83,17 +83,13 @@ def _without_data(operator: Operator, mode: Any, flat: Flat) -> Any:
 
 def _derivative(operator: Operator, flat: Flat, so_far: Callable[[], int]) -> int:
     grads, _, sizes, text = flat
-    record, gradients, wanted = serialized_backward.decode(operator, grads, sizes, text)
-    refs: list[TensorMeta] = tensors_in(record.flat, TensorMeta)
+    record, output_grads = serialized_backward.deserialize(operator, None, grads, sizes, text)
+    metas: list[TensorMeta] = tensors_in(record.flat, TensorMeta)
     with autograd.modes(True, False):
-        leaves = {ref: ref.zeros().requires_grad_(ref in wanted) for ref in refs}
-        arguments = fill(record.flat, [leaves[ref] for ref in refs], kind=TensorMeta)
+        leaves = [meta.zeros().requires_grad_(meta.requires_grad) for meta in metas]
+        arguments = fill(record.flat, leaves, kind=TensorMeta)
         arguments = map_slots(Tensor.clone, arguments, operator.signature.mutable)
         outputs = derived.outputs_of(operator, derived.run_forward(operator, arguments), arguments)
-    pairs = [(output, grad) for output, grad in zip(outputs, gradients) if grad is not None and output.requires_grad]
     before = so_far()
-    if pairs:
-        torch.autograd.grad(
-            [p[0] for p in pairs], [leaves[r] for r in wanted], [p[1] for p in pairs], allow_unused=True
-        )
+    autograd.gradients(outputs, [leaf for leaf in leaves if leaf.requires_grad], output_grads)
     return so_far() - before

@@ -66,12 +66,18 @@ def nodes_allowed() -> Iterator[None]:
 
 
 def gradients(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], retain: bool = False
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], grads: Sequence[Tensor | None], retain: bool = False
 ) -> Sequence[Tensor | None]:
-    """`torch.autograd.grad`, whose own check of the weights would load sympy. It follows grad mode."""
+    """`torch.autograd.grad`, whose own check of the gradients would load sympy.
+
+    It follows grad mode, and leaves out each output that is a constant or has None for a gradient.
+    """
+    pairs = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None and output.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
     again = torch.is_grad_enabled()
     found: Sequence[Tensor | None] = T.autograd.graph._engine_run_backward(
-        tuple(outputs), tuple(weights), again or retain, again, tuple(inputs), True, accumulate_grad=False
+        *zip(*pairs), again or retain, again, tuple(inputs), True, accumulate_grad=False
     )
     return found
 

@@ -74,7 +74,7 @@ def can_guard(tensors: Sequence[Tensor]) -> bool:
     return is_dense and len(set(map(id, tensors))) == len(tensors)
 
 
-class Plain:
+class PlainTensorTest:
     """`are_plain` and not `is_watched`, for one place in the code. It remembers the first tensors that passed."""
 
     def __init__(self) -> None:

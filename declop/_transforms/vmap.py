@@ -146,7 +146,7 @@ class Batch:
         return tensors_in(self.flat)[0].new_empty((self.size, 0)).detach()
 
     def with_derivative_of(self, returns: Flat, source: Callable[[Batch], Flat]) -> Flat:
-        bare = attrs.evolve(self, flat=map_slots(TensorMeta.to, self.flat))
+        bare = attrs.evolve(self, flat=map_slots(TensorMeta.of, self.flat))
 
         def outputs(*tensors: Tensor) -> list[Tensor]:
             return derived.outputs_of(self.operator, source(bare.on(tensors)), bare.flat)
@@ -266,7 +266,7 @@ def _without_draws(batch: Batch) -> Iterator[None]:
     if own or not operator.definition.has_body or operator.definition.options.effects:
         raise error
     try:
-        with escape_detection.watching(), escape_detection.Draws() as draws:
+        with escape_detection.watching(), escape_detection.RandomOpMode() as draws:
             derived.run_forward(operator, map_slots(torch.clone, batch.sample(0), operator.signature.mutable))
     except Exception as cause:
         raise error from cause

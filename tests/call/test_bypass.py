@@ -18,7 +18,7 @@ class Probe(Op, namespace="bypass"):
     """Tells whether the call went past the dispatcher."""
 
     def forward(self, x: Tensor, k: float = 0.0) -> Tensor:
-        return torch.tensor(float(any(frame.function == "_d_bypass" for frame in inspect.stack(0))))
+        return torch.tensor(float(any(frame.function == "_d_overload_fast_path" for frame in inspect.stack(0))))
 
     def backward(self, grad):
         return None

@@ -114,7 +114,7 @@ def _outcome(compare: Callable[[], Difference | None], method: str, part: str, l
 def _leaves_torch(trial: Trial, impl: Impl) -> bool:
     with contextlib.suppress(Exception), escape_detection.watching() as watcher:
         trial.run_on(impl, trial.copied(trial.inputs))
-    return impl.name != "forward" or watcher.exit is not None
+    return impl.name != "forward" or watcher.value_escape is not None
 
 
 def empty_inputs(trial: Trial) -> Inputs | None:
