@@ -132,4 +132,4 @@ class CallRecord:
             for want in rule.parameters
         ]
         args, kwargs = spread([(want.name, want.style) for want in rule.parameters], values)
-        return rule.function(self.operator.instance(self.values), *leading, *args, **kwargs)
+        return self.operator.call_method(rule.function, self.values, *leading, *args, **kwargs)

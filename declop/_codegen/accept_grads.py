@@ -121,9 +121,6 @@ def accepting(node: NodeVariables, module: Module) -> list[str]:
     words, count = repr(tuple(arguments)), str(len(grads))
     return module.fill(
         _SEVERAL,
-        type=type,
-        tuple=tuple,
-        len=len,
         in_order=_in_order,
         names=words,
         count=count,

@@ -148,7 +148,7 @@ def accepting(
     if len(found) == len(kinds):
         value = f"{name(WithResiduals)}({found[0][1]}, {found[1][1]})" if outer else found[0][1]
         retry = module.fill(_RETRY, has_types=all_of(outer, *(fits for fits, _ in found)), without_views=value)
-    return module.fill(_ACCEPT, test=test, NotImplementedError=NotImplementedError, retry=retry, otherwise=otherwise)
+    return module.fill(_ACCEPT, test=test, retry=retry, otherwise=otherwise)
 
 
 def finishing(operator: Operator, module: Module, values: Sequence[str], backend: str = "_d_backend") -> str:

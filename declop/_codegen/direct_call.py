@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-import torch
-
 from .._dispatch.operator import Operator
 from .._torch import autograd, guards, library
 from .._types.kind import Column, tupled
@@ -92,7 +90,6 @@ def running(
         call.insert(0, f"{module.name(autograd.bump_versions, 'bump_versions')}({tupled(written)})")
     return module.fill(
         _RUN,
-        is_grad_enabled=torch.is_grad_enabled,
         set_grad_enabled=autograd.set_grad_enabled,
         record=record,
         call=call,

@@ -143,7 +143,6 @@ class _BackwardWriter:
         return self.module.fill(
             _UNPACK,
             unpack_state=state,
-            is_grad_enabled=torch.is_grad_enabled,
             unusual_grads=any_of(*unusual),
             fall_back=self.fall_back,
             saved_tensors="_d_ctx.saved_tensors" if node.saved or takes_saved else "()",

@@ -196,9 +196,7 @@ class _OverloadWriter:
             lines.append(f"_d_op = {name(object.__new__, 'new')}({name(operator.cls)})")
             lines.append(f"{name(object.__setattr__, 'set')}(_d_op, '__dict__', {{{', '.join(fields)}}})")
         if lines:
-            lines = self.module.fill(
-                _REBUILD, rebuild=lines, KeyError=KeyError, Mismatch=Mismatch, decline=self.decline
-            )
+            lines = self.module.fill(_REBUILD, rebuild=lines, Mismatch=Mismatch, decline=self.decline)
         return defaults + lines, values
 
     def _recording(self, values: list[str]) -> list[str]:

@@ -14,6 +14,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+
 from .._read.definition import NO_DEFAULT, Parameter, Style
 
 _WIDTH = 120
@@ -43,11 +45,13 @@ class Module:
         """The lines of a template, with each `$word` replaced.
 
         A string is put in as source. A list is a block of lines, for a word that stands alone on its line. Any other
-        value is referred to by name.
+        value is referred to by name. A word that is not among the `parts` is an attribute of `torch`, or a builtin.
         """
 
         def source(match: re.Match[str]) -> str:
-            part = parts[match[1]]
+            part = (
+                parts[match[1]] if match[1] in parts else getattr(torch, match[1], None) or getattr(builtins, match[1])
+            )
             return part if isinstance(part, str) else self.name(part, match[1])
 
         lines = []

@@ -12,7 +12,6 @@ from .._types.kind import Column
 
 Inputs: TypeAlias = dict[str, Tensor]
 """The tensors that go into a call, in the order of `tensors_in`."""
-Point: TypeAlias = Inputs  # the name under which the debug checks know it
 Outputs: TypeAlias = dict[str, Any]
 Run: TypeAlias = Callable[[Inputs], Outputs]
 

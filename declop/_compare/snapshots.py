@@ -40,6 +40,3 @@ class TensorSnapshot:
             f"{int(changed.sum())} of {changed.numel()} elements change, the most at {position(worst, before.shape)}, "
             f"from {before.flatten()[worst].item():.6g} to {after.flatten()[worst].item():.6g}"
         )
-
-
-Snapshot = TensorSnapshot  # the name under which the debug checks know it

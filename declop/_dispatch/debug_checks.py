@@ -12,7 +12,7 @@ from torch import Tensor
 from .._compare import named
 from .._compare.closeness import EPS32, Reference, Tolerance
 from .._compare.forms import differs_from_fake
-from .._compare.snapshots import Snapshot
+from .._compare.snapshots import TensorSnapshot
 from .._compare.tensors import is_dense, show
 from .._errors import ContractError, place_of
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
@@ -43,8 +43,8 @@ def _auditing() -> Iterator[None]:
         _state.is_auditing = False
 
 
-def _fault(operator: Operator, method: Method | Rule, problem: str, remedy: str, point: named.Point) -> ContractError:
-    shown = ", ".join(f"{name}: {show(tensor)}" for name, tensor in point.items())
+def _fault(operator: Operator, method: Method | Rule, problem: str, remedy: str, inputs: named.Inputs) -> ContractError:
+    shown = ", ".join(f"{name}: {show(tensor)}" for name, tensor in inputs.items())
     return ContractError(
         f"DECLOP_DEBUG: {operator.title}.{method.name} ({place_of(method.function)}) {problem}.\n"
         f"  in a call of {operator.qualname} with {shown or 'no tensors'}\n{remedy}."
@@ -53,16 +53,16 @@ def _fault(operator: Operator, method: Method | Rule, problem: str, remedy: str,
 
 def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
     signature, definition = operator.signature, operator.definition
-    point = named.arguments(signature, flat)
-    if _state.is_auditing or operator.forward_op or not all(map(is_dense, point.values())):
+    inputs = named.arguments(signature, flat)
+    if _state.is_auditing or operator.forward_op or not all(map(is_dense, inputs.values())):
         return operator.run(method, flat)
-    before = {name: Snapshot(name, tensor) for name, tensor in point.items()}
-    mutable, state = pick(flat, signature.mutable), escape_detection.random_state(list(point.values()))
+    before = {name: TensorSnapshot(name, tensor) for name, tensor in inputs.items()}
+    mutable, state = pick(flat, signature.mutable), escape_detection.random_state(list(inputs.values()))
 
     returns = operator.run(method, flat)
 
     def fault(problem: str, remedy: str) -> ContractError:
-        return _fault(operator, method, problem, remedy, point)
+        return _fault(operator, method, problem, remedy, inputs)
 
     for snapshot in before.values():
         change = snapshot.change()
@@ -74,15 +74,15 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
     if (
         not definition.is_random
         and threading.active_count() == 1
-        and state != escape_detection.random_state(list(point.values()))
+        and state != escape_detection.random_state(list(inputs.values()))
     ):
         raise fault("draws random numbers", "Pass random=True as a class keyword")
     old = {name: snapshot.values for name, snapshot in before.items()}
     with _auditing():
         if definition.fake is not None and (problem := _against_fake(operator, flat, returns)):
             raise fault(f"disagrees with fake: {problem}", "Correct the one that is wrong")
-        is_aliased = any(a is not b and aliasing.overlap(a, b) for a in mutable for b in point.values())
-        is_aliased |= any(sum(tensor is other for other in point.values()) > 1 for tensor in mutable)
+        is_aliased = any(a is not b and aliasing.overlap(a, b) for a in mutable for b in inputs.values())
+        is_aliased |= any(sum(tensor is other for other in inputs.values()) > 1 for tensor in mutable)
         comparable = definition.has_body and not (definition.is_random or definition.options.effects or is_aliased)
         if (
             comparable
@@ -93,7 +93,7 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
     return returns
 
 
-def _is_bumped(snapshot: Snapshot, written: Tensor) -> bool:
+def _is_bumped(snapshot: TensorSnapshot, written: Tensor) -> bool:
     """Whether only its count of writes has moved, which it shares with a tensor that may be written."""
     shared = memory.storage_identity(snapshot.tensor) == memory.storage_identity(written)
     return shared and torch.allclose(snapshot.tensor, snapshot.values, 0, 0, equal_nan=True)
@@ -122,13 +122,13 @@ def _against_fake(operator: Operator, flat: Flat, returns: Flat) -> str | None:
     return problem
 
 
-def _against_forward(operator: Operator, flat: Flat, returns: Flat, old: named.Point) -> str | None:
+def _against_forward(operator: Operator, flat: Flat, returns: Flat, old: named.Inputs) -> str | None:
     signature = operator.signature
     # Where some gradient is not needed, the residuals may be placeholders.
     residuals = signature.needs is None
 
-    def run(point: named.Point) -> named.Outputs:
-        own = fill(flat, [tensor.clone() for tensor in point.values()])
+    def run(inputs: named.Inputs) -> named.Outputs:
+        own = fill(flat, [tensor.clone() for tensor in inputs.values()])
         found = operator.run(operator.definition.forward, own)
         return named.returned(signature, found, residuals) | named.written(signature, own)
 
@@ -142,12 +142,12 @@ def _against_forward(operator: Operator, flat: Flat, returns: Flat, old: named.P
 
 
 @contextlib.contextmanager
-def around_backward(operator: Operator, rule: Rule, point: named.Point) -> Iterator[None]:
-    """`point` holds the tensors that the rule gets and must not write to, by name."""
-    is_real = all(is_dense(tensor) and checking.has_storage(tensor) for tensor in point.values())
-    snapshots = [Snapshot(*item) for item in point.items()] if is_real and not transforms.active() else []
+def around_backward(operator: Operator, rule: Rule, inputs: named.Inputs) -> Iterator[None]:
+    """`inputs` holds the tensors that the rule gets and must not write to, by name."""
+    is_real = all(is_dense(tensor) and checking.has_storage(tensor) for tensor in inputs.values())
+    snapshots = [TensorSnapshot(*item) for item in inputs.items()] if is_real and not transforms.active() else []
     yield
     for snapshot in snapshots:
         if change := snapshot.change():
             remedy = "Work on a copy: others may hold that tensor. Only residuals annotated Mut[...] may be overwritten"
-            raise _fault(operator, rule, change, remedy, point)
+            raise _fault(operator, rule, change, remedy, inputs)

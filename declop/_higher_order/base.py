@@ -27,8 +27,8 @@ from .._torch import higher_order, tracing, transforms
 from .._types.annotations import Site, Unsupported, peel
 from .._types.kind import describe
 from . import capture, dynamo_subgraphs, rules, running
-from .closure import WIDTH, FunctionKind
-from .node import CALLS, Node, node_for
+from .closure import FUNCTION_SLOTS, FunctionKind
+from .node import CALLS, HigherOrderNode, node_for
 
 
 def _read_function(parameter: inspect.Parameter, site: Site) -> Parameter:
@@ -77,10 +77,10 @@ def _is_only_forward(qualname: str) -> bool:
     return definition.has_body and not any(rules) and not higher_order.is_autocasting()
 
 
-class _Front:
+class _ClassCall:
     """A call. Dynamo traces this."""
 
-    def __init__(self, signature: Signature, node: Node) -> None:
+    def __init__(self, signature: Signature, node: HigherOrderNode) -> None:
         self.signature, self.node, self.qualname = signature, node, node.qualname
 
     @tracing.skip_dynamo_in_callees
@@ -98,7 +98,7 @@ class _Front:
             operands.append([])
         if torch.compiler.is_dynamo_compiling():
             if not _is_transformed():
-                return signature.unpack(dynamo_subgraphs.carry(self.node, self.qualname, function, operands), ())
+                return signature.unpack(dynamo_subgraphs.trace_call(self.node, self.qualname, function, operands), ())
             if _is_only_forward(self.qualname):
                 args, kwargs = signature.spread([function, *values])
                 return op.forward(*args, **kwargs)
@@ -109,7 +109,7 @@ class _Front:
         operator = self.node.operator
         if not higher_order.wants_nodes(tensors_in(operands)) or higher_order.is_functionalizing():
             return running.run_python(operator, function, operands)
-        operands = autocast.cast(operator, [None] * WIDTH + operands)[WIDTH:]
+        operands = autocast.cast(operator, [None] * FUNCTION_SLOTS + operands)[FUNCTION_SLOTS:]
         graphs, closed, text = capture.capture(operator, function, operands)
         return self.node.emit(graphs, operands, closed, text)
 
@@ -124,7 +124,7 @@ class HigherOrderMeta(OpMeta):
         options = attrs.evolve(definition.options, inline=definition.options.inline or definition.fake is None)
         definition = rules.with_closed_tensors(attrs.evolve(definition, options=options), lambda: operator)
         signature = lower(definition)
-        call = _Front(signature, node_for(definition.identity.qualname)).call
+        call = _ClassCall(signature, node_for(definition.identity.qualname)).call
         operator = cls._declop = Operator(cls, definition, signature, python_call=call)
         registration.register(operator)
 

@@ -15,7 +15,7 @@ from .._torch import autograd, higher_order
 from .closure import Closure
 
 
-class Sample(NamedTuple):
+class TracedCall(NamedTuple):
     """One call, as it was traced."""
 
     arguments: Template
@@ -31,7 +31,7 @@ class Sample(NamedTuple):
         )
 
 
-class Call(NamedTuple):
+class StoredCall(NamedTuple):
     arguments: Template
     inputs: Sequence[tuple[str, str, Sequence[Any]]]
     """The dtype, the device and a formula for each size."""
@@ -53,7 +53,7 @@ def _known(operands: Sequence[Any], closed: Sequence[Any]) -> list[Any]:
     return sizes_in([*operands, *sorted(closed, key=lambda value: isinstance(value, Tensor))])
 
 
-def describe(operator: Operator, samples: Iterable[Sample], operands: Sequence[Any], closed: Sequence[Any]) -> str:
+def describe(operator: Operator, samples: Iterable[TracedCall], operands: Sequence[Any], closed: Sequence[Any]) -> str:
     """The calls as text for a graph to hold."""
     known = _known(operands, closed)
 
@@ -62,7 +62,7 @@ def describe(operator: Operator, samples: Iterable[Sample], operands: Sequence[A
         return torch_name(tensor.dtype), str(tensor.device), sizes
 
     try:
-        calls = [Call(sample.arguments, list(map(of_tensor, sample.inputs)), sample.result) for sample in samples]
+        calls = [StoredCall(sample.arguments, list(map(of_tensor, sample.inputs)), sample.result) for sample in samples]
     except LookupError as error:
         raise operator.missing(
             "cannot be traced",
@@ -72,11 +72,11 @@ def describe(operator: Operator, samples: Iterable[Sample], operands: Sequence[A
     return json.dumps(calls, separators=(",", ":"))
 
 
-def read(text: str) -> list[Call]:
-    return [Call(*call) for call in json.loads(text)]
+def read(text: str) -> list[StoredCall]:
+    return [StoredCall(*call) for call in json.loads(text)]
 
 
-def expected_sizes(calls: Sequence[Call], operands: Sequence[Any], closed: Sequence[Any]) -> list[Any]:
+def expected_sizes(calls: Sequence[StoredCall], operands: Sequence[Any], closed: Sequence[Any]) -> list[Any]:
     known = _known(operands, closed)
     return [higher_order.evaluate(size, known) for call in calls for *_, sizes in call.inputs for size in sizes]
 
@@ -87,7 +87,7 @@ class Graphs:
     Each graph takes the tensors of a call, and then what the function closes over. It returns a flat sequence.
     """
 
-    def __init__(self, operator: Operator, graphs: Sequence[Callable[..., Any]], calls: Sequence[Call]) -> None:
+    def __init__(self, operator: Operator, graphs: Sequence[Callable[..., Any]], calls: Sequence[StoredCall]) -> None:
         self.operator, self.graphs, self.calls = operator, graphs, calls
         self.count = sum(len(sizes) for call in calls for *_, sizes in call.inputs)
 

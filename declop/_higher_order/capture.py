@@ -1,4 +1,4 @@
-"""Learning how an op calls its function, by running `forward` with a stand-in for it."""
+"""Learning how an op calls its function, by running `forward` with a stub for it."""
 
 from __future__ import annotations
 
@@ -17,22 +17,24 @@ from .._errors import DeclopError
 from .._lower.signature import Flat, map_slots, tensors_in
 from .._torch import autograd, higher_order, keys, memory, tracing
 from . import calls
-from .calls import Sample
+from .calls import TracedCall
 from .closure import Closure
 from .free_tensors import FreeTensorMode, Function
 
 
-class Unknown(BaseException):
+class UntracedCall(BaseException):
     """The function is called in a new way. It passes any `except Exception` in `forward`."""
 
     def __init__(self, arguments: Template, inputs: Sequence[Tensor]) -> None:
         self.arguments, self.inputs = arguments, inputs
 
 
-class StandIn:
+class FunctionStub:
     """The code of a closure that answers from samples."""
 
-    def __init__(self, samples: Sequence[Sample], learn: Callable[[Unknown], Sample] | None = None) -> None:
+    def __init__(
+        self, samples: Sequence[TracedCall], learn: Callable[[UntracedCall], TracedCall] | None = None
+    ) -> None:
         self.samples, self.learn = list(samples), learn
         self.was_called = False
 
@@ -42,18 +44,18 @@ class StandIn:
         self.was_called = True
         sample = next((sample for sample in self.samples if sample.fits(arguments, inputs)), None)
         if sample is None:
-            unknown = Unknown(arguments, [tensor.new_zeros(tensor.shape) for tensor in inputs])
+            unknown = UntracedCall(arguments, [tensor.new_zeros(tensor.shape) for tensor in inputs])
             if self.learn is None:
                 raise unknown
             self.samples.append(sample := self.learn(unknown))
         return from_template(sample.result, [tensor.clone() for tensor in sample.outputs])
 
 
-def explore(operator: Operator, stand_in: StandIn, operands: Flat) -> None:
+def explore(operator: Operator, stub: FunctionStub, operands: Flat) -> None:
     """Make every call that `forward` and `fake` make. Where they show none, the function takes the operands."""
     definition, is_opaque = operator.definition, not operator.definition.has_body
     invalidation.note_traced(operator)
-    flat = Closure(stand_in).slots() + map_slots(Tensor.detach, operands)
+    flat = Closure(stub).slots() + map_slots(Tensor.detach, operands)
     with autograd.modes(False, False), keys.without_autocast(), tracing.private_sizes([*flat, *tensors_in(flat)]):
         if definition.has_body:
             try:
@@ -68,7 +70,7 @@ def explore(operator: Operator, stand_in: StandIn, operands: Flat) -> None:
         if definition.fake is not None:
             with contextlib.suppress(DeclopError):  # it is run again, as the op's fake
                 operator.invoke(definition.fake, flat)
-        if is_opaque and not stand_in.was_called:
+        if is_opaque and not stub.was_called:
             function, *args = operator.signature.rebuild(flat)[0]
             function(*args)
 
@@ -91,14 +93,14 @@ def capture(operator: Operator, function: Function, operands: Flat) -> tuple[lis
         versions.setdefault(id(tensor), memory.version(tensor))
         return closed.setdefault(id(tensor), tensor)
 
-    def learn(unknown: Unknown) -> Sample:
+    def learn(unknown: UntracedCall) -> TracedCall:
         outputs: list[Tensor] = []
         before = [memory.version(tensor) for tensor in unknown.inputs]
         result = FreeTensorMode(meet).call(function, *from_template(unknown.arguments, list(unknown.inputs)))
         check_unwritten(operator, [*unknown.inputs, *closed.values()], [*before, *versions.values()])
-        return Sample(unknown.arguments, unknown.inputs, to_template(result, outputs), outputs)
+        return TracedCall(unknown.arguments, unknown.inputs, to_template(result, outputs), outputs)
 
-    def pure(sample: Sample) -> Function:
+    def pure(sample: TracedCall) -> Function:
         def graph(*values: Tensor) -> tuple[Tensor, ...]:
             count, outputs = len(sample.inputs), list[Tensor]()
             swaps = dict(zip(closed, values[count:]))
@@ -109,8 +111,8 @@ def capture(operator: Operator, function: Function, operands: Flat) -> tuple[lis
 
         return graph
 
-    stand_in = StandIn([], learn)
+    stub = FunctionStub([], learn)
     with higher_order.unobserved(tensors_in(operands)), torch.random.fork_rng(devices=[]):
-        explore(operator, stand_in, operands)
+        explore(operator, stub, operands)
     tensors = list(closed.values())
-    return list(map(pure, stand_in.samples)), tensors, calls.describe(operator, stand_in.samples, operands, tensors)
+    return list(map(pure, stub.samples)), tensors, calls.describe(operator, stub.samples, operands, tensors)

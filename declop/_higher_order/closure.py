@@ -15,7 +15,7 @@ from .._types.kind import Arity, Column, Columns, Kind
 
 Code: TypeAlias = Callable[["Closure", Sequence[Any], dict[str, Any]], Any]
 
-WIDTH = 3
+FUNCTION_SLOTS = 3
 """The slots that the function takes. They come first."""
 
 _in_graphs: list[str] = []
@@ -69,7 +69,7 @@ class FunctionKind(Kind):
             column += entries
 
     def take(self, columns: Columns, at: int, gradient: bool) -> Any:
-        name, tensors, numbers = (column[::-1] for column in columns[at : at + WIDTH])
-        for column in columns[at : at + WIDTH]:
+        name, tensors, numbers = (column[::-1] for column in columns[at : at + FUNCTION_SLOTS])
+        for column in columns[at : at + FUNCTION_SLOTS]:
             column.clear()
         return tensors if gradient else Closure(self._code.restore(name[0]), tensors, numbers)

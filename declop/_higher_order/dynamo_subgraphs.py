@@ -1,8 +1,8 @@
 """Getting a function's graphs out of Dynamo.
 
-Dynamo makes a subgraph of whatever function a node is given, and lifts all that it uses, in no useful order. It gets
-the *carrier*: a function that asks `probe` how the op calls its function, makes that call, and asks again. The carrier
-never runs. When its node does, the graph is cut at the probes, into one graph for each call.
+Dynamo makes a subgraph of whatever function a node is given, but the op may call its function in several ways, which
+only its `forward` knows. So Dynamo is given `all_calls`: a function that asks `probe` for the op's next call, makes
+that call, and asks again. It never runs. When its node does, its graph is cut at the probes, one for each call.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from .._dispatch.serialized_call import Template, from_template, to_template
 from .._lower.signature import Flat, map_slots, tensors_in
 from .._torch import autograd, higher_order, tracing
 from . import calls, capture
-from .calls import Sample
-from .closure import WIDTH, Closure
+from .calls import TracedCall
+from .closure import FUNCTION_SLOTS, Closure
 from .free_tensors import escapes
 
 MAX_CALLS = 256
@@ -55,7 +55,7 @@ def _template() -> Template:
     return _last.template
 
 
-def carry(node: Any, qualname: str, function: Callable[..., Any], operands: Flat) -> Any:
+def trace_call(node: Any, qualname: str, function: Callable[..., Any], operands: Flat) -> Any:
     """The returns of the op, for Dynamo to trace."""
     _prepare()
     tensors = [value for slot in operands for value in (slot if isinstance(slot, list) else [slot])]
@@ -63,7 +63,7 @@ def carry(node: Any, qualname: str, function: Callable[..., Any], operands: Flat
     device = devices[0] if devices and devices[0] != "meta" else "cpu"
     casting = device if torch.is_autocast_enabled(device) else ""
 
-    def carrier() -> Any:
+    def all_calls() -> Any:
         samples: list[Any] = []
         while True:
             made = probe(qualname, casting, operands, samples)
@@ -77,9 +77,9 @@ def carry(node: Any, qualname: str, function: Callable[..., Any], operands: Flat
 
     def without_autocast() -> Any:
         with torch.autocast(device, enabled=False):
-            return carrier()
+            return all_calls()
 
-    return node(without_autocast if casting else carrier)
+    return node(without_autocast if casting else all_calls)
 
 
 def probe(qualname: str, casting: str, operands: Flat, known: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -87,20 +87,20 @@ def probe(qualname: str, casting: str, operands: Flat, known: Sequence[Any]) -> 
 
     `casting` is the device on which the caller has autocast on, if any.
     """
-    operator, samples = registry.current(qualname), [Sample(*each) for each in known]
+    operator, samples = registry.current(qualname), [TracedCall(*each) for each in known]
     assert operator is not None
     operands = [list(slot) if isinstance(slot, list | tuple) else slot for slot in operands]
     if casting:
         with torch.autocast(casting):
-            operands = autocast.cast(operator, [None] * WIDTH + operands)[WIDTH:]
+            operands = autocast.cast(operator, [None] * FUNCTION_SLOTS + operands)[FUNCTION_SLOTS:]
     for sample in samples[-1:]:
         capture.check_unwritten(operator, sample.inputs, [0] * len(sample.inputs))
-    stand_in = capture.StandIn(samples)
+    stub = capture.FunctionStub(samples)
     try:
-        capture.explore(operator, stand_in, operands)
+        capture.explore(operator, stub, operands)
         with autograd.modes(False, False):
-            returns = operator.call(Closure(stand_in).slots() + operands)
-    except capture.Unknown as unknown:
+            returns = operator.call(Closure(stub).slots() + operands)
+    except capture.UntracedCall as unknown:
         if len(samples) >= MAX_CALLS:
             reason = f"it calls its function with more than {MAX_CALLS} different shapes or constants"
             raise operator.missing("cannot be traced", reason, "Pass a tensor in place of a counter") from None
@@ -120,28 +120,28 @@ def _tracked(tensor: Tensor) -> Tensor:
 
 
 @attrs.frozen
-class Cargo:
-    """What a carrier holds."""
+class Subgraphs:
+    """What the graph of `all_calls` holds."""
 
     graphs: list[fx.GraphModule]
     text: str
     unpack: fx.GraphModule
-    """From the arguments of the carrier's node to the operands, and what the function closes over."""
+    """From the arguments of its node to the operands, and what the function closes over."""
 
 
-def unload(operator: Operator, carrier: fx.GraphModule) -> Cargo:
-    if "declop_cargo" not in carrier.meta:
-        carrier.meta["declop_cargo"] = _cut(operator, carrier)
-    cargo: Cargo = carrier.meta["declop_cargo"]
-    return cargo
+def extract(operator: Operator, all_calls: fx.GraphModule) -> Subgraphs:
+    if "declop_subgraphs" not in all_calls.meta:
+        all_calls.meta["declop_subgraphs"] = _cut(operator, all_calls)
+    subgraphs: Subgraphs = all_calls.meta["declop_subgraphs"]
+    return subgraphs
 
 
-def _cut(operator: Operator, carrier: fx.GraphModule) -> Cargo:
-    nodes = list(carrier.graph.nodes)
+def _cut(operator: Operator, all_calls: fx.GraphModule) -> Subgraphs:
+    nodes = list(all_calls.graph.nodes)
     placeholders = [node for node in nodes if node.op == "placeholder"]
     probes = [index for index, node in enumerate(nodes) if node.target is probe]
     *_, operands, known = nodes[probes[-1]].args
-    samples = [Sample(*each) for each in known]
+    samples = [TracedCall(*each) for each in known]
     bodies = [
         [node for node in nodes[start + 1 : end] if not _is_probed(node) and node.op != "placeholder"]
         for start, end in itertools.pairwise(probes)
@@ -150,12 +150,12 @@ def _cut(operator: Operator, carrier: fx.GraphModule) -> Cargo:
     closed = [node for node in placeholders if node in used]
     closed.sort(key=lambda node: not isinstance(higher_order.example_of(node), Tensor))
     graphs = [
-        _module(carrier, [*sample.inputs, *closed], body, tuple(sample.outputs))
+        _module(all_calls, [*sample.inputs, *closed], body, tuple(sample.outputs))
         for body, sample in zip(bodies, samples)
     ]
-    examples = [Sample(*each) for each in fx.node.map_arg(known, higher_order.example_of)]
+    examples = [TracedCall(*each) for each in fx.node.map_arg(known, higher_order.example_of)]
     text = calls.describe(operator, examples, *fx.node.map_arg([operands, closed], higher_order.example_of))
-    return Cargo(graphs, text, _module(carrier, placeholders, [], (operands, closed)))
+    return Subgraphs(graphs, text, _module(all_calls, placeholders, [], (operands, closed)))
 
 
 def _is_probed(node: fx.Node) -> bool:
@@ -172,7 +172,7 @@ def _sources(nodes: Sequence[Any]) -> set[fx.Node]:
     return found
 
 
-def _module(carrier: fx.GraphModule, inputs: Sequence[Any], body: Sequence[fx.Node], result: Any) -> fx.GraphModule:
+def _module(all_calls: fx.GraphModule, inputs: Sequence[Any], body: Sequence[fx.Node], result: Any) -> fx.GraphModule:
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"arg{index}") for index, node in enumerate(inputs)}
 
@@ -184,4 +184,4 @@ def _module(carrier: fx.GraphModule, inputs: Sequence[Any], body: Sequence[fx.No
     for node in body:
         copy(node)
     graph.output(fx.node.map_arg(result, copy))
-    return fx.GraphModule(carrier, graph)
+    return fx.GraphModule(all_calls, graph)

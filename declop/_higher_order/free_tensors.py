@@ -69,7 +69,7 @@ def _within(mode: FreeTensorMode, function: Function) -> Function:
     return lambda *args, **kwargs: mode.call(function, args, kwargs)
 
 
-class Interrupted(BaseException):
+class FoundTensor(BaseException):
     """A tensor was found that the call has to be made again with."""
 
 
@@ -102,14 +102,14 @@ class WatchedFunction:
     def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         swaps = dict(zip(self.found, closure.tensors))
         unused, given = set(swaps), set(map(id, closure.tensors))
-        depth, met_stranger = len(transforms.kinds()), False
+        depth, met_new_tensor = len(transforms.kinds()), False
 
         def meet(tensor: Tensor) -> Tensor:
-            nonlocal met_stranger
+            nonlocal met_new_tensor
             unused.discard(id(tensor))
             is_new = not (id(tensor) in swaps or id(tensor) in given or id(tensor) in self.seen)
             if not self.is_searching:
-                met_stranger |= is_new and (isinstance(tensor, torch.nn.Parameter) or _has_derivative(tensor, depth))
+                met_new_tensor |= is_new and (isinstance(tensor, torch.nn.Parameter) or _has_derivative(tensor, depth))
             elif is_new and _has_derivative(tensor, depth):
                 self._add(tensor)
             elif id(tensor) in swaps or isinstance(tensor, torch.nn.Parameter):
@@ -121,7 +121,7 @@ class WatchedFunction:
             return result
         can_walk = torch.is_grad_enabled() and not (self.interrupts or transforms.active())
         inputs = [*tensors_of((args, kwargs)), *closure.tensors]
-        if (met_stranger and unused) or (can_walk and escapes(tensors_of(result), inputs)):
+        if (met_new_tensor and unused) or (can_walk and escapes(tensors_of(result), inputs)):
             raise self._refuse(
                 "ran again for the backward pass, and used a tensor whose gradient would be lost. It reads a variable "
                 "that has changed since, or hands a parameter to an autograd.Function"
@@ -135,7 +135,7 @@ class WatchedFunction:
         self.found[id(tensor)] = tensor
         if self.interrupts:
             self.seen.clear()
-            raise Interrupted
+            raise FoundTensor
 
     def _refuse(self, reason: str) -> Exception:
         return self.operator.missing(

@@ -22,12 +22,12 @@ from .._errors import DeclopError
 from .._lower.signature import Flat, pick, tensors_in
 from .._torch import autograd, higher_order, keys
 from . import calls, dynamo_subgraphs, running
-from .closure import WIDTH, Closure
+from .closure import FUNCTION_SLOTS, Closure
 
 CALLS = "function_calls"
 
 
-class Node(higher_order.SubgraphOperator):
+class HigherOrderNode(higher_order.SubgraphOperator):
     """It outlives each definition of its op, since programs refer to it."""
 
     def __init__(self, qualname: str) -> None:
@@ -44,10 +44,10 @@ class Node(higher_order.SubgraphOperator):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         operator = self.operator
         if CALLS not in kwargs:
-            cargo = dynamo_subgraphs.unload(operator, args[0])
-            operands, closed = cargo.unpack(*args[1:])
+            subgraphs = dynamo_subgraphs.extract(operator, args[0])
+            operands, closed = subgraphs.unpack(*args[1:])
             results: list[Tensor] = []
-            to_template(self.emit(cargo.graphs, list(operands), closed, cargo.text), results)
+            to_template(self.emit(subgraphs.graphs, list(operands), closed, subgraphs.text), results)
             return tuple(results)
         values = [*args, *kwargs.values()]
         if any(isinstance(value, torch.fx.Proxy) for value in values):
@@ -60,15 +60,15 @@ class Node(higher_order.SubgraphOperator):
 
     def emit(self, graphs: Sequence[Callable[..., Any]], operands: Flat, closed: Sequence[Any], text: str) -> Flat:
         signature = self.operator.signature
-        args, kwargs = signature.unbind([None] * WIDTH + operands)
-        return list(self(*graphs, *args[WIDTH:], *closed, **kwargs, **{CALLS: text}))
+        args, kwargs = signature.unbind([None] * FUNCTION_SLOTS + operands)
+        return list(self(*graphs, *args[FUNCTION_SLOTS:], *closed, **kwargs, **{CALLS: text}))
 
     def count(self, kwargs: Mapping[str, Any]) -> int:
         return len(_read(kwargs[CALLS]))
 
     def _parts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[calls.Graphs, Closure, Flat]:
         operator, known = self.operator, _read(kwargs[CALLS])
-        end = len(known) + operator.signature.positional - WIDTH
+        end = len(known) + operator.signature.positional - FUNCTION_SLOTS
         operands = [*args[len(known) : end], *(kwargs[name] for name in operator.signature.keywords)]
         operands, closed = [list(slot) if isinstance(slot, list | tuple) else slot for slot in operands], args[end:]
         numbers = [value for value in closed if not isinstance(value, Tensor)]
@@ -96,7 +96,7 @@ class Node(higher_order.SubgraphOperator):
 
         def below(flat: Flat) -> Flat:
             with keys.below_autograd():
-                return self.emit(code.graphs, flat[WIDTH:], code.closed(closure), kwargs[CALLS])
+                return self.emit(code.graphs, flat[FUNCTION_SLOTS:], code.closed(closure), kwargs[CALLS])
 
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in pick(flat, operator.signature.differentiable))
         if trains and fast_path.forward_is_all(operator, flat) and _draws(code, closure):
@@ -143,4 +143,4 @@ def _draws(code: calls.Graphs, closure: Closure) -> bool:
     return bool(draws.drew)
 
 
-node_for = functools.cache(Node)
+node_for = functools.cache(HigherOrderNode)

@@ -16,15 +16,19 @@ from .._dispatch import autocast, escape_detection, fast_path
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, higher_order, memory, transforms
-from .closure import WIDTH, Closure, closure_of, keep_for_graph
-from .free_tensors import Interrupted, WatchedFunction, tensors_of, within_outer_calls
+from .closure import FUNCTION_SLOTS, Closure, closure_of, keep_for_graph
+from .free_tensors import FoundTensor, WatchedFunction, tensors_of, within_outer_calls
 
 
 def run(operator: Operator, flat: Flat) -> Flat:
     """A call whose closure lists all its tensors."""
     flat = autocast.cast(operator, flat)
     closure = operator.signature.arguments[0].rebuild(flat)
-    returns = _run_as_plain_code(operator, closure, flat[WIDTH:]) if fast_path.forward_is_all(operator, flat) else None
+    returns = (
+        _run_as_plain_code(operator, closure, flat[FUNCTION_SLOTS:])
+        if fast_path.forward_is_all(operator, flat)
+        else None
+    )
     return operator.call(keep_for_graph(flat)) if returns is None else returns
 
 
@@ -32,7 +36,7 @@ def run_python(operator: Operator, function: Callable[..., Any], operands: Flat)
     """A call with a function of which nothing is known."""
     # The function may be the closure of an op further out, whose tensors are then to be found like any others.
     flat = autocast.cast(operator, closure_of(functools.partial(within_outer_calls(function))).slots() + operands)
-    operands = flat[WIDTH:]
+    operands = flat[FUNCTION_SLOTS:]
     is_tracked = torch.is_grad_enabled() or autograd.in_dual_level() or transforms.active()
     is_drawn_once = is_tracked and operator.definition.is_random and not operator.definition.has_written_derivative
     if fast_path.forward_is_all(operator, flat) or (is_drawn_once and operator.definition.has_body):
@@ -52,7 +56,7 @@ def _run_finding_tensors(operator: Operator, code: WatchedFunction, operands: Fl
 
     returns = None
     while returns is None:
-        with contextlib.suppress(Interrupted):
+        with contextlib.suppress(FoundTensor):
             returns = operator.call(flat := keep_for_graph(arguments()))
     code.is_searching = False
     if len(code.found) == len(flat[1]):

@@ -243,6 +243,27 @@ def test_an_unknown_torch_goes_direct_only_if_it_behaves_as_expected(change, com
     assert complaint in done.stderr if complaint else "dispatcher" not in done.stderr
 
 
+@pytest.mark.parametrize(
+    "change", [NEWER + "torch._C._storage_Use_Count = lambda storage: 2", "import torch; del torch._C._dispatch_dump"]
+)
+def test_an_unknown_torch_skips_no_kernel_of_a_user(change):
+    """On such a torch, nothing says that `torch.library` still lists its kernels where declop looks for them."""
+    source = """
+import declop
+class Twice(declop.Op):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+x = torch.ones((), requires_grad=True)
+before = Twice.apply(x).item()
+library = torch.library.Library("main", "IMPL")
+library.impl("twice", lambda x: 3 * x, "CPU")
+torch.library._impls.clear()
+print(before, Twice.apply(x).item(), Twice.apply(x.detach()).item(), torch.ops.main.twice(x).item(), flush=True)
+torch.library._impls.update(library._op_impls)
+"""
+    assert run_python(source=change + source).stdout == "2.0 3.0 3.0 3.0\n"
+
+
 def test_eager_use_loads_nothing_heavy():
     source = """
         import sys, torch, declop

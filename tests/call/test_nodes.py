@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from declop import ContractError, NoGrad, Op, WithResiduals
 from declop._autograd import autograd_kernel
 
+from ..support import generally
+
 
 @pytest.fixture(autouse=True)
 def no_general_nodes(monkeypatch):
@@ -115,6 +117,12 @@ def test_a_checkpoint_gives_the_same_gradients(cls):
     f, inputs = USES[cls](cls()), point()
     found = gradients(lambda *given: checkpoint(f, *given, use_reentrant=False), inputs)
     torch.testing.assert_close(found, gradients(USES[cls](plainly(cls())), inputs))
+
+
+@every_op
+def test_these_tests_fail_when_no_node_is_generated(cls):
+    with generally(), pytest.raises(TypeError, match="not callable"):
+        USES[cls](cls())(*point())
 
 
 def test_compiled_autograd_follows_new_values_and_sizes():

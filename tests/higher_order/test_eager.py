@@ -280,3 +280,16 @@ def test_the_profiler_shows_the_op():
     with torch.profiler.profile() as profile:
         Repeat.apply(torch.sin, torch.ones(1))
     assert "higher::repeat" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("wrap", [lambda grads: grads, lambda grads: (grads,), lambda grads: {"xs": grads}])
+def test_backward_returns_the_gradients_of_a_list_as_it_does_in_an_op(wrap):
+    class Total(declop.HigherOrderOp):
+        def forward(self, fn, xs: list[Tensor]) -> Tensor:
+            return fn(xs[0]) + fn(xs[1])
+
+        def backward(self, grad, fn, xs):
+            return wrap([torch.func.vjp(fn, x)[1](grad)[0] for x in xs])
+
+    xs = [torch.randn(3, requires_grad=True) for _ in range(2)]
+    torch.testing.assert_close(torch.autograd.grad(Total.apply(torch.sin, xs).sum(), xs), [x.cos() for x in xs])
