@@ -9,7 +9,15 @@ _was_collecting = gc.isenabled()
 gc.disable()
 try:
     from . import _pickling  # noqa: F401 (it makes ops picklable)
-    from ._errors import ArgumentError, ContractError, DeclopError, DefinitionError, MissingRuleError, UnknownOpError
+    from ._errors import (
+        ArgumentError,
+        ContractError,
+        DeclopError,
+        DeclopWarning,
+        DefinitionError,
+        MissingRuleError,
+        UnknownOpError,
+    )
     from ._functions import Info, dynamic_size, info, kernel, lookup, replace, unregister, use
     from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Tangents, WithResiduals
     from ._op import Op
@@ -22,6 +30,7 @@ __all__ = [
     "ArgumentError",
     "ContractError",
     "DeclopError",
+    "DeclopWarning",
     "DefinitionError",
     "Dims",
     "HigherOrderOp",

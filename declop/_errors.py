@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -45,6 +46,12 @@ class UnknownOpError(DeclopError, LookupError):
     __module__ = "declop"
 
 
+class DeclopWarning(UserWarning):
+    """An op works as documented, but probably not as its author meant."""
+
+    __module__ = "declop"
+
+
 class Place(NamedTuple):
     """Where something was written."""
 
@@ -53,6 +60,11 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
+
+
+def warn(place: Place, message: str) -> None:
+    """At the author's line."""
+    warnings.warn_explicit(message, DeclopWarning, place.file, place.line)
 
 
 def unwrapped(function: Any) -> Any:

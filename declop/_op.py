@@ -43,6 +43,7 @@ class Op(metaclass=OpMeta):
             effects: bool = ...,
             surrogate: bool = ...,
             inline: bool = ...,
+            recompute: bool = ...,
             tags: Iterable[torch.Tag] | torch.Tag = ...,
         ) -> None: ...
 

@@ -17,6 +17,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    """No correct op may warn. A test of a faulty one says that it expects the warning."""
+    config.addinivalue_line("filterwarnings", "error::declop.DeclopWarning")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from declop._dispatch import fast_path
+from declop._dispatch.first_calls import FirstCalls
 from declop._register.entry import Entry
 
 ROOT = Path(__file__).parent.parent
@@ -69,6 +70,13 @@ def generally():
 
 def _set_dispatcher_kernel(entry, kernel):
     vars(entry)["dispatcher_kernel"] = kernel
+
+
+@contextlib.contextmanager
+def past_first_calls():
+    """An op's first recorded calls are checked by the general rules. This lets generated nodes take those too."""
+    with unittest.mock.patch.multiple(FirstCalls, is_due=lambda self: False, meet_objects=lambda self, *objects: False):
+        yield
 
 
 every_path = pytest.mark.parametrize(

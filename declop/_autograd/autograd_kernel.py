@@ -12,17 +12,17 @@ from typing import Protocol
 
 import torch
 
-from .._dispatch import backend_kernel, fast_path, kernels, mutation
-from .._dispatch.operator import Operator, cached_per_operator
+from .._dispatch import backend_kernel, fast_path, first_calls, kernel_checks, mutation
+from .._dispatch.operator import Operator
 from .._dtensor import sharding
-from .._lower.signature import Flat, map_slots, pick, tensors_in
+from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, tracing, transforms
-from . import derived, impure_autograd
+from . import derived, jvp, single_run
 from .backward import Backward
 from .call_record import CallRecord
-from .function import AutogradFunction
-from .jvp import jvp
+from .function import function_for
 from .plan import NodePlan, choose_rule, plan_for
+from .rerun_checks import FirstRun
 from .saved_tensors import save_call
 
 _PYTHON = keys.parse("Python")
@@ -69,7 +69,7 @@ def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Fla
 
 
 def differentiate(operator: Operator, given: Flat, level: AutogradLevel, maybe_dual: bool) -> Flat:
-    signature, definition = operator.signature, operator.definition
+    signature = operator.signature
     flat = level.lift(given)
     tensors = pick(flat, signature.differentiable + signature.mutable)
     active = {id(tensor) for tensor in tensors if tensor.requires_grad} if torch.is_grad_enabled() else set()
@@ -80,6 +80,11 @@ def differentiate(operator: Operator, given: Flat, level: AutogradLevel, maybe_d
         if is_dual and tracing.has_no_data(tensors):
             fast_path.note_traced_with_tangents(operator)
     if not active:
+        if torch.is_grad_enabled() and first_calls.of(operator).may_hold_parameters:  # those may need gradients
+            if not tracing.has_no_data(tensors) and single_run.skips_recompute(operator, flat):
+                returns = single_run.run(operator, given, False)
+                return level.run(flat)[0] if returns is None else returns
+            kernel_checks.is_first_call(operator, flat, is_recorded=False)
         return level.run(flat)[0]
 
     rule = choose_rule(operator, keys.backend_of(tensors_in(flat))) if is_reverse else None
@@ -91,75 +96,55 @@ def differentiate(operator: Operator, given: Flat, level: AutogradLevel, maybe_d
         further_in, flat, given = flat[signature.needs] or needs, flat.copy(), given.copy()
         flat[signature.needs] = given[signature.needs] = [here or bool(there) for here, there in zip(needs, further_in)]
 
-    # torch cannot attach a Python node to a strided nested tensor.
-    is_nested = any(tensor.is_nested and tensor.layout is torch.strided for tensor in tensors)
-    if plan.outputs and (definition.is_random or definition.options.effects or is_nested):
-        has_written_rule = rule or (is_dual and definition.jvp) or definition.options.surrogate
-        if (
-            definition.has_body
-            and not has_written_rule
-            and (returns := _run_once(operator, given, is_dual)) is not None
-        ):
-            return returns
-        if is_nested:
-            what = "cannot be differentiated on a strided nested tensor"
-            raise operator.missing(what, "torch cannot attach a rule to one", "Use layout=torch.jagged")
+    if plan.outputs and (returns := single_run.if_needed(plan, given, flat, needs, is_reverse, is_dual)) is not None:
+        return returns
     return _record(plan, given, flat, level, needs, is_dual)
-
-
-def _run_once(operator: Operator, flat: Flat, is_dual: bool) -> Flat | None:
-    """For an op that must not run twice, and has no written rule. None if autograd cannot follow its `forward`."""
-    from . import effects_tape
-
-    definition, tensors = operator.definition, tensors_in(flat)
-    if not tracing.has_no_data(tensors):
-        has_kernel = kernels.candidates(operator, keys.backend_of(tensors))
-        if has_kernel and definition.is_random and autograd.may_be_replaying() and not transforms.active():
-            return impure_autograd.replay_for_checkpoint(operator, flat)
-        return impure_autograd.run_under_autograd(operator, flat)
-    if not definition.options.effects or tensors[0].is_meta:
-        return impure_autograd.run_under_autograd(operator, flat)
-    if is_dual or transforms.active() or not effects_tape.can_tape(operator):
-        return None
-    return effects_tape.run(operator, flat, _function(operator))
 
 
 def _record(
     plan: NodePlan, given: Flat, flat: Flat, level: AutogradLevel, needs: Sequence[bool], is_dual: bool
 ) -> Flat:
-    operator, before = plan.operator, flat
-    copied = mutation.to_copy(operator, flat, is_dual) if plan.new else ()
+    operator, before, copied = plan.operator, flat, list[bool]()
+    is_first_call = kernel_checks.is_first_call(operator, flat, is_recorded=True)
     if plan.new:
+        copied = mutation.to_copy(operator, flat, is_dual)
+        flat = mutation.apart_from_writes(operator, flat, plan.tensor_arguments if is_dual else plan.saved_or_read)
         before = map_slots(torch.clone, flat, plan.new if is_dual else plan.read_before_write)
     returns, new = level.run(flat, copied)
+    if is_dual:  # autograd copies each tangent into a tensor with the strides of its primal
+        returns = map_slots(
+            lambda t: t.clone() if _is_expanded(t) else t, returns, operator.signature.differentiable_returns
+        )
     if plan.constants:
-        before = map_slots(lambda t: t.detach() if t.requires_grad or is_dual else t, before, plan.constants)
+        before = map_distinct(lambda t: t.detach() if t.requires_grad or is_dual else t, before, plan.constants)
     inputs, outputs = pick(before, plan.inputs), derived.outputs_of(operator, returns, new)
     if outputs:
         call, is_transformed = CallRecord.of(plan, before, new, returns, needs), transforms.active()
+        call.is_first_call = is_first_call
+        if first_calls.compares_reruns(operator, is_first_call) and FirstRun.can_check(before, outputs):
+            call.first_run = FirstRun(operator, before, outputs, is_first_call)
         # Each extra output would need a tangent, or a wrapper of each transform.
         record, saved, extra = save_call(call, () if is_dual or is_transformed else outputs)
         if (is_dual or is_transformed) and record.takes_untracked:
             saved = _with_anchors(record, saved, inputs)
         backward = Backward(record, is_transformed)
-        _function(operator).attach(inputs, outputs + extra, saved, backward, functools.partial(jvp, call, outputs))
+        function_for(operator).attach(
+            inputs, outputs + extra, saved, backward, functools.partial(jvp.jvp, call, outputs)
+        )
     if plan.new:
         mutation.write_back(operator, given, new, copied)
     return returns
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
 
 
 def _with_anchors(record: CallRecord, saved: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """In place of extra outputs, save the sum of each input. The input itself may be large, or be written to later."""
     if not record.plan.needs_extra_outputs(record.saves_all_arguments()):
         return saved
-    anchors, count = (
-        [tensor.sum() for tensor in inputs if autograd.is_inexact(tensor)],
-        len(record.metas(record.plan.saved)),
-    )
+    anchors = [tensor.sum() for tensor in inputs if autograd.is_inexact(tensor)]
+    count = len(record.metas(record.plan.saved))
     record.anchors = tuple(range(count, count + len(anchors)))
     return [*saved[:count], *anchors, *saved[count:]]
-
-
-@cached_per_operator
-def _function(operator: Operator) -> AutogradFunction:
-    return AutogradFunction(operator.title)

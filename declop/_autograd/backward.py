@@ -5,7 +5,8 @@ differentiable in turn:
 
 - A rule in plain torch code that takes only tracked values is simply run under autograd.
 - A backward kernel is opaque, and a rule that takes untracked values (residuals, say) would give a wrong second
-  derivative. Their values get the derivative of the written `backward`, or the second derivative of `forward`.
+  derivative. Their values get the derivative of the written `backward`, or else the second derivative of
+  `forward`, if its first one agrees with the rule.
 - Where neither can serve, the values are returned all the same, and differentiating them raises.
 """
 
@@ -23,12 +24,11 @@ from .._errors import ContractError, MissingRuleError
 from .._read.definition import Rule, Source
 from .._torch import autograd, guards, keys, tracing, transforms
 from .._types import handles
-from . import deferred, derived, serialized_backward
+from . import agreement, deferred, derived, reverse_from_jvp, written_backward
 from .attach_derivative import attach_derivative, raise_on_derivative, refusing
 from .call_record import CallRecord
 from .function import Gradients, TensorFunction, may_differentiate
 from .plan import why_not_rerun
-from .written_backward import run_rule, with_copied_residuals
 
 
 class Backward:
@@ -47,6 +47,8 @@ class Backward:
         return Backward(record, is_transformed=True)(saved, grads)
 
     def __call__(self, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+        if self.is_transformed:  # the transform may be over by now, as for the function that `vjp` returns
+            saved = [transforms.unwrap_if_dead(tensor) for tensor in saved]
         present, found = [grad for grad in grads if grad is not None], list[Tensor | None]()
         try:
             with keys.without_autocast():
@@ -76,14 +78,20 @@ class Backward:
         return [meta.zeros() if grad is None else grad for meta, grad in zip(self.wanted, found)]
 
     def _wanted_grads(self, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
-        count = sum(meta.output_index is not None for meta in self.record.metas(self.record.plan.outputs))
+        count = len(self.record.outputs())
         if any(grad is not None for grad in grads[count:]):  # a double backward has reached an extra output
             raise self._no_higher_derivative()
         grads = grads[:count]
         present = [grad for grad in grads if grad is not None]
+        if self.rule is None and self.operator.definition.jvp and self._forward_can_stand_in():
+            return reverse_from_jvp.gradients(self.record, saved, grads, lambda: self._derived(saved, grads, present))
         if self.rule is None:
             return self._derived(saved, grads, present)
         zero = self._check_ignored(self.rule, grads) if self.record.plan.grads_ignored else None
+        if self.rule.derived_slots and self._forward_can_stand_in():
+            agreement.check_closed_over(
+                self.record, saved, derived.saved_arguments(self.record, saved, derived.REVERSE)
+            )
         found = self._written(self.rule, saved, grads, present)
         return found if zero is None else self._plus(found, zero)
 
@@ -115,35 +123,14 @@ class Backward:
 
     def _run(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, is_last: bool = True) -> Gradients:
         """`is_last` is false where a higher derivative may come back to the saved tensors."""
-        operator, record = self.operator, self.record
-        tensors = [*saved, *(grad for grad in grads if grad is not None)]
-        is_kernel = rule is not operator.definition.backward
         if rule.consumes:
-            # The backward op would work on copies, and a profiler should not change what a backward pass allocates.
-            is_plain = guards.are_plain(tensors)
             self.check_residuals_intact()
+            present = [grad for grad in grads if grad is not None]
             may_come_back = not is_last or self.is_transformed or transforms.active() or torch.is_grad_enabled()
-            self.has_overwritten_residuals = is_plain and not may_come_back
+            self.has_overwritten_residuals = not may_come_back and guards.are_plain([*saved, *present])
             if not self.has_overwritten_residuals:
-                saved = with_copied_residuals(record, saved, () if is_plain else tensors[len(saved) :])
-        else:
-            is_plain = is_kernel and not guards.is_watched() and guards.are_plain(tensors)
-        if is_kernel and is_plain:
-            with autograd.modes(False, False):
-                return run_rule(record, rule, saved, grads)
-        if is_kernel:
-            assert operator.backward_op is not None
-            return list(operator.backward_op.call(serialized_backward.serialize(record, saved, grads))[0])
-        try:
-            return run_rule(record, rule, saved, grads)
-        except (RuntimeError, TypeError) as error:
-            if not escape_detection.is_untraceable(error):
-                raise
-            raise operator.missing(
-                "cannot be differentiated here",
-                f"backward is not plain torch code ({escape_detection.summary(error)})",
-                f"Name it backward_{keys.method_name(keys.backend_of(tensors))}, so that nothing looks inside",
-            ) from error
+                saved = written_backward.with_copied_residuals(self.record, saved, present)
+        return written_backward.run(self.record, rule, saved, grads)
 
     def _run_watched(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> tuple[Gradients, bool]:
         """Run `backward` on tensors that only torch code can use. Also tells whether it turned out to be other code."""
@@ -197,7 +184,10 @@ class Backward:
 
         def from_forward(*tensors: Tensor) -> list[Tensor]:
             with keys.without_autocast():
-                return self._filled(derived.gradients(self.record, *split(tensors), derived.HIGHER))
+                found = self._filled(derived.gradients(self.record, *split(tensors), derived.HIGHER))
+            arguments = derived.saved_arguments(self.record, tensors[:count], derived.HIGHER)
+            zero = agreement.check_forward(self.record, tensors[:count], arguments, derived.HIGHER)
+            return deferred.times_one_plus(found, zero)
 
         def from_written(*tensors: Tensor) -> list[Tensor]:
             assert written is not None

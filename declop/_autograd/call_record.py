@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat, map_slots, pick, spread
+from .._lower.signature import Flat, map_slots, pick, spread, tensors_in
 from .._read.definition import Rule, RuleParameter, Source
+from .._torch import transforms
 from .._types import tree
 from .plan import NodePlan
 
@@ -58,6 +59,9 @@ class CallRecord:
     """The rule takes values whose dependence on the arguments autograd does not know."""
     anchors: Sequence[int] = ()
     """Saved scalars that autograd ties to the inputs, and that stand for such values in a double backward."""
+    is_first_call: bool = False
+    first_run: Any = None
+    """The `FirstRun`, where a second run of `forward` is to be checked against it."""
 
     @staticmethod
     def of(plan: NodePlan, flat: Flat, new: Flat, returns: Flat, needs: Sequence[bool]) -> CallRecord:
@@ -90,6 +94,14 @@ class CallRecord:
     def wanted(self) -> list[TensorMeta]:
         """The inputs that get gradients."""
         return [meta for meta in self.metas(self.plan.inputs) if meta.requires_grad]
+
+    def outputs(self) -> list[TensorMeta]:
+        return [meta for meta in self.metas(self.plan.outputs) if meta.output_index is not None]
+
+    def needs_from_metas(self) -> list[bool]:
+        return [
+            any(meta.requires_grad for meta in self.metas(each.slots)) for each in self.operator.signature.arguments
+        ]
 
     def saves_all_arguments(self) -> bool:
         return all(meta.saved_index is not None for meta in self.metas(self.plan.unsaved_arguments))
@@ -131,5 +143,28 @@ class CallRecord:
             (grads if grads and want.source is Source.GRAD else self).value(want.source, want.argument)
             for want in rule.parameters
         ]
+        if rule.overwrites:
+            like = tensors_in(self.values) + (tensors_in(grads.values) if grads else [])
+            values = [
+                cloned(v, like) if want.name in rule.overwrites else v for want, v in zip(rule.parameters, values)
+            ]
+            leading = tuple(cloned(value, like) for value in leading) if "" in rule.overwrites else leading
         args, kwargs = spread([(want.name, want.style) for want in rule.parameters], values)
         return self.operator.call_method(rule.function, self.values, *leading, *args, **kwargs)
+
+
+def cloned(value: Any, like: Sequence[Tensor] = ()) -> Any:
+    """A value with tensors that a rule may overwrite. They are batched wherever one of `like` is."""
+    batched = [
+        t for t in like if transforms.is_legacy_batched(t) or any(map(transforms.is_batched, transforms.layers(t)))
+    ]
+
+    def clone(leaf: object) -> object:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        copy = leaf.clone()
+        for tensor in batched:
+            copy = copy + tensor.new_zeros((), dtype=copy.dtype, device=copy.device)
+        return copy
+
+    return tree.map_leaves(clone, value)

@@ -87,14 +87,22 @@ class Matcher:
     def _match_tensor(self, path: str, meta: TensorMeta, value: object) -> None:
         if not isinstance(value, Tensor):
             raise self.refuse(f"returned {describe(value)} as the {self.noun} of {path}", "Return a Tensor, or None")
+        if self.noun == "gradient" and meta.shape is not None and _is_broadcast_from(meta.shape, value.shape):
+            value = value.sum_to_size(meta.shape)
         if meta.shape is not None and value.shape != meta.shape:
             raise self.refuse(
                 f"returned a {self.noun} of shape {tuple(value.shape)} for {path}, whose shape is {tuple(meta.shape)}",
-                f"Check the order of the {self.noun}s, and sum over the dimensions that were broadcast",
+                f"Check the order of the {self.noun}s",
             )
         if value.dtype is not meta.dtype and value.is_complex() and not meta.dtype.is_complex:
             raise self.refuse(f"returned a complex {self.noun} for {path}, which is real", "Return its real part")
         self.found[meta] = value
+
+
+def _is_broadcast_from(own: Sequence[int], shape: Sequence[int]) -> bool:
+    """Autograd sums such a gradient for a Function, too."""
+    sizes = zip(reversed(own), reversed(shape))
+    return own != shape and len(own) <= len(shape) and all(size == other or size == 1 for size, other in sizes)
 
 
 def _parts(node: Any, other: object) -> dict[Any, Any] | None:

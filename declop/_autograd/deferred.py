@@ -60,6 +60,15 @@ def plus(tensor: Tensor, zero: Tensor) -> Tensor:
     return tensor + zero.to(tensor.device, tensor.dtype)
 
 
+def plus_each(tensors: Sequence[Tensor], zero: Tensor | None) -> list[Tensor]:
+    return [tensor if zero is None else plus(tensor, zero) for tensor in tensors]
+
+
+def times_one_plus(tensors: Sequence[Tensor], zero: Tensor | None) -> list[Tensor]:
+    """Like `plus_each`, but the zero stays in the derivatives of the tensors, too."""
+    return [tensor if zero is None else tensor * (1 + zero.to(tensor.device, tensor.dtype)) for tensor in tensors]
+
+
 def derived_later(record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
     """The gradients that `forward` gives, as an op that a compiler does not look inside."""
     came, saved, sizes, text = serialized_backward.serialize(record, saved, grads)

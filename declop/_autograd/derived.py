@@ -14,14 +14,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection
+from .._dispatch import escape_detection, random_state
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
-from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._lower.signature import Flat, fill, map_distinct, map_slots, pick
 from .._torch import autograd, keys, memory, tracing, transforms
 from .call_record import CallRecord, TensorMeta
 from .function import Gradients, vjp
 from .plan import why_not_rerun
+from .rerun_checks import FirstRun
 
 
 class Purpose(NamedTuple):
@@ -56,7 +57,7 @@ def run_forward(operator: Operator, flat: Flat) -> Flat:
     signature = operator.signature
     constant = [i for i in range(len(flat)) if i not in signature.differentiable]
     with keys.without_autocast():
-        returns = operator.run(operator.definition.forward, map_slots(Tensor.detach, flat, constant))
+        returns = operator.run(operator.definition.forward, map_distinct(Tensor.detach, flat, constant))
     constant = [i for i in range(len(returns)) if i not in signature.differentiable_returns]
     return map_slots(Tensor.detach, returns, constant)
 
@@ -76,8 +77,8 @@ def explaining(operator: Operator, purpose: Purpose) -> Iterator[None]:
 class ForwardAsFunction:
     """`forward` as a pure function from all the tensors of one call to the outputs that have gradients."""
 
-    def __init__(self, operator: Operator, metas: Flat, purpose: Purpose) -> None:
-        self.operator, self.metas, self.purpose = operator, metas, purpose
+    def __init__(self, operator: Operator, metas: Flat, purpose: Purpose, first_run: FirstRun | None = None) -> None:
+        self.operator, self.metas, self.purpose, self.first_run = operator, metas, purpose, first_run
         signature = operator.signature
         self.written = [slot for slot in signature.mutable if slot in signature.differentiable]
         self.is_strict = bool(self.written) or operator.definition.has_written_derivative
@@ -92,20 +93,27 @@ class ForwardAsFunction:
         if reason := why_not_rerun(operator):
             raise self.purpose.error(operator, reason)
         if tracing.has_no_data(tensors):
-            with escape_detection.RandomOpMode() as mode:
+            with random_state.RandomOpMode() as mode:
                 outputs = self._run_watched(tensors)
             drew = mode.drew
         else:
-            state = escape_detection.random_state(tensors)
-            outputs = self._run_watched(tensors) if watched or self.is_strict else self._run(tensors)
-            drew = state != escape_detection.random_state(tensors) and self._draws(tensors)
+            state = random_state.current(tensors)
+            with self.first_run.watching(tensors) if self.first_run else contextlib.nullcontext():
+                outputs = self._run_watched(tensors) if watched or self.is_strict else self._run(tensors)
+            drew = state != random_state.current(tensors) and self._draws(tensors)
         if drew:
             raise operator.missing(
                 self.purpose.what,
                 "forward draws random numbers, so a second run of it differs from the first",
                 "Pass random=True as a class keyword",
             )
+        if self.first_run:
+            self.first_run.compare(self._run_aside, tensors, outputs, self.purpose.what)
         return outputs
+
+    def _run_aside(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """One more run, which leaves what is known of the last one as it is."""
+        return ForwardAsFunction(self.operator, self.metas, self.purpose)._run(tensors)
 
     def _run_watched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with escape_detection.watching() as self.escapes:
@@ -133,10 +141,8 @@ class ForwardAsFunction:
         """The generator has moved. With other threads about, one of them may have moved it."""
         if threading.active_count() == 1:
             return True
-        unseen = self.unseen_writes
-        with escape_detection.RandomOpMode() as mode:
-            self._run(tensors)
-        self.unseen_writes = unseen
+        with random_state.RandomOpMode() as mode:
+            self._run_aside(tensors)
         return mode.drew
 
     def _check_writes(self, outputs: Sequence[Tensor]) -> None:
@@ -169,18 +175,27 @@ class ForwardAsFunction:
         used = [grad is not None for grad in grads]
         is_constant = False
 
+        # A tensor that was passed for several arguments stays one tensor, and the first of them gets its gradient.
+        first: dict[tuple[int, bool], int] = {}
+        places = [
+            first.setdefault((id(tensor), want), index) for index, (tensor, want) in enumerate(zip(tensors, wanted))
+        ]
+        distinct = [want and place == index for index, (want, place) in enumerate(zip(wanted, places))]
+
         def run(*tracked: Tensor) -> list[Tensor]:
             nonlocal is_constant
-            outputs = self(*tracked)
+            outputs = self(*(tracked[place] for place in places))
             matter = [output for output, flag in zip(outputs, used) if flag]
             self._check_writes(matter)
             is_constant = not all(output.requires_grad for output in matter)
             return outputs
 
         with explaining(self.operator, self.purpose):
-            found = vjp(run, tensors, wanted, grads)
-        if is_constant or any(want and grad is None for want, grad in zip(wanted, found)):
+            found = vjp(run, tensors, distinct, grads)
+        if is_constant or any(want and grad is None for want, grad in zip(distinct, found)):
             self.check_zero(tensors, used, wanted)
+        if self.first_run:
+            self.first_run.finish(self._run_aside, tensors, wanted)
         return found
 
     def jvp(self, tensors: Sequence[Tensor]) -> Gradients:
@@ -189,6 +204,8 @@ class ForwardAsFunction:
         if self.written or self.escapes.memory_escape or any(tangent is None for tangent in tangents):
             primals = [autograd.unpack_dual(tensor)[0] for tensor in tensors]
             self.check_zero(primals, [True] * len(tangents), [autograd.has_tangent(tensor) for tensor in tensors])
+        if self.first_run:
+            self.first_run.finish(self._run_aside, tensors, [autograd.has_tangent(tensor) for tensor in tensors])
         return tangents
 
 
@@ -219,19 +236,22 @@ def was_written(old: Tensor, new: Tensor, version: int) -> bool:
         return bool(changed.any())
 
 
-def saved_arguments(record: CallRecord, saved: Sequence[Tensor], purpose: Purpose) -> tuple[list[Tensor], list[bool]]:
-    """The tensors among the arguments, and whether each wants a gradient."""
-    metas: list[TensorMeta] = tensors_in(record.flat, TensorMeta)
+def saved_arguments(record: CallRecord, saved: Sequence[Tensor], purpose: Purpose) -> list[Tensor]:
+    """The tensors among the arguments."""
+    metas = record.metas(record.plan.tensor_arguments)
     tensors = [saved[meta.saved_index] for meta in metas if meta.saved_index is not None]
     if len(tensors) < len(metas):
         raise purpose.error(record.operator, why_not_rerun(record.operator) or "its arguments were not saved")
-    return tensors, [meta.requires_grad for meta in metas]
+    return tensors
 
 
 def gradients(record: CallRecord, saved: Sequence[Tensor], grads: Gradients, purpose: Purpose = REVERSE) -> Gradients:
     """A gradient, or None, for each input of a recorded call that wants one."""
-    function = ForwardAsFunction(record.operator, record.flat, purpose)
-    found = dict(
-        zip(tensors_in(record.flat, TensorMeta), function.vjp(*saved_arguments(record, saved, purpose), grads))
-    )
+    return gradients_of(record, saved_arguments(record, saved, purpose), grads, purpose)
+
+
+def gradients_of(record: CallRecord, arguments: Sequence[Tensor], grads: Gradients, purpose: Purpose) -> Gradients:
+    metas = record.metas(record.plan.tensor_arguments)
+    function = ForwardAsFunction(record.operator, record.flat, purpose, record.first_run)
+    found = dict(zip(metas, function.vjp(arguments, [meta.requires_grad for meta in metas], grads)))
     return [found[meta] for meta in record.wanted()]

@@ -22,7 +22,7 @@ from .._torch import autograd, keys
 from .._types.kind import Arity
 from . import deferred, derived, impure_autograd, serialized_backward
 from .call_record import CallRecord, TensorMeta
-from .function import AutogradFunction, Gradients
+from .function import Gradients, function_for
 from .plan import plan_for
 
 _tapes: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
@@ -72,7 +72,7 @@ def can_tape(operator: Operator) -> bool:
     return all(c.is_tensor and c.arity is Arity.ONE and not c.structural for c in operator.signature.returns)
 
 
-def run(operator: Operator, flat: Flat, function: AutogradFunction) -> Flat:
+def run(operator: Operator, flat: Flat) -> Flat:
     signature, tensors = operator.signature, tensors_in(flat)
     written = pick(flat, signature.mutable)
     mutation.refuse_overlap(operator, flat, [True] * len(written), "be differentiated")
@@ -98,6 +98,6 @@ def run(operator: Operator, flat: Flat, function: AutogradFunction) -> Flat:
 
     outputs = derived.outputs_of(operator, returns, new)
     if outputs:
-        function.attach(inputs, outputs, [handle], backward, lambda tangents: ())
+        function_for(operator).attach(inputs, outputs, [handle], backward, lambda tangents: ())
     mutation.write_back(operator, flat, new, [True] * len(written))
     return list(returns)

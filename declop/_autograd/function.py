@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .._dispatch.operator import Operator, cached_per_operator
 from .._torch import autograd, tracing, transforms
 from . import compiled_autograd
 
@@ -78,6 +79,11 @@ class AutogradFunction:
             parts.clear()
 
 
+@cached_per_operator
+def function_for(operator: Operator) -> AutogradFunction:
+    return AutogradFunction(operator.title)
+
+
 def may_differentiate(tensors: Sequence[Tensor]) -> bool:
     """Whether some level may want the derivative of what is computed from these tensors."""
     if autograd.in_dual_level() or (transforms.active() and not {"Grad", "Jvp"}.isdisjoint(transforms.kinds())):
@@ -102,14 +108,15 @@ def vjp(function: TensorFunction, tensors: Sequence[Tensor], wanted: Sequence[bo
         return [output for output, grad in zip(outputs, grads) if grad is not None] if present else list(outputs)
 
     found: Gradients = [None] * len(chosen)
-    if transforms.active():
-        run_backward = torch.func.vjp(of_chosen, *chosen)[1]
-        found = run_backward(present) if present else found
-    else:  # torch.func refuses to run under saved-tensor hooks, so plain autograd does the work where it can
-        with torch.enable_grad():
-            chosen = [_own_edge(tensor) for tensor in chosen]
-            outputs = of_chosen(*chosen)
-        found = autograd.gradients(outputs, chosen, present)
+    with autograd.without_saved_tensor_hooks():
+        if transforms.active():
+            run_backward = torch.func.vjp(of_chosen, *chosen)[1]
+            found = run_backward(present) if present else found
+        else:
+            with torch.enable_grad():
+                chosen = [_own_edge(tensor) for tensor in chosen]
+                outputs = of_chosen(*chosen)
+            found = autograd.gradients(outputs, chosen, present)
     remaining = iter(found)
     return [next(remaining) if want else None for want in wanted]
 

@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection
+from .._dispatch import escape_detection, random_state
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, memory
@@ -22,8 +22,9 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     written = pick(flat, [slot for slot in signature.mutable if slot in signature.differentiable])
     autograd.bump_versions(pick(flat, signature.mutable))
     before = [(tensor.detach().clone(), _history(tensor), memory.version(tensor)) for tensor in written]
+    rewinding = random_state.restored(tensors_in(flat), tensors_in(flat, torch.Generator), always=False)
     try:
-        with escape_detection.watching(detaching=True) as watcher:
+        with rewinding, escape_detection.watching(detaching=True) as watcher:
             returns = derived.run_forward(operator, flat)
     except Exception as error:
         if not escape_detection.is_untraceable(error):
@@ -40,10 +41,10 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     unseen = [
         tensor
         for tensor, (old, history, version) in zip(written, before)
-        if _is_tracked(tensor)
+        if autograd.is_tracked(tensor)
         if watcher.memory_escape or (_history(tensor) == history and derived.was_written(old, tensor, version))
     ]
-    lost = [output for output in outputs if not _is_tracked(output)]
+    lost = [output for output in outputs if not autograd.is_tracked(output)]
     if watcher.memory_escape and not derived.reach_all(outputs, [tensor for tensor in inputs if tensor.requires_grad]):
         lost = outputs
     elif len(lost) < len(outputs) and not watcher.value_escape:
@@ -67,7 +68,7 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
 def replay_for_checkpoint(operator: Operator, flat: Flat) -> Flat | None:
     """A reentrant checkpoint made its first run without gradients, and so with a kernel. `forward` must draw alike."""
     signature, tensors = operator.signature, tensors_in(flat)
-    generators = escape_detection.generators(tensors) + tensors_in(flat, torch.Generator)
+    generators = random_state.generators(tensors) + tensors_in(flat, torch.Generator)
     states, first = [generator.get_state() for generator in generators], None
     if not operator.definition.options.effects:
         with torch.no_grad():
@@ -96,7 +97,3 @@ def _history(tensor: Tensor) -> object:
     """This changes with each write that autograd sees."""
     tangent = autograd.unpack_dual(tensor)[1]
     return tensor.grad_fn, None if tangent is None else memory.version(tangent)
-
-
-def _is_tracked(tensor: Tensor) -> bool:
-    return tensor.requires_grad or autograd.has_tangent(tensor)

@@ -1,4 +1,11 @@
-"""Forward mode for one call: the written `jvp`, or else the derivative of `forward`."""
+"""Forward mode for one call.
+
+A written derivative is the op's derivative in both modes. So the tangents come from the first of these that can serve:
+
+1. the written `jvp`;
+2. the written `backward`, transposed. It is linear in its gradient, so its vjp with respect to that is the jvp;
+3. the derivative of `forward`; beside an opaque `backward`, only if the two agree.
+"""
 
 from __future__ import annotations
 
@@ -8,30 +15,46 @@ import torch
 from torch import Tensor
 
 from .._dispatch import escape_detection
-from .._errors import DeclopError, MissingRuleError
-from .._lower.signature import fill, map_slots, pick, tensors_in
-from .._markers import Tangents
+from .._dispatch.operator import Operator, cached_per_operator
+from .._errors import MissingRuleError
+from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
 from .._read.definition import Rule
-from .._torch import autograd, keys, transforms
-from .._types.leaves import Nothing
-from . import derived
+from .._torch import autograd, keys, tracing, transforms
+from . import agreement, deferred, derived, written_backward, written_jvp
 from .attach_derivative import attach_derivative, raise_on_derivative
 from .call_record import CallRecord, TensorMeta
-from .check_grads import Matcher, in_result_structure
-from .function import Gradients
-from .plan import plan_for
+from .function import Gradients, vjp
+from .plan import choose_rule, plan_for
 from .saved_tensors import save_call
 
 
 def jvp(call: CallRecord, outputs: Sequence[Tensor], tangents: Gradients) -> Gradients:
     """The outputs' tangents. The record holds tensors, and its arguments are dual."""
-    rule = call.operator.definition.jvp
-    found = _from_forward(call, derived.FORWARD) if rule is None else _from_rule(call, rule, outputs, tangents)
+    definition = call.operator.definition
+    backward = choose_rule(call.operator, keys.backend_of(tensors_in(call.flat)))
+    with keys.without_autocast():
+        if definition.jvp is not None:
+            found = _WrittenDerivative(call, definition.jvp, outputs, tangents).from_jvp()
+        elif backward is not None:
+            found = _WrittenDerivative(call, definition.backward or backward, outputs, tangents).from_backward()
+        else:
+            found = _from_forward(call, derived.FORWARD)
+    # A rule may reach a dual tensor that is no argument, and a tangent can have no tangent at its own level.
+    found = [tangent if tangent is None else autograd.unpack_dual(tangent)[0] for tangent in found]
     # A later write to a result also writes its tangent, which must therefore be nobody else's.
-    return [
-        torch.zeros_like(output) if tangent is None else tangent.to(output.dtype, copy=True)
-        for output, tangent in zip(outputs, found)
-    ]
+    return [tangent.to(output.dtype, copy=True) for output, tangent in zip(outputs, _or_zeros(found, outputs))]
+
+
+def check_single_run(call: CallRecord, rule: Rule) -> Flat:
+    """For an op that must not run twice and has an opaque rule. Its `forward` has run on dual tensors."""
+    operator, returns = call.operator, call.returns
+    outputs = derived.outputs_of(operator, returns, call.flat)
+    tangents = [autograd.unpack_dual(tensor)[1] for tensor in pick(call.values, call.plan.inputs)]
+    written = _WrittenDerivative(call, rule, outputs, tangents)
+    found = [autograd.unpack_dual(output)[1] for output in outputs]
+    zero = agreement.check_tangents(written.record, written.saved, tensors_in(tangents), found) if outputs else None
+    checked = dict(zip(map(id, outputs), deferred.times_one_plus(outputs, zero)))
+    return map_slots(lambda tensor: checked.get(id(tensor), tensor), returns)
 
 
 def _or_zeros(tangents: Gradients, primals: Sequence[Tensor]) -> list[Tensor]:
@@ -39,62 +62,97 @@ def _or_zeros(tangents: Gradients, primals: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _from_forward(call: CallRecord, purpose: derived.Purpose) -> Gradients:
-    function = derived.ForwardAsFunction(call.operator, map_slots(TensorMeta.of, call.flat), purpose)
+    function = derived.ForwardAsFunction(call.operator, map_slots(TensorMeta.of, call.flat), purpose, call.first_run)
     return function.jvp(tensors_in(call.flat))
 
 
-def _from_rule(call: CallRecord, rule: Rule, outputs: Sequence[Tensor], tangents: Gradients) -> Gradients:
-    operator = call.operator
-    primals = map_slots(lambda tensor: autograd.unpack_dual(tensor)[0], call.values)
-    record, saved, _ = save_call(CallRecord(plan_for(operator, rule), primals, call.needs), ())
-    inputs = pick(primals, record.plan.inputs)
-    given = _or_zeros(tangents, inputs)
-    try:
-        with keys.without_autocast(), escape_detection.watching() as mode:
-            found = _or_zeros(run_jvp(record, rule, saved, given), outputs)
-    except Exception as error:
-        if isinstance(error, DeclopError) or not escape_detection.leaves_torch(error):
-            raise
-        reason = f"jvp is not plain torch code ({escape_detection.summary(error)})"
-        raise operator.missing(derived.FORWARD.what, reason, "Put the opaque work in an op, and call that") from error
-    inputs += tensors_in(tangents)
-    has_outer_level = any(kind in ("Grad", "Jvp") for kind in transforms.kinds()[:-1]) or (
-        torch.is_grad_enabled() and any(transforms.innermost(tensor).requires_grad for tensor in inputs)
-    )
-    if not (has_outer_level and (mode.memory_escape or record.takes_untracked)):
+@cached_per_operator
+def _known_linear(operator: Operator) -> set[tuple[bool, ...]]:
+    """For which inputs `backward` has passed `check_linear`."""
+    return set()
+
+
+class _WrittenDerivative:
+    def __init__(self, call: CallRecord, rule: Rule, outputs: Sequence[Tensor], tangents: Gradients) -> None:
+        self.call, self.rule, self.outputs, self.tangents, self.operator = call, rule, outputs, tangents, call.operator
+        primals = map_distinct(lambda tensor: autograd.unpack_dual(tensor)[0], call.values)
+        self.record, self.saved, _ = save_call(CallRecord(plan_for(self.operator, rule), primals, call.needs), ())
+        self.inputs, self.arguments = (pick(primals, at) for at in (call.plan.inputs, call.plan.tensor_arguments))
+        for meta, tangent in zip(self.record.metas(call.plan.inputs), tangents):
+            meta.requires_grad = tangent is not None
+
+    def from_jvp(self) -> Gradients:
+        with escape_detection.watching() as mode:
+            found = written_jvp.run(self.record, self.rule, self.saved, _or_zeros(self.tangents, self.inputs))
+        return self._for_outer_levels(_or_zeros(found, self.outputs), bool(mode.memory_escape))
+
+    def from_backward(self) -> Gradients:
+        probes = agreement.output_probes(self.record)
+        try:
+            found = self._transposed(probes)
+        except MissingRuleError as error:
+            if not self.record.plan.can_rerun:
+                raise derived.FORWARD.error(self.operator, f"{self.rule.name} cannot be transposed") from error
+            return self._from_agreeing_forward(derived.FORWARD)
+        if any(probe is None for probe in probes):  # backward says nothing of the new value of some argument
+            others = _or_zeros(_from_forward(self.call, derived.FORWARD), self.outputs)
+            return [other if probe is None else own for probe, own, other in zip(probes, found, others)]
         return found
-    # A level further out would not see how the tangents depend on the arguments.
-    try:
-        exact = _from_forward(call, derived.HIGHER)
-    except MissingRuleError as error:
-        message = str(error).replace("`backward`", "`jvp`")
-        return raise_on_derivative(found, lambda: MissingRuleError(message), inputs)
-    return attach_derivative(found, lambda *same: same, _or_zeros(exact, found))
 
+    def _transposed(self, probes: Gradients) -> list[Tensor]:
+        record, rule, definition = self.record, self.rule, self.operator.definition
+        grads = [probe for probe in probes if probe is not None]
+        if rule is not definition.backward:
+            raise derived.FORWARD.error(self.operator, f"{rule.name} is opaque")
+        if not grads:
+            return _or_zeros(probes, self.outputs)
+        function, is_tracked = written_backward.as_function_of_grads(record, rule, self.saved, probes), list[bool]()
 
-def run_jvp(record: CallRecord, rule: Rule, saved: Sequence[Tensor], tangents: Sequence[Tensor]) -> Gradients:
-    """Call the rule with a tangent for each input. Gives a tangent for each output."""
-    operator, plan, signature = record.operator, record.plan, record.operator.signature
-    flat = fill(record.flat, tangents, plan.inputs, TensorMeta)
-    named = {argument.parameter.name: argument.rebuild(flat, gradient=True) for argument in signature.arguments}
-    value = record.with_tensors(saved).call(rule, Tangents(**named))
+        def watched(*given: Tensor) -> Sequence[Tensor]:
+            with escape_detection.watching() as mode:
+                found = function(*given)
+            if mode.memory_escape:
+                raise derived.FORWARD.error(self.operator, f"{rule.name} leaves torch")
+            is_tracked.extend(map(autograd.is_tracked, found))
+            return found
 
-    outputs = [meta for meta in record.metas(plan.outputs) if meta.output_index is not None]
-    matcher = Matcher(operator.title, rule, "tangent", outputs)
-    written = [
-        argument
-        for argument in signature.arguments
-        if matcher.wants(record.metas(plan.grads_ignored.get(argument.parameter.name, ())))
-    ]
-    if isinstance(signature.result.kind, Nothing):
-        expected = tuple(argument.rebuild(record.new, gradient=True) for argument in written)
-        matcher.match("the written arguments", expected[0] if len(expected) == 1 else expected, value)
-    elif written:
-        raise operator.missing(
-            derived.FORWARD.what,
-            f"jvp gives the result's tangent, but not that of the new {written[0].parameter.name}",
-            "Return that argument too, as a Mut[Tensor] in the result",
+        tangents = [tangent for tangent in self.tangents if tangent is not None]
+        with derived.explaining(self.operator, derived.FORWARD):
+            transposed = iter(vjp(watched, grads, [True] * len(grads), tangents))
+        found = _or_zeros([None if probe is None else next(transposed) for probe in probes], self.outputs)
+
+        # A rule that claims to be a derivative is linear if it ever is. A surrogate may clip only some gradients.
+        pattern, known = tuple(t is not None for t in self.tangents), _known_linear(self.operator)
+        is_trusted = pattern in known or (tracing.has_no_data(grads + tangents) and all(is_tracked))
+        if (definition.options.surrogate or not is_trusted) and not definition.is_random:
+            zero = agreement.check_linear(record, rule, self.saved)
+            if zero is None:
+                known.add(pattern)
+            found = deferred.plus_each(found, zero)
+        agreement.check_closed_over(record, self.saved, self.arguments)
+        return self._for_outer_levels(found, False)
+
+    def _from_agreeing_forward(self, purpose: derived.Purpose) -> list[Tensor]:
+        found = _or_zeros(_from_forward(self.call, purpose), self.outputs)
+        return deferred.plus_each(found, agreement.check_forward(self.record, self.saved, self.arguments, purpose))
+
+    def _for_outer_levels(self, found: list[Tensor], is_opaque: bool) -> list[Tensor]:
+        """Where the rule is opaque or takes untracked values, a level further out cannot differentiate the tangents."""
+        inputs = self.inputs + tensors_in(self.tangents)
+        has_outer_level = any(kind in ("Grad", "Jvp") for kind in transforms.kinds()[:-1]) or (
+            torch.is_grad_enabled() and any(transforms.innermost(tensor).requires_grad for tensor in inputs)
         )
-    else:
-        matcher.match("the result", in_result_structure(record, len(value) if type(value) is tuple else None), value)
-    return [tangent if tangent is None else tangent.to(meta.dtype) for meta, tangent in matcher.found.items()]
+        if not (has_outer_level and (is_opaque or self.record.takes_untracked)):
+            return found
+        purpose = derived.HIGHER._replace(remedy=derived.HIGHER.remedy.replace("backward", self.rule.name))
+        try:
+            exact = _or_zeros(_from_forward(self.call, purpose), found)
+        except MissingRuleError as error:
+            message = str(error)
+            return raise_on_derivative(found, lambda: MissingRuleError(message), inputs)
+        saved, arguments = agreement.without_transforms(self.saved, self.arguments)
+
+        def checked(*same: Tensor) -> list[Tensor]:
+            return deferred.times_one_plus(same, agreement.check_forward(self.record, saved, arguments, purpose))
+
+        return list(attach_derivative(found, checked, exact))

@@ -55,7 +55,7 @@ class NodePlan:
         """For each `Mut` slot, the position of its value after the write."""
         self.columns = [signature.slots[slot].column for slot in (*range(count), *self.new)] + [*signature.returns]
         self.returns = range(count + len(self.new), len(self.columns))
-        self.tensor_arguments = self._tensors(slot for argument in signature.arguments for slot in argument.slots)
+        self.tensor_arguments = self._tensors(range(count))
 
         self.inputs = signature.differentiable
         self.constants = [slot for slot in self.tensor_arguments if slot not in self.inputs]
@@ -68,7 +68,8 @@ class NodePlan:
             self.saved = self.tensor_arguments if self.can_rerun else []
         self.unsaved_arguments = [slot for slot in self.tensor_arguments if slot not in self.saved]
         self.read_by_save = self.tensors_named_by(definition.save) if self.takes_saved and definition.save else []
-        self.read_before_write = [slot for slot in self.new if slot in self.saved + self.read_by_save]
+        self.saved_or_read = [slot for slot in self.tensor_arguments if slot in self.saved + self.read_by_save]
+        self.read_before_write = [slot for slot in self.new if slot in self.saved_or_read]
         """The `Mut` arguments that must be cloned before the kernel overwrites them."""
 
         self.untracked = [position for position in self.saved if position >= count and position not in self.outputs]

@@ -137,7 +137,11 @@ def save_call(call: CallRecord, outputs: Sequence[Tensor]) -> tuple[CallRecord, 
     if plan.extra_outputs and outputs and plan.needs_extra_outputs(record.saves_all_arguments()):
         values = map_slots(lambda t: t.detach() if autograd.is_inexact(t) else t, values, plan.extra_outputs)
         extra += filter(autograd.is_inexact, pick(values, plan.extra_outputs))
-    return record, pick(values, plan.saved) + more, extra
+    tensors, first = pick(values, plan.saved), dict[int, int]()
+    for meta, tensor in zip(record.metas(plan.saved), tensors):  # `x is y` must still hold after saved-tensor hooks
+        meta.saved_index = first.setdefault(id(tensor), meta.saved_index or 0)
+    record.is_first_call, record.first_run = call.is_first_call, call.first_run
+    return record, tensors + more, extra
 
 
 def _run_save(call: CallRecord, outputs: Sequence[Tensor]) -> tuple[FromSave, list[Tensor], list[Tensor]]:

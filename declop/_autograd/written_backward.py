@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from .._dispatch import fast_path
+from .._dispatch import escape_detection, fast_path, first_calls
 from .._lower.signature import map_slots
+from .._read.code import may_fall_off_its_end
 from .._read.definition import Rule, Source
+from .._torch import autograd, guards, keys, tracing
 from .._types.leaves import Nothing
-from .call_record import CallRecord, TensorMeta
+from . import serialized_backward
+from .call_record import CallRecord, TensorMeta, cloned
 from .check_grads import in_result_structure, match_grads
-from .function import Gradients
+from .function import Gradients, TensorFunction
 from .plan import plan_for
 
 
@@ -30,13 +34,70 @@ def run_rule(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gra
         first = with_grads.returns[:1]
     else:
         first = [] if isinstance(signature.result.kind, Nothing) else [in_result_structure(with_grads, rule.width)]
+    if rule.derived_slots:
+        first.insert(0, [meta.requires_grad for meta in record.metas(rule.derived_slots)])
     call = record.with_tensors(saved)
-    if not fast_path.DEBUG:
+    if not (fast_path.DEBUG or record.is_first_call):
         return match_grads(record, rule, call.call(rule, *first, grads=with_grads))
-    from .._dispatch import debug_checks
+    with _checking_writes(record, rule, _read_only(record, rule, saved, grads)):
+        value = call.call(rule, *first, grads=with_grads)
+    if value is None and may_fall_off_its_end(rule.function):
+        message = f"{record.operator.title}.{rule.name} has ended without a `return`, which makes every gradient zero."
+        first_calls.of(record.operator).warn("no return", rule.place, f"{message}\nReturn the gradients, or None.")
+    return match_grads(record, rule, value)
 
-    with debug_checks.around_backward(record.operator, rule, _read_only(record, rule, saved, grads)):
-        return match_grads(record, rule, call.call(rule, *first, grads=with_grads))
+
+def run(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+    """`run_rule`, such that anything may be watching: a backward kernel then runs inside the op `<name>_backward`."""
+    operator, tensors = record.operator, [*saved, *(grad for grad in grads if grad is not None)]
+    if rule is not operator.definition.backward:
+        # The backward op would work on copies, and a profiler should not change what a backward pass allocates.
+        if (rule.consumes or not guards.is_watched()) and guards.are_plain(tensors):
+            with autograd.modes(False, False):
+                return run_rule(record, rule, saved, grads)
+        assert operator.backward_op is not None
+        return list(operator.backward_op.call(serialized_backward.serialize(record, saved, grads))[0])
+    try:
+        return run_rule(record, rule, saved, grads)
+    except (RuntimeError, TypeError) as error:
+        if not escape_detection.is_untraceable(error):
+            raise
+        raise operator.missing(
+            "cannot be differentiated here",
+            f"backward is not plain torch code ({escape_detection.summary(error)})",
+            f"Name it backward_{keys.method_name(keys.backend_of(tensors))}, so that nothing looks inside",
+        ) from error
+
+
+def as_function_of_grads(record: CallRecord, rule: Rule, saved: Sequence[Tensor], like: Gradients) -> TensorFunction:
+    """The rule as a function from the gradients that are present in `like` to those of the inputs that want one."""
+
+    def function(*given: Tensor) -> list[Tensor]:
+        remaining = iter(given)
+        own = with_copied_residuals(record, saved, given) if rule.consumes else saved
+        found = run(record, rule, own, [None if grad is None else next(remaining) for grad in like])
+        return [meta.zeros() if grad is None else grad.to(meta.dtype) for meta, grad in zip(record.wanted(), found)]
+
+    return function
+
+
+@contextlib.contextmanager
+def _checking_writes(record: CallRecord, rule: Rule, tensors: dict[str, Tensor]) -> Iterator[None]:
+    if fast_path.DEBUG:
+        from .._dispatch import debug_checks
+
+        with debug_checks.around_backward(record.operator, rule, tensors):
+            yield
+        return
+    versions = {name: tracing.version_of(tensor) for name, tensor in tensors.items()}
+    yield
+    for name in (name for name, tensor in tensors.items() if tracing.version_of(tensor) != versions[name]):
+        first_calls.of(record.operator).warn(
+            "overwrites",
+            rule.place,
+            f"{record.operator.title}.{rule.name} writes to {name}, which other nodes may still need.\n"
+            "Work on a copy, or annotate that parameter Mut[Tensor].",
+        )
 
 
 def _read_only(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> dict[str, Tensor]:
@@ -54,8 +115,5 @@ def with_copied_residuals(record: CallRecord, saved: Sequence[Tensor], like: Seq
     copied = list(saved)
     for meta in record.metas(record.plan.returns[len(record.operator.signature.result.columns) :]):
         if meta.saved_index is not None:
-            copy = saved[meta.saved_index].clone()
-            for grad in like:
-                copy = copy + grad.new_zeros((), dtype=copy.dtype)
-            copied[meta.saved_index] = copy
+            copied[meta.saved_index] = cloned(saved[meta.saved_index], like)
     return copied

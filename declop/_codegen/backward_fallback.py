@@ -55,7 +55,7 @@ def _from_state(node: NodeVariables, ctx: Any) -> CallRecord:
         if flag:
             meta.requires_grad, (meta.dtype, meta.device) = True, next(edges)
     record = CallRecord(plan, values, [], state.get("_d_from_save", FromSave()))
-    record.needs = [any(meta.requires_grad for meta in record.metas(each.slots)) for each in signature.arguments]
+    record.needs = record.needs_from_metas()
     if signature.needs is not None:
         values[signature.needs] = record.needs
     return record

@@ -7,12 +7,12 @@ used last among the globals of the generated code, where it is quickest to reach
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from .._dispatch import fast_path, kernels
+from .._dispatch import fast_path, first_calls, kernels
 from .._dispatch.forcing import forced_name, may_be_forced
 from .._dispatch.operator import Operator, cached_per_operator
 from .._read.definition import Method
@@ -64,6 +64,7 @@ class DispatchCache:
         self.nodes: dict[object, Callable[..., Any] | None] = {}
         self.reset()
         operator.on_change(self.reset)
+        first_calls.of(operator).listeners.append(self.reset)
 
     def last_used(self, count: int) -> str:
         """The name of the global for calls that always have this many tensors."""
@@ -88,7 +89,7 @@ class DispatchCache:
                     break
             else:
                 distinct = {id(tensor): tensor for tensor in tensors}.values()  # a guard takes no tensor twice
-                return self.find(None, *distinct) if len(distinct) < count else self._learn(tensors, guarded)
+                return self._find_with_repeats(distinct) if len(distinct) < count else self._learn(tensors)
             if failed not in (None, _never):
                 following[failed] = entry
         self.module.globals["_d_last_by_count"][count] = entry
@@ -98,10 +99,19 @@ class DispatchCache:
             self.reset()
         return entry
 
-    def _learn(self, tensors: tuple[Any, ...], guarded: dict[int, list[Unpacked]]) -> Unpacked | None:
+    def _find_with_repeats(self, distinct: Iterable[Any]) -> Unpacked | None:
+        """A generated node that runs `forward` again would give it two tensors, for which `x is y` is false."""
+        entry = self.find(None, *distinct)
+        return (
+            entry if entry is None or self.operator.definition.backward else CachedDispatch(*entry)._replace(node=None)
+        )
+
+    def _learn(self, tensors: tuple[Any, ...]) -> Unpacked | None:
         if not (tensors and all(map(guards.is_plain, tensors))):
             return None
-        by_keys, key_set = self.by_keys, keys.of_call(tensors)
+        if any(tensor.requires_grad for tensor in tensors):
+            first_calls.of(self.operator).meet_tensors(tensors)
+        guarded, by_keys, key_set = self.guarded, self.by_keys, keys.of_call(tensors)
         has_autograd = keys.has_autograd(key_set)
         state = has_autograd and any(tensor.requires_grad for tensor in tensors), keys.is_at_the_top()
         key = key_set.raw_repr(), *state
@@ -121,7 +131,12 @@ class DispatchCache:
         return entry
 
     def node(self, backend: str, kernel: Callable[..., Any], with_residuals: bool = False) -> Callable[..., Any] | None:
-        if self.operator.definition.backward_kernels and may_be_forced(self.operator):
+        operator, definition = self.operator, self.operator.definition
+        if first_calls.of(operator).is_due() or first_calls.compares_reruns(operator):
+            return None
+        if (definition.backward_kernels and may_be_forced(operator)) or not (
+            definition.options.recompute or definition.has_written_derivative
+        ):
             return None
         key = backend, kernel, with_residuals
         if key not in self.nodes:

@@ -60,7 +60,7 @@ def _direct(operator: Operator, module: Module, dispatch: str) -> list[str]:
     written = [tensor for p, shortcut in zip(parameters, shortcuts) if p.kind.mutable for tensor in shortcut.tensors]
     no_needs = name(operator.signature.read_needs(()), "no_needs") if definition.forward.takes_needs else ""
     lines += direct_call.running(
-        operator, module, values, no_needs, written, _record(operator, module, values, dispatch)
+        operator, module, values, no_needs, written, _record(operator, module, values, dispatch), dispatch
     )
     slowly = accept_outputs.finishing(operator, module, [parameter.name for parameter in parameters])
     lines += accept_outputs.accepting(operator, module, written, slowly)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from .._dispatch import first_calls
 from .._dispatch.operator import Operator
 from .._torch import autograd, guards, library
+from .._types.handles import OpaqueKind
 from .._types.kind import Column, tupled
 from . import cached_dispatch
 from .source import Module, any_of, passing
@@ -81,9 +83,17 @@ def signs_of_zeros(values: Iterable[tuple[str, object, Sequence[Column]]], modul
 
 
 def running(
-    operator: Operator, module: Module, values: Sequence[str], needs: str, written: Sequence[str], record: list[str]
+    operator: Operator,
+    module: Module,
+    values: Sequence[str],
+    needs: str,
+    written: Sequence[str],
+    record: list[str],
+    otherwise: str,
 ) -> list[str]:
     """Lines that run `_d_kernel` with autograd off, into `_d_result`. In grad mode, `record` comes first."""
+    if first_calls.of(operator).may_hold_parameters:
+        record = [f"if {_looks_for_parameters(operator, module, values)}:", f"    {otherwise}", *record]
     arguments = ["_d_op", needs, *passing(operator.definition.parameters, values)]
     call = [f"_d_result = _d_kernel({', '.join(filter(None, arguments))})"]
     if written:
@@ -94,6 +104,17 @@ def running(
         record=record,
         call=call,
     )
+
+
+def _looks_for_parameters(operator: Operator, module: Module, values: Sequence[str]) -> str:
+    """A test for calls in grad mode that need the general rules, even where no argument requires a gradient."""
+    definition = operator.definition
+    if not definition.options.recompute:
+        return "True"
+    sources = [*values, *(f"_d_op.{field.name}" for field in definition.fields)]
+    kinds = [parameter.kind for parameter in definition.parameters + definition.fields]
+    objects = [source for source, kind in zip(sources, kinds) if isinstance(kind, OpaqueKind)]
+    return f"{module.name(first_calls.of(operator), 'first_calls')}.meet_objects({', '.join(objects)})"
 
 
 def needs_autograd(variables: Iterable[Variable], module: Module, is_guarded: bool = True) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import check_grads, compiled_autograd
-from .._autograd.call_record import TensorMeta
+from .._autograd.call_record import TensorMeta, cloned
 from .._read.definition import Rule, Source
 from .._torch import guards, keys
 from .._types import tree
@@ -175,6 +175,7 @@ class _BackwardWriter:
                 fill_grads.append(f"{grad.name} = {name(_filled)}({grad.name}, {node.meta(output)})")
             elif len(used) > 1:
                 fill_grads += [f"if {grad.name} is None:", f"    {grad.name} = {name(_zeros)}({node.meta(output)})"]
+        first = [f"{name(cloned)}({grad})" if "" in rule.overwrites else grad for grad in self._result_grad(rule)]
         saved = f"{name(_with_tensors)}(_d_from_save, _d_saved)"
         if self.definition.saved is not None:
             saved = f"{name(self.definition.saved, 'kind')}.rebuild({saved})"
@@ -183,9 +184,7 @@ class _BackwardWriter:
             unpack=self._unpack(used, rule is not self.definition.backward, rule.takes(Source.NEEDS)),
             fill_grads=fill_grads,
             rule=rule.function,
-            arguments=", ".join(
-                ["_d_op", *self._result_grad(rule), *node.arguments_for(rule, name, {Source.SAVED: saved})]
-            ),
+            arguments=", ".join(["_d_op", *first, *node.arguments_for(rule, name, {Source.SAVED: saved})]),
             accept_grads=accept_grads.accepting(node, self.module),
             match=backward_fallback.match_grads,
             node=node,

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._dispatch import aliasing
 from .._dispatch.operator import Operator
 from .._torch import autograd, memory
 from .._types.kind import Arity, Kind, Namer, tupled
@@ -80,7 +79,11 @@ class NodeInputs:
 
         For each argument, `given` has the sources of its slots; or, if it holds no tensor, that of its value.
         """
-        sources = {"_d_op": "_d_op"}
+        fields = [field.kind.shortcut("_d_field", name) for field in self.operator.definition.fields]
+        is_frozen = all(shortcut and not shortcut.value for shortcut in fields)
+        sources = {
+            "_d_op": "_d_op" if is_frozen else f"{name(_with_own_fields)}({name(self.operator, 'operator')}, _d_op)"
+        }
         for parameter, slots, own in zip(self.parameters, self.slots, given):
             sources.update(zip(names(slots) or [parameter.name], own))
         sources |= {each.prefixed("length").name: f"{name(len)}({sources[each.name]})" for each in self.counted}
@@ -89,21 +92,28 @@ class NodeInputs:
             return [Variable(sources[variable.name], variable.column) for variable in variables]
 
         unfit = [each.each("{}.requires_grad") for each in here(self.written) if not each.column.differentiable]
-        if self.copied:
-            others = [tensor for tensor in self.tensors if tensor not in self.copied]
-            unfit.append(f"not {name(_can_copy)}({packing(here(self.copied))}, {packing(here(others))})")
+        if self.written:
+            others = [tensor for tensor in self.tensors if tensor not in self.written]
+            groups = (self.copied, [tensor for tensor in self.written if tensor not in self.copied], others)
+            unfit.append(f"not {name(_can_write)}({', '.join(packing(here(group)) for group in groups)})")
         arguments = [variable.spread for variable in here(self.inputs)]
         if self.constants:
             arguments.insert(0, tupled([sources[constant] for constant in self.constants]))
         return any_of("_d_node is None", *unfit), f"_d_node({', '.join(arguments)})"
 
 
-def _can_copy(written: Sequence[Tensor | None], read: Sequence[Tensor | None]) -> bool:
-    """Whether the kernel can write to copies: of floating tensors, which no other argument overlaps."""
-    copied = [tensor for tensor in written if tensor is not None]
-    given = copied + [tensor for tensor in read if tensor is not None]
-    if not all(map(autograd.is_inexact, copied)):
-        return False
-    if len(set(map(memory.storage_identity, given))) == len(given):
-        return True
-    return aliasing.find_overlap(given, [index < len(copied) for index in range(len(given))]) is None
+def _can_write(
+    copied: Sequence[Tensor | None], written: Sequence[Tensor | None], read: Sequence[Tensor | None]
+) -> bool:
+    """Whether the tensors to copy are floating ones, and nothing that is written shares its storage."""
+    own = [memory.storage_identity(tensor) for tensor in (*copied, *written) if tensor is not None]
+    others = [memory.storage_identity(tensor) for tensor in read if tensor is not None]
+    is_apart = len(set(own)) == len(own) and set(own).isdisjoint(others)
+    return is_apart and all(tensor is None or autograd.is_inexact(tensor) for tensor in copied)
+
+
+def _with_own_fields(operator: Operator, op: object) -> object:
+    """An instance whose lists and dicts the caller cannot change before the backward pass."""
+    return operator.with_fields(
+        {f.parameter.name: f.normalise(vars(op)[f.parameter.name]) for f in operator.signature.fields}
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from .._autograd.call_record import cloned
 from .._autograd.plan import NodePlan
 from .._read.definition import Rule, Source
 from .._types.kind import Namer, tupled
@@ -105,6 +106,8 @@ class NodeVariables(NodeInputs):
                 value = definition.residuals.rebuilding(names(self.residuals), name)
             else:
                 value = definition.result.rebuilding(names(self.result), name)
+            if want.name in rule.overwrites:
+                value = f"{name(cloned)}({value})"
             found.append(argument(want.name, want.style, value))
         return found
 

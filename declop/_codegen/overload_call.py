@@ -26,7 +26,7 @@ from .._types.scope import Scope
 from . import accept_outputs, cached_dispatch, direct_call
 from .node_inputs import NodeInputs, can_generate_nodes
 from .source import Module, any_of, indented
-from .variables import Variable, names, slots_in, tensors
+from .variables import Variable, names, packing, slots_in, tensors
 
 _LOOK_UP_BY_KEYS = """
     $fields = _d_by_keys.get(_d_keys.raw_repr()) or _d_cache.from_dispatcher(_d_keys)
@@ -114,6 +114,9 @@ class _OverloadWriter:
     def dispatcher_kernel(self) -> Callable[..., Any]:
         fields = cached_dispatch.FIELDS
         lines = self.module.fill(_LOOK_UP_BY_KEYS, fields=fields, registered=library.FOREIGN, decline=self.decline)
+        given = tensors(self.slots)
+        if not self.operator.definition.backward and (len(given) > 1 or any(tensor.is_list for tensor in given)):
+            lines += [f"if _d_node and {self.name(_has_repeats)}{packing(given)}:", "    _d_node = None"]
         test = direct_call.needs_autograd(self.slots, self.module, is_guarded=False)
         return self.function("_d_dispatcher_kernel", ["_d_keys"], lines, test)
 
@@ -154,7 +157,7 @@ class _OverloadWriter:
             for variable in mutable
         ]
         with_grad = [f"if {needs_autograd}:", *indented(self._recording(values))]
-        lines += direct_call.running(operator, module, values, needs, written, with_grad)
+        lines += direct_call.running(operator, module, values, needs, written, with_grad, self.decline)
         checked = f"return {self.name(_checked)}({self.own}, _d_backend, _d_result, {self.flat})"
         accepting = accept_outputs.accepting(operator, module, written, checked)
         lines += accepting if accepting == [checked] else accepting + self._returning()
@@ -223,11 +226,11 @@ class _OverloadWriter:
         if signature.residuals is not None:
             packings = {"_d_result.result": signature.result, "_d_result.residuals": signature.residuals}
         returns: list[Variable] = []
-        for source, packing in packings.items():
-            slots = slots_in(packing.kind, source, name)
-            if packing.encoded or len(slots) < len(packing.kind.columns):
+        for source, part in packings.items():
+            slots = slots_in(part.kind, source, name)
+            if part.encoded or len(slots) < len(part.kind.columns):
                 return [packed]
-            returns += [Variable(slots[index], packing.kind.columns[index]) for index in packing.returned]
+            returns += [Variable(slots[index], part.kind.columns[index]) for index in part.returned]
         sources = names(returns)
         for position, slot in signature.returned_arguments:
             sources.insert(position, self.slots[slot].name)
@@ -240,6 +243,12 @@ class _OverloadWriter:
         )
         is_as_traced = f"not {expected}.check and not ({expected}.restride and ({gaps}))"
         return [f"if {is_as_traced}:", f"    {line}", packed]
+
+
+def _has_repeats(*tensors: Tensor | None) -> bool:
+    """As in `DispatchCache._find_with_repeats`."""
+    present = [id(tensor) for tensor in tensors if tensor is not None]
+    return len(set(present)) < len(present)
 
 
 def _present(slot: Any) -> list[Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._autograd import derived
 from .._autograd.function import Gradients
 from .._autograd.plan import NodePlan
-from .._dispatch import escape_detection
+from .._dispatch import random_state
 from .._torch import autograd
 from . import backward_fallback
 from .node_variables import NodeVariables
@@ -35,11 +35,11 @@ def backward(
     """`run` is `forward`, as a function of the node's `inputs`."""
     flags = ctx.needs_input_grad[1:] if node.constants else ctx.needs_input_grad
     leaves = [x if x is None else x.detach().requires_grad_(flag) for x, flag in zip(inputs, flags)]
-    generators = escape_detection.generators([tensor for tensor in saved if tensor is not None])
-    before = escape_detection.states(generators)
+    generators = random_state.generators([tensor for tensor in saved if tensor is not None])
+    before = random_state.states(generators)
     try:
         outputs = _outputs(node, run, leaves)
-        has_drawn = escape_detection.states(generators) != before
+        has_drawn = random_state.states(generators) != before
         wanted = [leaf for leaf, flag in zip(leaves, flags) if flag and leaf is not None]
         found = () if has_drawn else autograd.gradients(outputs, wanted, grads)
     except Exception:
@@ -50,7 +50,8 @@ def backward(
     is_constant = any(grad is not None and not output.requires_grad for output, grad in zip(outputs, grads))
     if is_constant or any(grad is None for grad in found):
         record, tensors, own = backward_fallback.complete_record(node, ctx, saved, grads)
-        arguments, flagged = derived.saved_arguments(record, tensors, derived.REVERSE)
+        arguments = derived.saved_arguments(record, tensors, derived.REVERSE)
+        flagged = [meta.requires_grad for meta in record.metas(node.plan.tensor_arguments)]
         function = derived.ForwardAsFunction(node.operator, record.flat, derived.REVERSE)
         function.check_zero(arguments, [grad is not None for grad in own], flagged)
     remaining = iter(found)

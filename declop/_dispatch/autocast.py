@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._lower.signature import Flat, map_slots, tensors_in
+from .._lower.signature import Flat, map_distinct, tensors_in
 from .._read.definition import Autocast
 from .._torch import keys
 from .operator import Operator
@@ -47,7 +47,7 @@ def cast_slots(policy: Autocast, slots: Flat, read: Iterable[int]) -> Flat:
         dtype = torch.get_autocast_dtype(_device_of(next(iter(eligible.values()))))
     else:
         dtype = policy if isinstance(policy, torch.dtype) else torch.float32
-    return map_slots(lambda t: t.to(dtype=dtype) if id(t) in eligible and t.dtype is not dtype else t, slots, read)
+    return map_distinct(lambda t: t.to(dtype=dtype) if id(t) in eligible and t.dtype is not dtype else t, slots, read)
 
 
 def at_autocast(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:

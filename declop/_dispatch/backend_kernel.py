@@ -7,7 +7,7 @@ import torch
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Method
 from .._torch import autograd, keys, library
-from . import aliasing, fast_path, graph_expectations, kernels
+from . import aliasing, fast_path, first_calls, graph_expectations, kernels
 from .operator import Operator
 
 
@@ -30,6 +30,10 @@ def run(operator: Operator, backend: str, flat: Flat, method: Method | None = No
             from . import debug_checks
 
             returns = debug_checks.run_kernel(operator, method, flat)
+        elif first_calls.of(operator).checks_kernel:
+            from . import kernel_checks
+
+            returns = kernel_checks.run_kernel(operator, method, flat)
         else:
             returns = operator.run(method, flat)
         returns = aliasing.clone_if_aliased(returns, tensors_in(flat))

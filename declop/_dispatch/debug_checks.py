@@ -18,7 +18,7 @@ from .._errors import ContractError, place_of
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._read.definition import Method, Rule
 from .._torch import checking, memory, transforms
-from . import aliasing, escape_detection
+from . import aliasing, escape_detection, random_state
 from .operator import Operator, cached_per_operator
 
 # A false alarm would stop a whole model, so only errors well beyond rounding count.
@@ -57,9 +57,12 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
     if _state.is_auditing or operator.forward_op or not all(map(is_dense, inputs.values())):
         return operator.run(method, flat)
     before = {name: TensorSnapshot(name, tensor) for name, tensor in inputs.items()}
-    mutable, state = pick(flat, signature.mutable), escape_detection.random_state(list(inputs.values()))
+    mutable, state = pick(flat, signature.mutable), random_state.current(list(inputs.values()))
 
-    returns = operator.run(method, flat)
+    # With other threads about, one of them may move the generator. Then only a mode can tell who drew.
+    mode = random_state.RandomOpMode() if threading.active_count() > 1 and not definition.is_random else None
+    with mode or contextlib.nullcontext():
+        returns = operator.run(method, flat)
 
     def fault(problem: str, remedy: str) -> ContractError:
         return _fault(operator, method, problem, remedy, inputs)
@@ -70,12 +73,8 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
             aliasing.overlap(snapshot.tensor, other) or _is_bumped(snapshot, other) for other in mutable
         ):
             raise fault(change, "Work on a copy, or annotate that argument Mut[...]")
-    # With other threads about, one of them may have moved the generator.
-    if (
-        not definition.is_random
-        and threading.active_count() == 1
-        and state != escape_detection.random_state(list(inputs.values()))
-    ):
+    has_moved = state != random_state.current(list(inputs.values()))
+    if not definition.is_random and has_moved and (mode is None or mode.drew):
         raise fault("draws random numbers", "Pass random=True as a class keyword")
     old = {name: snapshot.values for name, snapshot in before.items()}
     with _auditing():

@@ -1,4 +1,4 @@
-"""Seeing where a method leaves torch, or draws random numbers.
+"""Seeing where a method leaves torch.
 
 Autograd, `vmap` and tracers follow only torch ops. Values that escape to NumPy, a raw pointer or a Python number are
 lost to them, sometimes with an error and sometimes in silence. The modes here notice both.
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._errors import DeclopError
-from .._torch import autograd, tracing
+from .._torch import autograd, tracing, transforms
 
 _MEMORY_ESCAPES = frozenset({"numpy", "data_ptr", "__array__", "__dlpack__"})
 _ESCAPES = {getattr(Tensor, name): name for name in (*_MEMORY_ESCAPES, "tolist", "item", "__float__", "__complex__")}
@@ -72,7 +72,7 @@ class EscapeMode(TorchFunctionMode):
     ) -> Any:
         self.called.add(func)
         name = _ESCAPES.get(func)
-        if name in _MEMORY_ESCAPES and tracing.has_no_data(args[:1]):
+        if name in _MEMORY_ESCAPES and (tracing.has_no_data(args[:1]) or transforms.is_functionalized(args[0])):
             raise LeftTorch(f"it calls Tensor.{name}()")
         # Forward mode is off inside an autograd Function, which has a derivative of its own.
         if name and autograd.is_inexact(args[0]) and autograd.is_forward_enabled() >= self.had_forward_mode:
@@ -88,27 +88,6 @@ def watching(detaching: bool = False) -> Iterator[EscapeMode]:
     mode = EscapeMode(detaching)
     with tracing.function_modes_enabled(), mode:
         yield mode
-
-
-class RandomOpMode(tracing.DispatchMode):
-    """Notes random ops where no generator would show them: on fake tensors."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.drew = False
-
-    def __enter__(self) -> RandomOpMode:
-        super().__enter__()  # type: ignore[no-untyped-call]
-        return self
-
-    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
-            given = tracing.schema_arguments(func, args, kwargs or {})
-            off = any(given.get(name, 1) in (0, False) for name in ("dropout_p", "dropout", "train", "training"))
-            self.drew |= not off and given.get("generator") is None
-        return func(*args, **(kwargs or {}))
 
 
 class StaticShapeMode(tracing.DispatchMode):
@@ -127,22 +106,3 @@ class StaticShapeMode(tracing.DispatchMode):
         if is_dynamic:
             raise LeftTorch(f"it calls {func}")
         return func(*args, **(kwargs or {}))
-
-
-def generators(tensors: Sequence[Tensor]) -> list[torch.Generator]:
-    """The default generators that code on these tensors would draw from."""
-    devices = {tensor.device for tensor in tensors if not tensor.is_cpu and not tensor.is_meta}
-    found = [torch.default_generator]
-    for device in devices:
-        found += getattr(getattr(torch, device.type, None), "default_generators", ())[device.index or 0 :][:1]
-    return found
-
-
-def random_state(tensors: Sequence[Tensor], others: Sequence[torch.Generator] = ()) -> list[bytes]:
-    with tracing.real_tensors():
-        return states([*generators(tensors), *others])
-
-
-def states(generators: Sequence[torch.Generator]) -> list[bytes]:
-    """No tracer or transform may be active."""
-    return [tracing.as_bytes(generator.get_state()) for generator in generators]

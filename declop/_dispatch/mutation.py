@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ContractError
-from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, memory, tracing, transforms
 from . import aliasing
 from .operator import Operator
@@ -53,8 +53,10 @@ def to_copy(operator: Operator, flat: Flat, is_dual: bool) -> list[bool]:
     return flags
 
 
-def refuse_overlap(operator: Operator, flat: Flat, copied: Sequence[bool], purpose: str) -> None:
-    """A kernel that runs on a copy would not see its own writes through another argument."""
+def refuse_overlap(
+    operator: Operator, flat: Flat, copied: Sequence[bool], purpose: str, among: Sequence[Tensor] | None = None
+) -> None:
+    """A kernel that runs on a copy would not see its own writes through another argument, or one of `among`."""
     signature, tensors = operator.signature, tensors_in(flat)
     if not transforms.active() and len(set(map(memory.storage_identity, tensors))) == len(tensors):
         return
@@ -65,6 +67,7 @@ def refuse_overlap(operator: Operator, flat: Flat, copied: Sequence[bool], purpo
         for slot in argument.slots
         for tensor in pick(flat, [slot])
     ]
+    found = [each for each in found if each[2] or among is None or any(each[1] is other for other in among)]
     pair = aliasing.find_overlap([tensor for _, tensor, _ in found], [flag for _, _, flag in found])
     if pair is not None:
         first, second = (found[index][0] for index in sorted(pair))
@@ -72,6 +75,18 @@ def refuse_overlap(operator: Operator, flat: Flat, copied: Sequence[bool], purpo
             f"{operator.title} cannot {purpose} when {first} and {second} overlap in memory, "
             "since it writes to one of them.\nPass a clone of the one that it only reads."
         )
+
+
+def apart_from_writes(operator: Operator, flat: Flat, saved: Sequence[int]) -> Flat:
+    """Clone each `saved` argument that shares its storage, and so its version counter, with a written one."""
+    written = pick(flat, operator.signature.mutable)
+    storages = {memory.storage_identity(transforms.innermost(tensor)) for tensor in written} - {None}
+    read = [slot for slot in saved if slot not in operator.signature.mutable]
+    shared = {id(t): t for t in pick(flat, read) if memory.storage_identity(transforms.innermost(t)) in storages}
+    if not shared:
+        return flat
+    refuse_overlap(operator, flat, [True] * len(written), "be differentiated", list(shared.values()))
+    return map_distinct(lambda tensor: tensor.clone() if id(tensor) in shared else tensor, flat, read)
 
 
 def with_copies(operator: Operator, flat: Flat, copied: Sequence[bool]) -> Flat:
@@ -85,7 +100,11 @@ def write_back(operator: Operator, flat: Flat, new: Flat, copied: Sequence[bool]
     mutable, definition = operator.signature.mutable, operator.definition
     for tensor, value, flag in zip(pick(flat, mutable), pick(new, mutable), copied):
         if flag and not (definition.options.mutates and _was_only_read(operator, tensor, value)):
-            tensor.copy_(value)
+            autograd.refresh_view(tensor)
+            if "Functionalize" in transforms.kinds():  # `copy_` would become an op that has no derivative
+                tensor.fill_(-0.0).add_(value)
+            else:
+                tensor.copy_(value)
 
 
 def _was_only_read(operator: Operator, tensor: Tensor, value: Tensor) -> bool:

@@ -112,6 +112,10 @@ class Operator:
             return not self.existing_keys.isdisjoint(dispatch_keys)
         return any(library.foreign_name(self.qualname, key) in library.FOREIGN for key in dispatch_keys)
 
+    def has_foreign_kernel(self) -> bool:
+        prefix = library.foreign_name(self.qualname, "")
+        return any(name.startswith(prefix) for name in list(library.FOREIGN))
+
     def missing(self, what: str, reason: str, remedy: str) -> MissingRuleError:
         return MissingRuleError(f"{self.title} ({self.qualname}, {self.definition.place}) {what}: {reason}.\n{remedy}.")
 

@@ -25,7 +25,6 @@ from .._torch import autograd, higher_order, tracing
 from . import calls, capture
 from .calls import TracedCall
 from .closure import FUNCTION_SLOTS, Closure
-from .free_tensors import escapes
 
 MAX_CALLS = 256
 
@@ -108,7 +107,9 @@ def probe(qualname: str, casting: str, operands: Flat, known: Sequence[Any]) -> 
         # Dynamo drops the backward of an autograd.Function whose arguments need no gradient.
         return tuple(map(_tracked, unknown.inputs))
     needed = (tensor.requires_grad for tensor in tensors_in(operands))
-    if torch.is_grad_enabled() and (any(needed) or any(escapes(each.outputs, each.inputs) for each in samples)):
+    if torch.is_grad_enabled() and (
+        any(needed) or any(autograd.leaves_behind(each.outputs, each.inputs) for each in samples)
+    ):
         returns = map_slots(_tracked, returns, operator.signature.differentiable_returns)
     results: list[Tensor] = []
     _last.is_done, _last.template = True, to_template(returns, results)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .._dispatch.operator import Operator
-from .._torch import autograd, higher_order, memory, tracing, transforms
+from .._torch import autograd, higher_order, tracing, transforms
 from .._types import tree
 from .closure import Closure
 
@@ -31,6 +30,7 @@ class FreeTensorMode(TorchFunctionMode):
         super().__init__()
         self.meet = meet
         self.own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.free: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(
         self, func: Function, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -39,10 +39,16 @@ class FreeTensorMode(TorchFunctionMode):
         return self._owning(func(*args, **(kwargs or {})))
 
     def _leaf(self, leaf: object) -> object:
-        return self.meet(leaf) if isinstance(leaf, Tensor) and id(leaf) not in self.own else leaf
+        # A transform inside the code wraps and unwraps its tensors where no mode sees it, so every layer counts.
+        if not isinstance(leaf, Tensor) or any(id(layer) in self.own for layer in transforms.layers(leaf)):
+            return leaf
+        met = self.meet(leaf)
+        self.free.update((id(layer), layer) for layer in transforms.layers(met))
+        return met
 
     def _owning(self, value: Any) -> Any:
-        self.own.update((id(tensor), tensor) for tensor in tensors_of(value))
+        layers = (layer for tensor in tensors_of(value) for layer in transforms.layers(tensor))
+        self.own.update((id(layer), layer) for layer in layers if id(layer) not in self.free)
         return value
 
     def call(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], aliased: bool = True) -> Any:
@@ -73,10 +79,10 @@ class FoundTensor(BaseException):
     """A tensor was found that the call has to be made again with."""
 
 
-def _has_derivative(tensor: Tensor, depth: int) -> bool:
-    """`depth` transforms were active when the function began. Tensors of any further one are its own."""
+def _has_derivative(tensor: Tensor, depth: int, outer: int) -> bool:
+    """`depth` transforms were active when the function began, and `outer` when the op was called."""
     if len(transforms.layers(tensor)) > 1:
-        return len(transforms.kinds()) <= depth or higher_order.level_of(tensor) <= depth
+        return len(transforms.kinds()) <= depth or higher_order.level_of(tensor) <= max(depth, outer)
     if tensor.requires_grad:
         return True
     with autograd.modes(False, True) if autograd.in_dual_level() else contextlib.nullcontext():
@@ -90,7 +96,7 @@ class WatchedFunction:
         self.operator, self.function = operator, within_outer_calls(function)
         self.found: dict[int, Tensor] = {}
         """What it closes over that has a derivative. The tensors of a closure stand for these, in order."""
-        self.is_searching = True
+        self.is_searching, self.depth = True, len(transforms.kinds())
         self.interrupts = transforms.active()
         """A tensor of a torch.func transform cannot be used in a kernel, which runs outside that transform."""
         self.seen: set[int] = set()
@@ -109,8 +115,10 @@ class WatchedFunction:
             unused.discard(id(tensor))
             is_new = not (id(tensor) in swaps or id(tensor) in given or id(tensor) in self.seen)
             if not self.is_searching:
-                met_new_tensor |= is_new and (isinstance(tensor, torch.nn.Parameter) or _has_derivative(tensor, depth))
-            elif is_new and _has_derivative(tensor, depth):
+                met_new_tensor |= is_new and (
+                    isinstance(tensor, torch.nn.Parameter) or _has_derivative(tensor, depth, self.depth)
+                )
+            elif is_new and _has_derivative(tensor, depth, self.depth):
                 self._add(tensor)
             elif id(tensor) in swaps or isinstance(tensor, torch.nn.Parameter):
                 self.seen.add(id(tensor))
@@ -121,7 +129,7 @@ class WatchedFunction:
             return result
         can_walk = torch.is_grad_enabled() and not (self.interrupts or transforms.active())
         inputs = [*tensors_of((args, kwargs)), *closure.tensors]
-        if (met_new_tensor and unused) or (can_walk and escapes(tensors_of(result), inputs)):
+        if (met_new_tensor and unused) or (can_walk and autograd.leaves_behind(tensors_of(result), inputs)):
             raise self._refuse(
                 "ran again for the backward pass, and used a tensor whose gradient would be lost. It reads a variable "
                 "that has changed since, or hands a parameter to an autograd.Function"
@@ -143,23 +151,3 @@ class WatchedFunction:
             f"{self.operator.definition.parameters[0].name} {reason}",
             "Pass that tensor as an operand, or bind the variable with functools.partial",
         )
-
-
-def escapes(outputs: Iterable[Tensor], inputs: Sequence[Tensor]) -> bool:
-    """Whether autograd leads from the outputs to some leaf, other than by way of the inputs."""
-    seen = {None, *_nodes(inputs)}
-    pending = _nodes(outputs)
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            if hasattr(node, "variable"):
-                return True
-            pending += [following for following, _ in node.next_functions]
-    return False
-
-
-def _nodes(tensors: Iterable[Tensor]) -> list[Any]:
-    """Where their gradients go. A view that was made without grad mode says that it needs one, but leads nowhere."""
-    tracked = (tensor for tensor in tensors if tensor.requires_grad)
-    return [t.grad_fn or get_gradient_edge(t).node for t in tracked if t.grad_fn or not memory.is_view(t)]

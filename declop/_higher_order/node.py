@@ -15,11 +15,11 @@ from torch import Tensor
 
 from .._autograd import autograd_kernel
 from .._compile import decompose
-from .._dispatch import autocast, escape_detection, fast_path, registry
+from .._dispatch import autocast, fast_path, random_state, registry
 from .._dispatch.operator import Operator
 from .._dispatch.serialized_call import to_template
 from .._errors import DeclopError
-from .._lower.signature import Flat, pick, tensors_in
+from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, higher_order, keys
 from . import calls, dynamo_subgraphs, running
 from .closure import FUNCTION_SLOTS, Closure
@@ -54,8 +54,8 @@ class HigherOrderNode(higher_order.SubgraphOperator):
             return self.record(*args, **kwargs)
         if decompose.is_wanted(operator):
             return tuple(decompose.expand(operator, autocast.cast(operator, self._flat(args, kwargs))))
-        if higher_order.wants_nodes(tensors_in(values)):
-            return self.record(*args, **kwargs)
+        if higher_order.wants_nodes(tensors_in(values)):  # a higher-order operator has no fallback for lazy views
+            return self.record(*map_slots(lambda tensor: tensor.resolve_conj().resolve_neg(), args), **kwargs)
         return tuple(running.run(operator, self._flat(args, kwargs)))
 
     def emit(self, graphs: Sequence[Callable[..., Any]], operands: Flat, closed: Sequence[Any], text: str) -> Flat:
@@ -137,7 +137,7 @@ def _lift_constants(graphs: Sequence[torch.fx.GraphModule], numbers: int) -> lis
 def _draws(code: calls.Graphs, closure: Closure) -> bool:
     with higher_order.unobserved(closure.tensors), autograd.modes(False, False), torch.random.fork_rng(devices=[]):
         examples = code.examples(closure)
-        with escape_detection.RandomOpMode() as draws:
+        with random_state.RandomOpMode() as draws:
             for graph, values in zip(code.graphs, examples):
                 graph(*values)
     return bool(draws.drew)

@@ -39,11 +39,11 @@ def _backward(definition: Definition, rule: Rule, operator: Callable[[], Operato
         RuleParameter(f"_declop_{i}", Style.KEYWORD_ONLY, Source.ARGUMENT, i) for i in range(len(definition.parameters))
     ]
 
-    def function(op: object, grad: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def function(op: object, closed: list[bool], grad: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         values, needs = [kwargs.pop(want.name) for want in extra], kwargs.pop(_NEEDS.name)
         signature = operator().signature
         flat = signature.flatten(op, values)
-        found: dict[str, Any] = {first: _derive(operator(), flat, grad) if getattr(needs, first) else None}
+        found: dict[str, Any] = {first: _derive(operator(), flat, grad, closed) if any(closed) else None}
         operands = [argument for argument in signature.arguments[1:] if argument.parameter.kind.differentiable]
         if not any(getattr(needs, operand.parameter.name) for operand in operands):
             return found
@@ -56,17 +56,17 @@ def _backward(definition: Definition, rule: Rule, operator: Callable[[], Operato
             **check_grads.by_argument(definition.title, rule, value, operands, map_slots(TensorMeta.of, flat)),
         }
 
-    return attrs.evolve(rule, function=function, parameters=(*rule.parameters, *extra, _NEEDS))
+    return attrs.evolve(rule, function=function, parameters=(*rule.parameters, *extra, _NEEDS), derived_slots=(1,))
 
 
-def _derive(operator: Operator, flat: Flat, grad: Any) -> list[Tensor | None]:
+def _derive(operator: Operator, flat: Flat, grad: Any, closed: list[bool]) -> list[Tensor | None]:
     signature, name = operator.signature, operator.definition.parameters[0].name
     purpose = derived.Purpose(f"has no gradient for the tensors that {name} closes over", _REMEDY)
     lists = [column for column in signature.result.columns if column.differentiable and column.arity is Arity.MANY]
     if len(lists) > 1:  # the order of the gradients would not be that of the outputs
         raise purpose.error(operator, "its result holds tensors in several lists")
-    tensors, count = tensors_in(flat), len(flat[1])
-    wanted = [index < count and autograd.is_inexact(tensor) for index, tensor in enumerate(tensors)]
+    tensors, count = tensors_in(flat), len(closed)
+    wanted = closed + [False] * (len(tensors) - count)
     grads = [leaf for leaf in tree.leaves(grad) if isinstance(leaf, Tensor) and autograd.is_inexact(leaf)]
     return list(
         derived.ForwardAsFunction(operator, map_slots(TensorMeta.of, flat), purpose).vjp(tensors, wanted, grads)[:count]

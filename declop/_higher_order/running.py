@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import autograd_kernel, derived
-from .._autograd.attach_derivative import attach_derivative, refusing
-from .._dispatch import autocast, escape_detection, fast_path
+from .._autograd import autograd_kernel, plain_code
+from .._dispatch import autocast, fast_path
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat, map_slots, pick, tensors_in
-from .._torch import autograd, higher_order, memory, transforms
+from .._lower.signature import Flat, map_slots
+from .._torch import autograd, transforms
 from .closure import FUNCTION_SLOTS, Closure, closure_of, keep_for_graph
 from .free_tensors import FoundTensor, WatchedFunction, tensors_of, within_outer_calls
 
@@ -77,29 +76,7 @@ def _run_as_plain_code(operator: Operator, function: Callable[..., Any], operand
         is_inside = True
         result = function(*args, **kwargs)
         is_inside = False
-        anchors[:] = anchors or [tensor for tensor in tensors_of(result) if tensor.requires_grad]
+        anchors[:] = anchors or [tensor for tensor in tensors_of(result) if autograd.is_tracked(tensor)]
         return result
 
-    flat = Closure(code).slots() + operands
-    try:
-        with higher_order.profiled(operator.qualname):
-            returns = derived.run_forward(operator, flat)
-    except Exception as error:
-        if is_inside or not escape_detection.leaves_torch(error):
-            raise
-        return None
-    shared = {id(tensor) for tensor in tensors_in(flat)}
-
-    def own(tensor: Tensor) -> Tensor:
-        is_shared = id(tensor) in shared or memory.is_view(tensor) or (tensor.is_leaf and tensor.requires_grad)
-        shared.add(id(tensor))
-        return tensor.clone() if is_shared else tensor
-
-    returns = map_slots(own, returns)
-    outputs = derived.outputs_of(operator, returns, flat)
-    anchors += [tensor for tensor in pick(flat, operator.signature.differentiable) if tensor.requires_grad]
-    if not (outputs and anchors and torch.is_grad_enabled()) or any(output.requires_grad for output in outputs):
-        return returns
-    error_for = functools.partial(derived.REVERSE.error, operator, derived.NO_DEPENDENCE)
-    tied = dict(zip(map(id, outputs), attach_derivative(outputs, refusing(error_for), anchors)))
-    return map_slots(lambda tensor: tied.get(id(tensor), tensor), returns)
+    return plain_code.run(operator, Closure(code).slots() + operands, anchors, lambda: is_inside)

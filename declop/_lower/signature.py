@@ -95,6 +95,18 @@ def map_slots(
     return changed
 
 
+def map_distinct(function: Callable[[Any], Any], slots: Sequence[Any], only: Iterable[int] | None = None) -> Flat:
+    """Like `map_slots`, but a tensor that stands in several places is replaced by one, so that `x is y` still holds."""
+    made: dict[int, object] = {}
+
+    def once(tensor: Tensor) -> object:
+        if id(tensor) not in made:
+            made[id(tensor)] = function(tensor)
+        return made[id(tensor)]
+
+    return map_slots(once, slots, only)
+
+
 def pick(slots: Sequence[Any], only: Iterable[int], kind: type = Tensor) -> list[Any]:
     return tensors_in([slots[index] for index in only], kind)
 

@@ -17,7 +17,7 @@ from .._dtensor import sharding
 from .._lower.signature import Flat, tensors_in
 from .._torch import compilers, keys
 from .._types.leaves import TensorKind
-from . import flops
+from . import flops, selective_checkpoint
 
 PythonRule: TypeAlias = Callable[[Operator, Any, Flat], Flat | None]
 """Takes the mode, or the subclass. Gives the returns, or None to leave the call to that mode or subclass."""
@@ -64,12 +64,15 @@ def _derived_rules(operator: Operator, kind: type) -> list[PythonRule]:
         return [] if issubclass(kind, compilers.TRACING_TENSORS) else [caches.note, subclasses.own_or_forward]
     functionalizes = issubclass(kind, compilers.FunctionalMode)
     is_impure = operator.definition.is_random or operator.definition.options.effects
+    must_repeat = selective_checkpoint.concerns(operator)
     wanted: list[tuple[PythonRule, bool]] = [
         (caches.note, issubclass(kind, compilers.FakeMode)),
         (decompose.at_functional, functionalizes),
         (inlining.inline, functionalizes and inlining.is_allowed(operator)),
         (functional_variant.at_functional, functionalizes and functional_variant.is_needed(operator)),
         (impure.trace, impure.concerns(operator.definition, kind)),
+        (selective_checkpoint.in_first_pass, must_repeat and compilers.is_checkpoint_mode(kind)),
+        (selective_checkpoint.in_recomputation, must_repeat and compilers.is_recomputation_mode(kind)),
         (impure.in_checkpoint, is_impure and (functionalizes or compilers.is_checkpoint_mode(kind))),
         (flops.count, compilers.is_flop_mode(kind)),
     ]

@@ -24,7 +24,7 @@ def functions_in(member: Any) -> Iterator[types.FunctionType]:
         seen.add(id(member))
         if isinstance(member, types.FunctionType):
             yield member
-            pending += [value for value in _closure(member) if isinstance(value, types.FunctionType)]
+            pending += [value for value in closure_of(member) if isinstance(value, types.FunctionType)]
         if isinstance(member, property):
             pending.append(member.fget)
         elif isinstance(member, functools.partial | functools.partialmethod | functools.cached_property):
@@ -35,7 +35,7 @@ def functions_in(member: Any) -> Iterator[types.FunctionType]:
             pending.append(member.__wrapped__)
 
 
-def _closure(function: types.FunctionType) -> Iterator[object]:
+def closure_of(function: types.FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
@@ -78,6 +78,20 @@ def only_raises(function: Function) -> bool:
     if code is None or code.co_names[:1] != ("NotImplementedError",):
         return False
     return not any(instruction.opname.startswith("RETURN") for instruction in dis.get_instructions(code))
+
+
+def may_fall_off_its_end(function: Function) -> bool:
+    """Whether some path ends without a `return`. That of None which Python then adds has no line of its own."""
+    code = getattr(unwrapped(function), "__code__", None)
+    if code is None or code.co_name == "<lambda>":
+        return False
+    starts = dict(dis.findlinestarts(code))
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return any(
+        step.argval is None and step.offset not in starts and before.opname.startswith(("POP_", "STORE_"))
+        for before, step, after in zip(steps, steps[1:], [*steps[2:], steps[0]])
+        if step.opname == "RETURN_CONST" or (step.opname == "LOAD_CONST" and after.opname == "RETURN_VALUE")
+    )
 
 
 def is_empty(function: Function) -> bool:

@@ -86,6 +86,10 @@ class Rule:
     """It may overwrite the residuals."""
     width: int | None = None
     """The length of the tuple that its first parameter is annotated with."""
+    overwrites: frozenset[str] = frozenset()
+    """Its other parameters that are annotated `Mut`, with "" for the first. It gets copies of those."""
+    derived_slots: tuple[int, ...] = ()
+    """For a higher-order op, the slots whose gradients it takes from `forward`. It is told first which need one."""
 
     def takes(self, source: Source, argument: int = -1) -> bool:
         return any(want.source is source and want.argument == argument for want in self.parameters)
@@ -101,6 +105,7 @@ class Options:
     effects: bool = False
     surrogate: bool = False
     inline: bool = False
+    recompute: bool = True
     tags: tuple[torch.Tag, ...] = ()
 
 

@@ -100,7 +100,7 @@ def read_options(title: str, keywords: Mapping[str, Any]) -> Options:
     floating = isinstance(autocast, torch.dtype) and autocast.is_floating_point
     policies = '"lower", "float32", "promote" or a floating dtype'
     require("autocast", floating or autocast in (None, "lower", "float32", "promote"), policies)
-    for key in ("random", "effects", "surrogate", "inline"):
+    for key in ("random", "effects", "surrogate", "inline", "recompute"):
         require(key, isinstance(given.get(key, False), bool), "True or False")
     tags = tuple(tags) if isinstance(tags, list | tuple | set | frozenset) else (tags,)
     require("tags", all(isinstance(tag, torch.Tag) for tag in tags), "a sequence of torch.Tag")

@@ -8,8 +8,9 @@ from collections.abc import Collection
 from typing import get_args, get_origin
 
 import attrs
+from torch import Tensor
 
-from .._errors import DefinitionError, place_of, suggest
+from .._errors import DefinitionError, place_of, suggest, warn
 from .._markers import Mark
 from .._types.annotations import Site, Unsupported, peel, read
 from .._types.kind import Kind
@@ -57,7 +58,7 @@ class RuleReader:
         leading = ["self"]
         if takes_gradient or name == "jvp":
             leading.append("grad" if takes_gradient else "tangents")
-        known, wants, consumes = self._names(name), [], False
+        known, wants, consumes, overwrites = self._names(name), [], False, set()
         signature = signature_of(self.title, name, function)
         for parameter in parameters_after(self.title, name, function, *leading, signature=signature):
             if parameter.name not in known:
@@ -67,7 +68,10 @@ class RuleReader:
             if starred and (source is not Source.ARGUMENT or self.parameters[index].style is not parameter.kind):
                 raise DefinitionError(f"{self.title}.{name} ({place_of(function)}): remove the star from {parameter}.")
             wants.append(RuleParameter(parameter.name, parameter.kind, source, index))
-            consumes |= source is Source.RESIDUALS and _marks_mut(parameter.annotation, site)
+            if source is Source.RESIDUALS:
+                consumes |= _marks_mut(parameter.annotation, site)
+            elif name.startswith("backward") and _marks_mut(parameter.annotation, site):
+                overwrites.add(parameter.name)
         if consumes and not name.startswith("backward"):
             raise DefinitionError(
                 f"{self.title}.{name} ({place_of(function)}) may not overwrite the residuals: backward reads them "
@@ -75,10 +79,22 @@ class RuleReader:
             )
         width = None
         if takes_gradient:
+            first = list(signature.parameters.values())[1]
+            self._check_first(name, function, first.name, known)
+            if _marks_mut(first.annotation, site):
+                overwrites.add("")
             with contextlib.suppress(Unsupported):
-                first = peel(list(signature.parameters.values())[1].annotation, site)[0]
-                width = len(get_args(first)) if get_origin(first) is tuple else None
-        return Rule(name, function, place_of(function), tuple(wants), consumes, width)
+                annotation = peel(first.annotation, site)[0]
+                width = len(get_args(annotation)) if get_origin(annotation) is tuple else None
+        return Rule(name, function, place_of(function), tuple(wants), consumes, width, frozenset(overwrites))
+
+    def _check_first(self, name: str, function: Function, first: str, known: Collection[str]) -> None:
+        if first in known and not first.startswith("grad"):
+            warn(
+                place_of(function),
+                f"{self.title}.{name} calls its first parameter {first}, but that parameter gets the gradient of the "
+                f"result.\nWrite `def {name}(self, grad, {first}, ...)`.",
+            )
 
     def _unknown(self, name: str, function: Function, parameter: str, known: Collection[str]) -> Exception:
         offered = [word for word in known if word.removesuffix("_") not in known or not word.endswith("_")]
@@ -95,6 +111,8 @@ class RuleReader:
 
 
 def _marks_mut(annotation: object, site: Site) -> bool:
+    if annotation is Tensor or annotation is inspect.Parameter.empty:
+        return False
     try:
         annotation, site = peel(annotation, site)
         return Mark.MUT in site.marks or read(annotation, site).mutable

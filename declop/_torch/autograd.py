@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import C, T
+from . import C, T, transforms
 
 set_grad_enabled: Callable[[bool], None] = C._set_grad_enabled
 is_forward_enabled: Callable[[], bool] = C._is_fwd_grad_enabled
@@ -82,6 +82,72 @@ def gradients(
     return found
 
 
+def leaves_behind(outputs: Iterable[Tensor], inputs: Iterable[Tensor]) -> list[Tensor]:
+    """The leaves to which autograd leads from the outputs, other than by way of the inputs."""
+    seen, pending, found = {None, *_nodes(inputs)}, _nodes(outputs), []
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                found.append(node.variable)
+            pending += [following for following, _ in node.next_functions]
+    return found
+
+
+def _nodes(tensors: Iterable[Tensor]) -> list[Any]:
+    """Where their gradients go. A view that was made without grad mode says that it needs one, but leads nowhere."""
+    tracked = (tensor for tensor in tensors if tensor.requires_grad)
+    return [
+        t.grad_fn or torch.autograd.graph.get_gradient_edge(t).node for t in tracked if t.grad_fn or not t._is_view()
+    ]
+
+
+def refresh_view(tensor: Tensor) -> None:
+    """A view whose base has been given a history since takes itself for a leaf, until its `grad_fn` is asked for."""
+    tangent = unpack_dual(tensor)[1]
+    for layer in transforms.layers(tensor) + ([] if tangent is None else transforms.layers(tangent)):
+        _ = layer.grad_fn
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether any level of autograd follows this tensor, in either mode."""
+    layers = [layer for layer in transforms.layers(tensor) if not transforms.is_batched(layer)]
+    return any(layer.requires_grad for layer in layers) or has_tangent(layers[0])
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """For a graph that is used at once. A checkpoint would recompute its region for it, and `torch.func` refuses."""
+    hooks = []
+    while (top := C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(top)
+        C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pack, unpack in reversed(hooks):
+            C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def unseen_by_modes() -> contextlib.AbstractContextManager[object]:
+    """For declop's own checks. A selective checkpoint expects the same ops in both passes, and a FLOP counter only the
+    user's."""
+    block: contextlib.AbstractContextManager[object] = T.utils._python_dispatch._disable_current_modes()
+    return block
+
+
+def stops_recomputation(error: BaseException) -> bool:
+    """A checkpoint raises this once it has all that it needs. No `except` may swallow it."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[object]:
+    """Show a block in the profiler, as the dispatcher would. Unlike `record_function`, this enters no graph."""
+    block: contextlib.AbstractContextManager[object] = C._profiler._RecordFunctionFast(name)
+    return block
+
+
 def may_be_replaying() -> bool:
     """Whether a backward pass is running code with no saved-tensor hooks, as it does for a reentrant checkpoint."""
     return C._current_graph_task_id() != -1 and C._autograd._top_saved_tensors_default_hooks(True) is None
@@ -93,7 +159,8 @@ def in_dual_level() -> bool:
 
 def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """The primal and the tangent. Unlike torch's public function, this sees the tangent in compiled code too."""
-    if tensor.layout is not torch.strided or tensor.is_nested or not is_inexact(tensor) or tensor.is_inference():
+    is_inference = tensor.is_inference() or torch.is_inference_mode_enabled()
+    if tensor.layout is not torch.strided or tensor.is_nested or not is_inexact(tensor) or is_inference:
         return tensor, None
     primal, tangent = T._unpack_dual(tensor, 0)
     return (tensor, None) if tangent is None else (primal, tangent)

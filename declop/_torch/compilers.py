@@ -35,6 +35,10 @@ def is_checkpoint_mode(kind: type) -> bool:
     return _is_loaded_subclass(kind, "torch.utils.checkpoint", "_CachingTorchDispatchMode")
 
 
+def is_recomputation_mode(kind: type) -> bool:
+    return _is_loaded_subclass(kind, "torch.utils.checkpoint", "_CachedTorchDispatchMode")
+
+
 def is_flop_mode(kind: type) -> bool:
     return _is_loaded_subclass(kind, "torch.utils.flop_counter", "_FlopCounterMode")
 

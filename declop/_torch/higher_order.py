@@ -96,12 +96,6 @@ def is_functionalizing() -> bool:
     return bool(T._ops._get_dispatch_mode_pre_dispatch(key) or C._get_dispatch_mode(key))
 
 
-def profiled(name: str) -> contextlib.AbstractContextManager[object]:
-    """Show a block in the profiler, as the dispatcher would. Unlike `record_function`, this enters no graph."""
-    block: contextlib.AbstractContextManager[object] = C._profiler._RecordFunctionFast(name)
-    return block
-
-
 is_autocasting: Callable[[], bool] = C._is_any_autocast_enabled
 level_of: Callable[[Tensor], int] = C._functorch.maybe_get_level
 is_faking, dispatch_modes, graph_break = tracing.is_faking, tracing.dispatch_modes, library.break_graph

@@ -53,6 +53,7 @@ _AUTOGRAD = key_set("AutogradFunctionality", "AutogradOther", "AutogradNestedTen
 _IN_PLACE = parse("ADInplaceOrView")
 _AUTOGRAD_FUNCTIONALITY = parse("AutogradFunctionality")
 _AUTOGRAD_LEVELS = (_AUTOGRAD_FUNCTIONALITY, parse("AutogradOther"), parse("AutogradNestedTensor"))
+_FUNCTIONALIZE = parse("Functionalize")
 _CONJUGATE = parse("Conjugate")
 _PASS_THROUGH = _AUTOGRAD | key_set("BackendSelect", *AUTOCAST)
 _NOTHING = contextlib.nullcontext()
@@ -178,9 +179,19 @@ def with_autograd(*also: str) -> contextlib.AbstractContextManager[object]:
     return guard
 
 
+LAZY_VIEWS = ("Conjugate", "Negative", "ZeroTensor")
+OF_TRANSFORMS = (
+    *(TRANSFORMS, "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper"),
+    *("FuncTorchBatched", "FuncTorchVmapMode", "Batched", "VmapMode"),
+)
+
+
 def as_kernel() -> contextlib.AbstractContextManager[object]:
-    """Under a dispatch mode torch turns off the keys of lazy views too, and `x.conj() * y` loses its conjugation."""
-    return with_autograd("Conjugate", "Negative", "ZeroTensor")
+    """Under a dispatch mode, torch turns off every key above the mode's. So `x.conj() * y` would lose its conjugation,
+    and `torch.func` would fail."""
+    if C._are_functorch_transforms_active():
+        return with_autograd(*LAZY_VIEWS)
+    return with_autograd(*LAZY_VIEWS, *OF_TRANSFORMS, *(() if included().has(_FUNCTIONALIZE) else ["Functionalize"]))
 
 
 def without(key: str) -> contextlib.AbstractContextManager[object]:

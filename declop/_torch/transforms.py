@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import coerce_cinterpreter
+from torch._functorch.pyfunctorch import coerce_cinterpreter, temporarily_clear_interpreter_stack
 
 from . import C, T, keys
 
@@ -31,7 +31,9 @@ class TransformLevel:
     @contextlib.contextmanager
     def lowered(self) -> Iterator[None]:
         """Run a block as the code around this transform would run."""
-        with self._interpreter.lower(), keys.with_autograd(keys.TRANSFORMS, "PythonTLSSnapshot"):
+        # On its way to this level's kernel, the dispatcher has turned off the keys that lie between the transforms'.
+        between = (*keys.LAZY_VIEWS, *keys.OF_TRANSFORMS, "Functionalize", "Tracer", "PythonTLSSnapshot")
+        with self._interpreter.lower(), keys.with_autograd(*between):
             yield
 
     def lift(self, tensor: Tensor) -> Tensor:
@@ -99,6 +101,32 @@ def layers(tensor: Tensor) -> list[Tensor]:
 
 def innermost(tensor: Tensor) -> Tensor:
     return layers(tensor)[-1]
+
+
+def is_functionalized(tensor: Tensor) -> bool:
+    """Such a wrapper has no memory of its own, but hands NumPy a null pointer all the same."""
+    return any(map(T._is_functional_tensor, layers(tensor)))
+
+
+def first_sample(tensor: Tensor) -> Tensor:
+    """The tensor inside all wrappers; and of each batch, the first. Call this with the transforms `cleared`."""
+    wrappers = layers(tensor)
+    for wrapper in wrappers[:-1]:
+        if T._is_functional_tensor(wrapper):
+            T._sync(wrapper)
+    sample = innermost(tensor)
+    for wrapper in wrappers[-2::-1]:
+        if is_batched(wrapper):
+            dim = _F.maybe_get_bdim(wrapper)
+            sample = sample.select(dim, 0) if sample.shape[dim] else sample.sum(dim, dtype=sample.dtype)
+    return sample
+
+
+@contextlib.contextmanager
+def cleared() -> Iterator[None]:
+    """Run a block as if no transform were active."""
+    with temporarily_clear_interpreter_stack(), keys.as_kernel():
+        yield
 
 
 suspended: Callable[[], contextlib.AbstractContextManager[object]] = C._DisableFuncTorch

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._autograd.autograd_kernel import differentiate
 from .._dispatch import autocast, kernels, mutation
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, library, transforms
 from . import vmap
 
@@ -22,7 +22,7 @@ class _Wrapped:
         self.operator, self.level = operator, level
 
     def lift(self, flat: Flat) -> Flat:
-        return map_slots(self.level.lift, flat)
+        return map_distinct(self.level.lift, flat)
 
     def run(self, flat: Flat, copied: Sequence[bool] = ()) -> tuple[Flat, Flat]:
         level, mutable = self.level, self.operator.signature.mutable
@@ -31,7 +31,7 @@ class _Wrapped:
         for tensor, flag in zip(tensors, flags):
             if not flag:
                 _announce_write(tensor)
-        inner = map_slots(level.unwrap, flat)
+        inner = map_distinct(level.unwrap, flat)
         with level.lowered():
             inner = mutation.with_copies(self.operator, inner, copied)
             returns = self.operator.call(inner)

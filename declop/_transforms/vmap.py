@@ -6,7 +6,6 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import attrs
 import torch
@@ -16,10 +15,10 @@ from .._autograd import derived
 from .._autograd.attach_derivative import attach_derivative, to_front
 from .._autograd.call_record import TensorMeta
 from .._autograd.function import may_differentiate
-from .._dispatch import escape_detection, kernels
+from .._dispatch import escape_detection, kernels, random_state
 from .._dispatch.operator import Operator
 from .._errors import ContractError, DeclopError
-from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._markers import Dims, WithResiduals
 from .._torch import autograd, keys, tracing, transforms
 from .._types.kind import Arity, Column
@@ -55,7 +54,8 @@ class Batch:
         return attrs.evolve(self, flat=fill(self.flat, tensors, kind=(Tensor, TensorMeta)))  # type: ignore[arg-type]
 
     def sample(self, index: int) -> Flat:
-        return fill(self.flat, [t[index] if flag else t for t, flag in zip(tensors_in(self.flat), self.batched)])
+        batched = {id(tensor) for tensor, flag in zip(tensors_in(self.flat), self.batched) if flag}
+        return map_distinct(lambda tensor: tensor[index] if id(tensor) in batched else tensor, self.flat)
 
     def loop(self) -> Flat:
         operator, tensors = self.operator, tensors_in(self.flat)
@@ -63,7 +63,7 @@ class Batch:
             return self._empty()
         replayed = []
         if operator.definition.is_random and self.randomness == "same":
-            replayed = escape_detection.generators(tensors) + tensors_in(self.flat, torch.Generator)
+            replayed = random_state.generators(tensors) + tensors_in(self.flat, torch.Generator)
         if replayed and tracing.has_no_data(tensors):
             raise operator.missing(
                 "cannot be traced under vmap(randomness='same')", "a loop would draw anew each time", "Write `vmap`"
@@ -99,13 +99,16 @@ class Batch:
         """`forward` under `vmap`."""
         returns: Flat = []
 
-        def run(*tensors: Tensor) -> list[Tensor]:
-            returns[:] = derived.run_forward(self.operator, fill(self.flat, tensors))
+        tensors = {id(tensor): tensor for tensor in tensors_in(self.flat)}
+        dims = {id(tensor): 0 if flag else None for tensor, flag in zip(tensors_in(self.flat), self.batched)}
+
+        def run(*samples: Tensor) -> list[Tensor]:
+            given = dict(zip(tensors, samples))
+            returns[:] = derived.run_forward(self.operator, map_slots(lambda tensor: given[id(tensor)], self.flat))
             return pick(returns, self.stacked)
 
-        dims = tuple(0 if flag else None for flag in self.batched)
         with escape_detection.watching():
-            results = torch.vmap(run, dims, randomness=self.randomness)(*tensors_in(self.flat))
+            results = torch.vmap(run, tuple(dims.values()), randomness=self.randomness)(*tensors.values())
         return fill(returns, [result.clone() for result in results], self.stacked)
 
     def written(self) -> Flat:
@@ -167,9 +170,14 @@ class Batch:
             definition.has_written_derivative or kernels.replaces_autograd(self.operator, backend)
         )
         if definition.has_body and is_pure and not bypasses and self.size != 0:
+            tensors, generators = tensors_in(self.flat), tensors_in(self.flat, torch.Generator)
+            rewinding = random_state.restored(tensors, generators, always=False)
             try:
-                returns = self.forward()
+                with rewinding if definition.is_random else contextlib.nullcontext():
+                    returns = self.forward()
             except Exception as error:  # forward is no code that vmap takes. If it is wrong as well, the loop says so.
+                if autograd.stops_recomputation(error):
+                    raise
                 if not definition.is_random and "randomness error mode" in str(error):
                     raise ContractError(
                         f"vmap: {self.operator.title} draws random numbers, but does not say so.\n"
@@ -177,7 +185,7 @@ class Batch:
                     ) from error
                 return self.loop()
             outputs = derived.outputs_of(self.operator, returns, [None] * len(self.flat))
-            if not differentiated or all(_is_tracked(output) for output in outputs):
+            if not differentiated or all(autograd.is_tracked(output) for output in outputs):
                 return returns
         return self.loop()
 
@@ -218,25 +226,27 @@ class Batch:
                 )
 
 
-def _is_tracked(tensor: Tensor) -> bool:
-    """Whether any level of autograd follows this tensor. Where none does, only the op's own rule knows why."""
-    layers = [layer for layer in transforms.layers(tensor) if not transforms.is_batched(layer)]
-    return any(layer.requires_grad for layer in layers) or autograd.has_tangent(layers[0])
+def _unbatched(flat: Flat, unbatch: Callable[[Tensor], tuple[Tensor, int | None]]) -> tuple[Flat, list[bool]]:
+    """With each batch dimension first, and for each tensor whether it has one.
 
+    Two arguments are one object afterwards only if they were before, since `forward` may ask whether `x is y`.
+    """
+    flags: dict[int, bool] = {}
 
-def _unbatched(flat: Flat, unbatch: Callable[[Tensor], tuple[Tensor, int | None]]) -> tuple[Any, ...]:
-    pairs = [unbatch(tensor) for tensor in tensors_in(flat)]
-    return fill(flat, [tensor for tensor, _ in pairs]), [dim for _, dim in pairs]
+    def inner(tensor: Tensor) -> Tensor:
+        value, dim = unbatch(tensor)
+        flags[id(tensor)] = dim is not None
+        return value if dim is None else value.movedim(dim, 0)
+
+    return map_distinct(inner, flat), [flags[id(tensor)] for tensor in tensors_in(flat)]
 
 
 def at_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     level = transforms.TransformLevel()
-    flat, dims = _unbatched(flat, level.unbatch)
     draws = operator.definition.is_random
     with level.lowered():
-        fronts = [tensor.movedim(dim, 0) if dim else tensor for tensor, dim in zip(tensors_in(flat), dims)]
-        flags = [dim is not None for dim in dims]
-        batch = Batch(operator, fill(flat, fronts), flags, level.batch_size, level.randomness)
+        flat, flags = _unbatched(flat, level.unbatch)
+        batch = Batch(operator, flat, flags, level.batch_size, level.randomness)
         with _without_draws(batch) if draws and batch.randomness == "error" else contextlib.nullcontext():
             if not any(flags) and not (draws and batch.randomness == "different"):
                 return operator.call(flat)
@@ -258,15 +268,15 @@ def _without_draws(batch: Batch) -> Iterator[None]:
     )
     own = tensors_in(batch.flat, torch.Generator)
     if not tracing.has_no_data(tensors):
-        state = escape_detection.random_state(tensors, own)
+        state = random_state.current(tensors, own)
         yield
-        if state != escape_detection.random_state(tensors, own):
+        if state != random_state.current(tensors, own):
             raise error
         return
     if own or not operator.definition.has_body or operator.definition.options.effects:
         raise error
     try:
-        with escape_detection.watching(), escape_detection.RandomOpMode() as draws:
+        with escape_detection.watching(), random_state.RandomOpMode() as draws:
             derived.run_forward(operator, map_slots(torch.clone, batch.sample(0), operator.signature.mutable))
     except Exception as cause:
         raise error from cause
@@ -278,8 +288,7 @@ def _without_draws(batch: Batch) -> Iterator[None]:
 def at_legacy_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     """The vmap behind `is_grads_batched`, whose own fallback takes neither lists nor writes."""
     level = transforms.LegacyVmapLevel()
-    flat, dims = _unbatched(flat, level.unbatch)
-    size = next(tensor.shape[0] for tensor, dim in zip(tensors_in(flat), dims) if dim is not None)
-    batch = Batch(operator, flat, [dim is not None for dim in dims], size)
+    flat, flags = _unbatched(flat, level.unbatch)
+    batch = Batch(operator, flat, flags, next(len(tensor) for tensor, flag in zip(tensors_in(flat), flags) if flag))
     batch.check_writes()
     return map_slots(level.batch, batch.loop(), batch.stacked)

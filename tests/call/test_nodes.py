@@ -164,7 +164,7 @@ def test_only_what_is_named_outlives_the_call():
     ("spoil", "complaint"),
     [
         (torch.t, r"shape \(3, 2\) for x"),
-        (lambda g: g.expand(4, 2, 3), "4, 2, 3"),
+        (lambda g: g[0], r"shape \(3,\) for x"),
         (lambda g: g * 1j, "complex"),
     ],
 )
@@ -191,8 +191,8 @@ def test_a_gradient_of_the_shape_that_fitted_before_is_refused_for_another_argum
             return torch.ones(2, 3)
 
     Fixed.apply(torch.ones(2, 3, requires_grad=True)).backward()
-    with pytest.raises(ContractError, match=r"whose shape is \(1, 3\)"):
-        Fixed.apply(torch.ones(1, 3, requires_grad=True)).backward()
+    with pytest.raises(ContractError, match=r"whose shape is \(4, 3\)"):
+        Fixed.apply(torch.ones(4, 3, requires_grad=True)).backward()
 
 
 def test_arguments_may_be_named_like_the_slots_of_structures():

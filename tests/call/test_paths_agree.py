@@ -71,7 +71,7 @@ class ByName(Written):
 
 class Misshapen(Written):
     def backward(self, grad):
-        return grad[None], None
+        return grad[0], None
 
 
 class Kernel(Written):

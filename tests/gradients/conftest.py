@@ -1,12 +1,11 @@
-import contextlib
 import re
 
 import pytest
 
-from ..support import generally
+from ..support import generally, past_first_calls
 
 
-@pytest.fixture(autouse=True, params=[contextlib.nullcontext, generally], ids=["generated", "general"])
+@pytest.fixture(autouse=True, params=[past_first_calls, generally], ids=["generated", "general"])
 def recording(request):
     """Each test runs with the nodes that are generated for simple ops, and with the general ones."""
     with request.param():

@@ -141,7 +141,7 @@ def test_gradients_go_in_order_or_by_name(value_of, expected):
         (lambda g: {"x": g}, "left out ws"),
         (lambda g: {"x": g, "ws": None, "mask": g}, "gradient for 'mask'"),
         (lambda g: (g[:2], None), r"shape \(2,\) for x, whose shape is \(3,\)"),
-        (lambda g: (g.expand(2, 3), None), r"shape \(2, 3\) for x"),
+        (lambda g: (g[:, None].expand(3, 2), None), r"shape \(3, 2\) for x"),
         (lambda g: (g, [None, g]), r"for ws\[1\], whose shape is \(2,\)"),
         (lambda g: (g, [g]), "list of length 1 as the gradient of ws"),
         (lambda g: (g, g), "Tensor as the gradient of ws"),

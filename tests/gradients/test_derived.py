@@ -116,6 +116,7 @@ PLAIN = {
 
 
 @eager_and_compiled
+@pytest.mark.filterwarnings("ignore:.*Tensor.item:declop.DeclopWarning")
 @pytest.mark.parametrize("body", PLAIN)
 def test_a_derived_backward_means_what_the_plain_code_means(run, body):
     assert gradient(run(op_of(PLAIN[body])), numbers()).tolist() == gradient(PLAIN[body], numbers()).tolist()

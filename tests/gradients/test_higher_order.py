@@ -201,8 +201,9 @@ def test_forward_mode_is_not_taken_from_a_partly_opaque_forward():
         def backward(self, grad, x):
             return grad * 3 * x**2
 
-    with pytest.raises(MissingRuleError, match="Write a `jvp`"):
-        uses.dual_tensors(lambda x, _: Partly.apply(x), numbers(False), numbers(False))
+    arguments = numbers(False), numbers(False)
+    expected = uses.dual_tensors(lambda x, _: x**3, *arguments)
+    torch.testing.assert_close(uses.dual_tensors(lambda x, _: Partly.apply(x), *arguments), expected)
 
 
 @pytest.mark.parametrize("outer", [func.jacfwd, func.jacrev])
@@ -241,8 +242,7 @@ def test_a_surrogate_is_never_bypassed(run):
     assert run(func.vmap(func.grad(f)))(numbers(False)).tolist() == [1, 1, 1]
 
 
-def test_a_surrogate_has_higher_derivatives_but_no_derived_jvp():
+def test_a_surrogate_has_higher_derivatives_and_forward_mode():
     assert second(lambda x: Round.apply(x) ** 2, numbers()).tolist() == [2, 2, 2]
     for f in (Round.apply, func.vmap(Round.apply)):
-        with pytest.raises(MissingRuleError, match="surrogate=True"):
-            func.jacfwd(f)(numbers(False))
+        assert torch.equal(func.jacfwd(f)(numbers(False)), torch.eye(3, dtype=numbers().dtype))

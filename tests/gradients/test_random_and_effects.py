@@ -97,11 +97,7 @@ def test_transforms_differentiate_the_draw(kind):
     torch.testing.assert_close(pull(x)[0], y)
     found, y = func.vmap(func.grad_and_value(f), randomness="different")(x)
     torch.testing.assert_close(found * x, y)
-    if kind == "written":
-        with pytest.raises(MissingRuleError):
-            func.jvp(f, (x,), (x,))
-    else:
-        torch.testing.assert_close(*func.jvp(f, (x,), (x,)))
+    torch.testing.assert_close(*func.jvp(f, (x,), (x,)))
 
 
 @pytest.mark.parametrize("kind", NOISY)

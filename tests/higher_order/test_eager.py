@@ -13,6 +13,8 @@ from declop import ArgumentError, ContractError, MissingRuleError, WithResiduals
 
 from .ops import ORACLES, Base, Call, Function, Model, OnCpu, Repeat, Scan, Tripled, assert_trains_alike, pair
 
+pytestmark = pytest.mark.filterwarnings("ignore:Tripled.backward is not the derivative:declop.DeclopWarning")
+
 
 @pytest.mark.parametrize("name", ORACLES)
 def test_gradients_reach_operands_and_closed_over_tensors(name):

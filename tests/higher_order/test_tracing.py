@@ -13,6 +13,8 @@ from declop import MissingRuleError
 from ..support import Module
 from .ops import ORACLES, Base, Call, Repeat, Scan, assert_trains_alike, nodes_of, pair
 
+pytestmark = pytest.mark.filterwarnings("ignore:Tripled.backward is not the derivative:declop.DeclopWarning")
+
 
 def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options)

@@ -11,7 +11,7 @@ from ..._compare.closeness import floating
 from ..._compare.named import Outputs
 from ..._compare.snapshots import TensorSnapshot
 from ..._compare.tensors import same_values
-from ..._dispatch import escape_detection
+from ..._dispatch import random_state
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Impl, Trial
 from .._variants import shrunk
@@ -49,10 +49,10 @@ def _draws(trial: Trial, impl: Impl) -> Failed | None:
         return None
     trial.seed()
     tensors = list(trial.inputs.values())
-    before = escape_detection.random_state(tensors)
+    before = random_state.current(tensors)
     trial.runner(impl)(trial.inputs)
     # An op that takes a generator, and is given none, draws from torch's.
-    if escape_detection.random_state(tensors) == before or (trial.definition.is_random and not trial.generators):
+    if random_state.current(tensors) == before or (trial.definition.is_random and not trial.generators):
         return None
     cause = "the class lacks random=True, so a compiler may merge two calls, and a derived backward would draw anew"
     if trial.generators:

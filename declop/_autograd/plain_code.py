@@ -1,0 +1,49 @@
+"""Running `forward` once, as plain code under autograd: for `recompute=False`, and for higher-order ops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._dispatch import escape_detection
+from .._dispatch.operator import Operator
+from .._lower.signature import Flat, map_slots, pick, tensors_in
+from .._torch import autograd, memory, transforms
+from . import derived
+from .attach_derivative import attach_derivative, refusing
+
+
+def run(
+    operator: Operator, flat: Flat, others: Sequence[Tensor] = (), is_callers_error: Callable[[], bool] = bool
+) -> Flat | None:
+    """None if `forward` is not such code as autograd can run. By then, `others` holds more tensors that it has used."""
+    try:
+        with autograd.profiled(operator.qualname):
+            returns = derived.run_forward(operator, flat)
+    except Exception as error:
+        if is_callers_error() or not escape_detection.leaves_torch(error):
+            raise
+        return None
+    shared = {id(tensor) for tensor in tensors_in(flat)}
+
+    def own(tensor: Tensor) -> Tensor:
+        inner = transforms.innermost(tensor)
+        is_shared = id(tensor) in shared or memory.is_view(inner) or (tensor.is_leaf and tensor.requires_grad)
+        is_shared = is_shared or (memory.storage_identity(inner) or 0) in storages
+        shared.add(id(tensor))
+        return tensor.clone() if is_shared else tensor
+
+    storages = {memory.storage_identity(transforms.innermost(tensor)) for tensor in tensors_in(flat)}
+    returns = map_slots(own, returns)
+    outputs = derived.outputs_of(operator, returns, flat)
+    inputs = [
+        tensor for tensor in (*others, *pick(flat, operator.signature.differentiable)) if autograd.is_tracked(tensor)
+    ]
+    if not (outputs and inputs and torch.is_grad_enabled()) or any(map(autograd.is_tracked, outputs)):
+        return returns
+    refuse = refusing(functools.partial(derived.REVERSE.error, operator, derived.NO_DEPENDENCE))
+    attached = dict(zip(map(id, outputs), attach_derivative(outputs, refuse, inputs)))
+    return map_slots(lambda tensor: attached.get(id(tensor), tensor), returns)

@@ -1,0 +1,71 @@
+"""Calls whose `forward` runs once, under autograd, in place of a node that would run it again.
+
+That is so with `recompute=False`; for an op that draws or has effects, which must not run twice; and on strided nested
+tensors, to which torch cannot attach a Python node. A written rule always comes first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from .._dispatch import kernels
+from .._dispatch.operator import Operator
+from .._lower.signature import Flat, pick, tensors_in
+from .._torch import autograd, keys, tracing, transforms
+from . import impure_autograd, jvp, plain_code
+from .call_record import CallRecord
+from .plan import NodePlan, choose_rule
+
+
+def skips_recompute(operator: Operator, flat: Flat) -> bool:
+    """Whether `recompute=False` applies: `forward` is the kernel, and no derivative is written."""
+    definition = operator.definition
+    if definition.options.recompute or not definition.has_body or definition.has_written_derivative:
+        return False
+    backend = kernels.backend_for(operator, flat)
+    return not operator.is_foreign(backend, *keys.COMPOSITES) and kernels.choose(operator, backend, flat) is None
+
+
+def if_needed(
+    plan: NodePlan, given: Flat, flat: Flat, needs: Sequence[bool], is_reverse: bool, is_dual: bool
+) -> Flat | None:
+    """The returns of a call that needs derivatives. None if it is to get a node."""
+    operator, definition, tensors = plan.operator, plan.operator.definition, pick(flat, [*plan.inputs, *plan.new])
+    is_nested = any(tensor.is_nested and tensor.layout is torch.strided for tensor in tensors)
+    if not (definition.is_random or definition.options.effects or is_nested or skips_recompute(operator, flat)):
+        return None
+    backward_kernel = None if is_reverse else choose_rule(operator, keys.backend_of(tensors))
+    has_written_rule = (
+        plan.rule or definition.backward or (is_dual and definition.jvp) or (backward_kernel and plan.new)
+    )
+    if definition.has_body and not (has_written_rule or definition.options.surrogate):
+        returns = run(operator, given, is_dual)
+        if returns is not None and backward_kernel is not None:
+            return jvp.check_single_run(CallRecord.of(plan, flat, flat, returns, needs), backward_kernel)
+        if returns is not None:
+            return returns
+    if is_nested:
+        what = "cannot be differentiated on a strided nested tensor"
+        raise operator.missing(what, "torch cannot attach a rule to one", "Use layout=torch.jagged")
+    return None
+
+
+def run(operator: Operator, flat: Flat, is_dual: bool) -> Flat | None:
+    """None if autograd cannot follow `forward`."""
+    definition, tensors = operator.definition, tensors_in(flat)
+    if not (definition.is_random or definition.options.effects or definition.mutates or definition.options.recompute):
+        return plain_code.run(operator, flat)
+    if not tracing.has_no_data(tensors):
+        has_kernel = kernels.candidates(operator, keys.backend_of(tensors))
+        if has_kernel and definition.is_random and autograd.may_be_replaying() and not transforms.active():
+            return impure_autograd.replay_for_checkpoint(operator, flat)
+        return impure_autograd.run_under_autograd(operator, flat)
+    if not definition.options.effects or tensors[0].is_meta:
+        return impure_autograd.run_under_autograd(operator, flat)
+    from . import effects_tape
+
+    if is_dual or transforms.active() or not effects_tape.can_tape(operator):
+        return None
+    return effects_tape.run(operator, flat)

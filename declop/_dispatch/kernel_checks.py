@@ -1,0 +1,155 @@
+"""Checks on an op's first calls, for kernels that depend on more than the values of their arguments.
+
+- A tensor that is no argument gets no gradient.
+- `x.requires_grad`, `x.grad` and attributes of `x` belong to one Python object. Under `torch.func` and in compiled code
+  a kernel gets another object with the same values, and may then compute something else.
+
+`is_first_call` looks for signs of these. Only if it finds one does `run_kernel` try whether it matters.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
+from .._read.definition import Method
+from .._torch import autograd, guards, tracing, transforms
+from .._types import handles
+from . import first_calls, numerics, random_state
+from .mentioned import Mentioned
+from .operator import Operator
+
+_AUTOGRAD_STATE = {"requires_grad", "grad_fn", "is_leaf"}
+
+
+def mentioned_in_call(operator: Operator, flat: Flat) -> Mentioned:
+    """What the kernels mention, and the Opaque objects of this call."""
+    objects = [token.value for token in handles.keep_alive(flat)]
+    methods = [operator.definition.forward, *(kernel.method for kernel in operator.kernels)]
+    return Mentioned(operator.cls, [*(method.function for method in methods), *objects])
+
+
+def _free_parameters(mentioned: Mentioned, flat: Flat) -> list[Tensor]:
+    given = {id(layer) for tensor in tensors_in(flat) for layer in transforms.layers(tensor)}
+    return [tensor for tensor in mentioned.parameters() if id(tensor) not in given]
+
+
+def _reads_autograd_state(mentioned: Mentioned, tensors: Sequence[Tensor]) -> bool:
+    has_grad = any(tensor.is_leaf and tensor.grad is not None for tensor in tensors)
+    return not mentioned.names.isdisjoint(_AUTOGRAD_STATE) or (has_grad and "grad" in mentioned.names)
+
+
+def is_first_call(operator: Operator, flat: Flat, is_recorded: bool) -> bool:
+    """Count a call in grad mode, and look at it if it is due. `is_recorded` says that an argument needs a gradient."""
+    state, tensors = first_calls.of(operator), tensors_in(flat)
+    if is_recorded:
+        state.meet_tensors(tensors)
+    if not state.meet_objects(*(token.value for token in handles.keep_alive(flat) if not operator.python_call)):
+        return False
+    with tracing.real_tensors():
+        _look_for_signs(operator, flat, is_recorded)
+    if tracing.has_no_data(tensors):
+        return False
+    state.count()
+    return True
+
+
+def _look_for_signs(operator: Operator, flat: Flat, is_recorded: bool) -> None:
+    state, mentioned = first_calls.of(operator), mentioned_in_call(operator, flat)
+    tensors = [transforms.innermost(tensor) for tensor in tensors_in(flat)]
+    if not operator.definition.is_random and mentioned.has_generator():
+        state.keep_comparing()
+    if operator.python_call is not None:
+        return
+    if is_recorded:
+        _check_attributes(operator, mentioned, tensors)
+    free = _free_parameters(mentioned, flat)
+    if any(len(transforms.layers(tensor)) > 1 for tensor in free):
+        warn_of_free_parameter(operator, operator.definition.forward, free[0])
+    elif (free or (is_recorded and _reads_autograd_state(mentioned, tensors))) and not state.checks_kernel:
+        state.checks_kernel = True
+        operator.changed()  # so that a compiled graph, too, takes the general rules once
+
+
+def _check_attributes(operator: Operator, mentioned: Mentioned, tensors: Iterable[Tensor]) -> None:
+    definition = operator.definition
+    attributes = {name for tensor in tensors if guards.is_plain(tensor) for name in vars(tensor)}
+    if attributes:
+        rules = filter(None, [definition.backward, definition.save, *definition.backward_kernels.values()])
+        for name in sorted(attributes & (mentioned.names | Mentioned(operator.cls, [r.function for r in rules]).names)):
+            first_calls.of(operator).warn(
+                "attribute",
+                definition.forward.place,
+                f"{operator.title} reads the attribute {name} of an argument. It is not there under torch.func, in "
+                "compiled code, or on a tensor that a checkpoint has restored.\nPass its value as an argument.",
+            )
+
+
+def warn_of_free_parameter(operator: Operator, method: Method, tensor: Tensor) -> None:
+    definition = operator.definition
+    remedy = "Pass it as an argument, or detach it"
+    if method is definition.forward and not definition.has_written_derivative and definition.options.recompute:
+        remedy += ". With the class keyword recompute=False it gets its gradient in eager mode"
+    first_calls.of(operator).warn(
+        "free parameter",
+        method.place,
+        f"{operator.title}.{method.name} uses a tensor of shape {tuple(tensor.shape)} that requires a gradient, but is "
+        f"not among its arguments, so it gets none.\n{remedy}.",
+    )
+
+
+def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
+    tensors, definition = tensors_in(flat), operator.definition
+    if torch.is_inference_mode_enabled() or tracing.has_no_data(tensors) or not all(map(guards.is_plain, tensors)):
+        return operator.run(method, flat)
+    first_calls.of(operator).checks_kernel = False
+    operator.changed()
+    mentioned = mentioned_in_call(operator, flat)
+    if _reads_autograd_state(mentioned, tensors):
+        return operator.run(method, flat) if definition.options.effects else _run_both_ways(operator, method, flat)
+    rules = filter(None, [definition.backward, *definition.backward_kernels.values()])
+    accumulates = "backward" in Mentioned(operator.cls, [rule.function for rule in rules]).names
+    if not (accumulates or definition.mutates or definition.options.effects):
+        with (
+            contextlib.suppress(RuntimeError),
+            random_state.restored(tensors, always=False),
+        ):  # it may need grad mode off
+            return _run_in_grad_mode(operator, method, flat)
+    return operator.run(method, flat)
+
+
+def _run_in_grad_mode(operator: Operator, method: Method, flat: Flat) -> Flat:
+    """With the arguments detached, a result can require a gradient only by way of another tensor."""
+    with autograd.modes(True, False), autograd.without_saved_tensor_hooks():
+        returns = operator.run(method, map_distinct(Tensor.detach, flat))
+    outputs = pick(returns, operator.signature.differentiable_returns)
+    for tensor in autograd.leaves_behind(outputs, tensors_in(flat)):
+        if any(tensor is other for other in mentioned_in_call(operator, flat).parameters()):
+            warn_of_free_parameter(operator, method, tensor)
+    return map_slots(lambda tensor: tensor.detach() if tensor.requires_grad else tensor, returns)
+
+
+def _run_both_ways(operator: Operator, method: Method, flat: Flat) -> Flat:
+    """Run the kernel on the arguments, and on aliases of them that differ in `requires_grad` and have no `grad`."""
+    signature, tensors = operator.signature, tensors_in(flat)
+    other = map_distinct(Tensor.detach, map_slots(torch.clone, flat, signature.mutable))
+    for tensor, alias in zip(pick(flat, signature.differentiable), pick(other, signature.differentiable)):
+        alias.requires_grad_(autograd.is_inexact(tensor) and not (tensor.requires_grad or tensor.is_inference()))
+    expected = None
+    with contextlib.suppress(Exception), random_state.restored(tensors, tensors_in(flat, torch.Generator)):
+        expected = tensors_in(operator.run(method, other)) + pick(other, signature.mutable)
+    returns = operator.run(method, flat)
+    actual = tensors_in(returns) + pick(flat, signature.mutable)
+    if expected is not None and not numerics.are_close(actual, expected):
+        first_calls.of(operator).warn(
+            "requires_grad",
+            method.place,
+            f"{operator.title}.{method.name} computes something else depending on `requires_grad` or `grad` of an "
+            "argument. Under torch.func and in compiled code, those do not say whether a gradient is needed.\n"
+            "Give forward the parameter `*, needs: Needs = Needs()`, and ask `needs.x`.",
+        )
+    return returns

@@ -1,0 +1,83 @@
+"""A quick look at what an op's methods mention, without running them.
+
+It is neither complete nor exact. It only picks the few ops that are worth one of the costlier checks of `first_calls`.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._read.code import closure_of, functions_in, names_in
+
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "declop", "numpy", "scipy", "triton", "attr", "attrs"}
+_GENERATORS = {"Generator", "Random", "RandomState"}
+_RANDOM_NAMES = {"random", "default_rng", "urandom", *_GENERATORS}
+_LIMIT = 2000
+
+
+def _is_authors(module: object) -> bool:
+    return str(module).partition(".")[0] not in _LIBRARIES
+
+
+class Mentioned:
+    """What some functions of an op's class lead to, through globals, closures, attributes and containers."""
+
+    def __init__(self, cls: type, roots: Iterable[object]) -> None:
+        self.names: set[str] = set()
+        """The attributes, globals and strings in the author's code."""
+        self.objects: dict[int, Any] = {}
+        pending = collections.deque(roots)
+        while pending and len(self.objects) < _LIMIT:
+            value = pending.popleft()
+            if id(value) not in self.objects:
+                self.objects[id(value)] = value
+                pending += self._inside(cls, value)
+
+    def _inside(self, cls: type, value: Any) -> Iterable[object]:
+        kind = type(value)
+        if kind is types.FunctionType and _is_authors(value.__globals__.get("__name__")):
+            names = names_in(value.__code__)
+            self.names |= names
+            homes = [value.__globals__, *(vars(base) for base in cls.__mro__ if _is_authors(base.__module__))]
+            found = [home[name] for home in homes for name in names if name in home and not name.startswith("__")]
+            return [*found, *closure_of(value), value.__defaults__]
+        if issubclass(kind, dict | list | tuple):
+            return list(value.values() if issubclass(kind, dict) else value)[:_LIMIT]
+        if issubclass(kind, types.ModuleType | type):  # another op makes its own checks
+            is_open = _is_authors(vars(value).get("__module__") or value.__name__) and "_declop" not in vars(value)
+            return [member for name, member in list(vars(value).items()) if name in self.names] if is_open else ()
+        if issubclass(kind, torch.nn.Module):
+            return [kind.forward, *(member for member in vars(value).values() if not _is_empty(member))]
+        if kind is types.MethodType or kind is types.BuiltinMethodType:
+            return value.__self__, getattr(value, "__func__", None)
+        if kind is functools.partial:
+            return value.func, value.args, value.keywords
+        holds_data = (_is_authors(kind.__module__) and not issubclass(kind, Tensor)) or kind is types.SimpleNamespace
+        if holds_data:
+            return [*getattr(value, "__dict__", {}).values(), kind, vars(kind).get("__call__")]
+        return functions_in(value)
+
+    def parameters(self) -> list[Tensor]:
+        """The tensors that require a gradient."""
+        return [value for value in self.objects.values() if issubclass(type(value), Tensor) and value.requires_grad]
+
+    def has_generator(self) -> bool:
+        """Whether there is a source of random numbers other than torch's default one."""
+        kinds = {type(value).__name__ for value in self.objects.values()}
+        return not (self.names.isdisjoint(_RANDOM_NAMES) and kinds.isdisjoint(_GENERATORS))
+
+    def has_compiled_code(self) -> bool:
+        functions = (value for value in self.objects.values() if type(value) is types.FunctionType)
+        return "compile" in self.names or any("get_compiler_config" in vars(function) for function in functions)
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, dict | set) and not value

@@ -1,0 +1,51 @@
+"""An op under an eager selective checkpoint whose policy saves its results.
+
+The recomputation then takes those results from a cache, and skips the op. That is wrong where the op does more than
+return them: where it writes to a tensor that the recomputation has made anew, or calls a function whose tensors
+autograd has to meet again. Such an op runs after all. One that writes only to a buffer from outside the region does
+not, since that write has been made.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from .._dispatch import subclasses
+from .._dispatch.operator import Operator
+from .._lower.signature import Flat, pick
+from .._torch import checking, guards, tracing
+
+_written: weakref.WeakSet[object] = weakref.WeakSet()
+"""The storages that were written in the first pass of a checkpoint."""
+
+
+class _CallSpy(checking.LightMode):
+    was_called = False
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        self.was_called |= func.namespace != "aten"
+        return func(*args, **(kwargs or {}))
+
+
+def concerns(operator: Operator) -> bool:
+    return bool(operator.signature.mutable or operator.python_call)
+
+
+def _storages(operator: Operator, flat: Flat) -> list[object]:
+    written = pick(flat, operator.signature.mutable)
+    return [tensor.untyped_storage() for tensor in written if guards.is_plain(tensor) and checking.has_storage(tensor)]
+
+
+def in_first_pass(operator: Operator, mode: object, flat: Flat) -> None:
+    _written.update(_storages(operator, flat))
+
+
+def in_recomputation(operator: Operator, mode: object, flat: Flat) -> Flat | None:
+    if tracing.is_faking() or not (operator.python_call or any(s not in _written for s in _storages(operator, flat))):
+        return None
+    with _CallSpy() as spy:  # type: ignore[no-untyped-call]
+        returns = subclasses.hand_to(mode, operator, flat)
+    if not spy.was_called:
+        operator.call(flat)
+    return returns

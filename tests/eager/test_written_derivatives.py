@@ -1,0 +1,279 @@
+"""A written derivative is the op's derivative, in both modes and at every order."""
+
+import numpy as np
+import pytest
+import torch
+from torch import Tensor, func, nn
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+from declop import DeclopWarning, HigherOrderOp, MissingRuleError, Mut, Op, WithResiduals
+
+from .tools import every_path, grad, leaf, through_numpy
+
+X = torch.tensor([4.0, 2.25], dtype=torch.float64)
+
+
+def bisect(x):
+    """A square root whose iterations have another derivative than a square root has."""
+    low, step = torch.zeros_like(x), x + 1
+    for _ in range(50):
+        step = step / 2
+        low = torch.where((low + step) ** 2 <= x, low + step, low)
+    return low
+
+
+class Solver(Op, namespace="eager_written", abstract=True):
+    def forward(self, x: Tensor) -> Tensor:
+        return bisect(x)
+
+
+class Implicit(Solver):
+    def backward(self, grad, result):
+        return grad / (2 * result)
+
+
+class OnlyJvp(Solver):
+    def jvp(self, tangents, result):
+        return tangents.x / (2 * result)
+
+
+class ByKernel(Solver):
+    def backward_cpu(self, grad, x):
+        return through_numpy(lambda grad, x: grad / (2 * np.sqrt(x)), grad, x)
+
+
+class OpaqueRule(Solver):
+    backward = ByKernel.backward_cpu
+
+
+class OpaqueJvp(Solver):
+    def jvp(self, tangents, x):
+        return through_numpy(lambda tangent, x: tangent / (2 * np.sqrt(x)), tangents.x, x)
+
+
+class Residuals(Op, namespace="eager_written"):
+    def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+        return WithResiduals(bisect(x), 0.5 / bisect(x))
+
+    def backward(self, grad, x, residuals):
+        return grad * residuals
+
+
+def dual(f):
+    def run(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+
+    return run
+
+
+def twice(f):
+    def run(x):
+        x = x.clone().requires_grad_()
+        return grad(grad(f(x), x, create_graph=True), x)
+
+    return run
+
+
+FORWARD = {"jacfwd": func.jacfwd, "dual": dual, "batched": lambda f: func.vmap(func.jacfwd(f))}
+SECOND = {
+    "hessian": func.hessian,
+    "twice": twice,
+    "forward twice": lambda f: func.jacfwd(func.jacfwd(f)),
+    "reverse over forward": lambda f: func.jacrev(func.jacfwd(f)),
+}
+USES = {**FORWARD, **SECOND, "jacrev": func.jacrev}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("op", [Implicit, OnlyJvp])
+def test_every_derivative_follows_the_written_one(op, use):
+    assert_close(USES[use](op.apply)(X), USES[use](torch.sqrt)(X))
+
+
+@pytest.mark.parametrize("use", [*FORWARD, *SECOND])
+@pytest.mark.parametrize("op", [ByKernel, OpaqueRule])
+def test_forward_does_not_stand_in_for_an_opaque_rule_that_it_contradicts(op, use):
+    with pytest.raises(MissingRuleError):
+        USES[use](op.apply)(X)
+
+
+def test_nor_for_an_opaque_jvp():
+    with pytest.raises(MissingRuleError, match="the two disagree"):
+        grad(OpaqueJvp.apply(x := leaf()), x)
+
+
+def test_residuals_give_forward_mode_but_a_contradicting_forward_no_second_derivative():
+    assert_close(func.jacfwd(Residuals.apply)(X), func.jacfwd(torch.sqrt)(X))
+    for use in SECOND.values():
+        with pytest.raises(MissingRuleError, match="the two disagree"):
+            use(Residuals.apply)(X)
+
+
+def test_a_zero_gradient_does_not_make_the_two_agree():
+    with pytest.raises(MissingRuleError, match="the two disagree"):
+        func.hessian(lambda x: (ByKernel.apply(x) - ByKernel.apply(X)).square().sum())(X)
+
+
+def test_a_graph_compares_them_when_it_runs():
+    step = torch.compile(lambda x: func.jvp(ByKernel.apply, (x,), (x,))[1], backend="aot_eager", fullgraph=True)
+    with pytest.raises(MissingRuleError, match="the two disagree"):
+        step(X)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("rule", ["backward", "backward_cpu"])
+def test_forward_stands_in_for_an_opaque_rule_that_it_agrees_with(rule, dtype):
+    def opaque(self, grad, x):
+        wide = (t.resolve_conj().to(torch.promote_types(dtype, torch.float32)) for t in (grad, x))
+        return through_numpy(lambda grad, x: grad * np.cos(x).conj(), *wide).to(dtype)
+
+    class Plain(Op, abstract=True):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sin()
+
+    sine, x = (
+        type(Plain)("Sine", (Plain,), {rule: opaque, "__qualname__": "<locals>.Sine"}),
+        torch.randn(4, 9).to(dtype),
+    )
+    assert_close(*(func.vmap(lambda x, f=f: func.jvp(f, (x,), (x,))[1])(x) for f in (sine.apply, torch.sin)))
+
+
+@pytest.mark.parametrize("change", [lambda g: g.clamp(-1, 1), lambda g: g / g.norm(), torch.relu])
+@pytest.mark.parametrize("surrogate", [False, True])
+def test_a_rule_that_is_not_linear_has_no_transpose(change, surrogate):
+    class Clip(Op, surrogate=surrogate):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * 1
+
+        def backward(self, grad):
+            return change(grad)
+
+    with pytest.raises(MissingRuleError, match="no forward-mode derivative"):
+        func.jacfwd(Clip.apply)(torch.ones(8))
+
+
+def test_a_rule_that_hides_from_autograd_gives_no_zero_tangent():
+    class Hidden(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sin()
+
+        def backward(self, grad, x):
+            with torch.no_grad():
+                return grad * x.cos()
+
+    assert_close(func.jacfwd(Hidden.apply)(X), X.cos().diag())
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_random_op_with_an_opaque_rule_has_forward_mode_if_the_two_agree(factor):
+    class Drop(Op, random=True):
+        def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+            mask = torch.rand_like(x)
+            return WithResiduals(x * mask, mask)
+
+        def backward_cpu(self, grad, residuals):
+            return factor * grad * residuals
+
+    if factor == 1:
+        assert_close(*func.jvp(Drop.apply, (X,), (X,)))
+    else:
+        with pytest.raises(MissingRuleError, match="the two disagree"):
+            func.jvp(Drop.apply, (X,), (X,))
+
+
+def test_a_solver_is_caught_once_its_closed_over_weight_gets_a_wrong_gradient():
+    class FixedPoint(HigherOrderOp):
+        def forward(self, fn, z: Tensor, x: Tensor) -> Tensor:
+            while ((new := fn(z, x)) - z).abs() > 1e-6:
+                z = new
+            return new
+
+        def backward(self, grad, fn, result, x):
+            vjp, total = func.vjp(fn, result, x)[1], grad
+            for _ in range(30):
+                total = grad + vjp(total)[0]
+            return None, vjp(total)[1]
+
+    def weight_gradient(start):
+        return grad(FixedPoint.apply(lambda z, x: w * z + x, torch.tensor(start), torch.tensor(1.0)), w)
+
+    w = nn.Parameter(torch.tensor(0.5))
+    assert_close(weight_gradient(0.0), torch.tensor(4.0), atol=1e-3, rtol=0)
+    with pytest.warns(DeclopWarning, match="FixedPoint.backward is not the derivative of forward"):
+        weight_gradient(2.0)
+
+
+@every_path
+@pytest.mark.parametrize("rule", ["backward", "backward_cpu"])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 1), (1, 1)])
+def test_a_gradient_in_a_broadcast_shape_is_summed(path, rule, shape):
+    class Plain(Op, abstract=True):
+        def forward(self, x: Tensor, ws: list[Tensor]) -> Tensor:
+            return x * ws[0]
+
+    body = {rule: lambda self, grad, x, ws: (grad * ws[0], [grad * x]), "__qualname__": "<locals>.Scale"}
+    x, w = torch.randn(2, 3), torch.randn(shape, requires_grad=True)
+    with path():
+        assert_close(grad(type(Plain)("Scale", (Plain,), body).apply(x, [w]), w), grad(x * w, w))
+
+
+@every_path
+def test_nobody_else_sees_what_backward_overwrites(path):
+    class Square(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * x
+
+        def backward(self, grad: Mut[Tensor], x: Mut[Tensor]):
+            return grad.mul_(x.mul_(2))
+
+    x, weights = leaf(), torch.ones(3, dtype=torch.float64)
+    with path():
+        y = x * x + Square.apply(x)
+        for _ in range(2):
+            assert torch.autograd.grad(y, x, weights, retain_graph=True)[0].tolist() == [4, 8, 12]
+        assert torch.autograd.gradcheck(Square.apply, x, check_forward_ad=True, check_batched_grad=True)
+    assert weights.tolist() == [1, 1, 1] and x.tolist() == [1, 2, 3]
+
+
+def test_an_undeclared_write_in_backward_is_reported():
+    class Twice(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return 2 * x
+
+        def backward(self, grad):
+            return grad.mul_(2)
+
+    with pytest.warns(DeclopWarning, match=r"(?s)Twice.backward writes to its gradient.*Mut\[Tensor\]"):
+        grad(Twice.apply(x := leaf()) * 3, x)
+
+
+def test_a_backward_that_forgets_to_return_is_reported_at_its_line():
+    class Sine(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sin()
+
+        def backward(self, grad, x):
+            grad * x.cos()
+
+    class Stop(Sine):
+        def backward(self, grad):
+            return None
+
+    with pytest.warns(DeclopWarning, match="Sine.backward has ended without a `return`") as caught:
+        for _ in range(3):
+            grad(Sine.apply(x := leaf()), x)
+    assert [(each.filename, each.lineno) for each in caught] == [(__file__, Sine.backward.__code__.co_firstlineno)]
+    assert grad(Stop.apply(x), x) is None
+
+
+def test_a_backward_that_forgets_the_gradient_is_reported_with_its_class():
+    with pytest.warns(DeclopWarning, match=r"def backward\(self, grad, x, ...\)"):
+
+        class Sine(Op):
+            def forward(self, x: Tensor) -> Tensor:
+                return x.sin()
+
+            def backward(self, x):
+                return x.cos()
