@@ -4,7 +4,7 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench matrix
+.PHONY: demo test lint bench fuzz matrix
 
 demo: $(VENV)/.library
 	$(BIN)/python -m declop.demo
@@ -19,6 +19,9 @@ lint: $(VENV)/.tools
 
 bench: $(VENV)/.tools
 	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: $(VENV)/.tools
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 matrix: $(VENV)/.library
 	$(BIN)/python -m pip install --quiet nox uv

@@ -1,0 +1,227 @@
+"""Runs one case as an op and as plain code, and judges the difference."""
+
+import contextlib
+import re
+import traceback
+import uuid
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import func
+
+import declop
+
+from . import opinfo
+from .arguments import ENTRIES, PATHS, with_arguments
+from .bodies import FORMULAS, Discard, transposed_vjp, tupled
+from .case import Outcome
+from .kinds import KINDS
+from .uses import USES, grad, names, nest, patterns
+
+# Relative to the largest entry of a tensor, or to 1. A step in bfloat16 is off by 4e-3, and one in float32 by 6e-8.
+TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4}
+LIBRARY = Path(declop.__file__).parent
+
+
+def compare(case):
+    return _run_stage(case, Comparison.judge)
+
+
+def check_oracle(case):
+    """Run plain code alone, in several ways. The outcome is "discarded" if a failure of this case proves nothing."""
+    return _run_stage(case, Comparison.check_oracle)
+
+
+def _run_stage(case, stage):
+    try:
+        with warnings.catch_warnings(record=True):
+            warnings.simplefilter("always")
+            return stage(Comparison(case))
+    except Discard as discard:
+        return Outcome("discarded", str(discard), traceback.format_exc())
+    finally:
+        if compiles(case):
+            torch.compiler.reset()
+
+
+def compiles(case):
+    return any(USES[name].compiles for name in names(case.uses))
+
+
+def modes(case):
+    return "".join(USES[name].mode for name in reversed(names(case.uses)))
+
+
+def may_refuse(case):
+    """Whether the manual allows a DeclopError here."""
+    kind, steps = KINDS[case.kind], names(case.uses)
+    batches = any(name.startswith("vmap") or name == "jacfwd" for name in steps)
+    functional = compiles(case) or "functionalize" in steps
+    only_y = any(step.endswith(":y") and USES[name].mode for step, name in zip(case.uses, steps))
+    return (
+        kind.refuses(modes(case))
+        or (kind.writes and case.sharing in ("same", "aliased") and (modes(case) != "" or functional))
+        or (kind.writes and "checkpoint_selective" in steps)
+        or (kind.runs_once and case.body == "unused_argument" and only_y)  # no result is differentiable
+        or (kind.random and not kind.runs_once and batches and compiles(case))
+    )
+
+
+@contextlib.contextmanager
+def discarding(reason):
+    try:
+        yield
+    except Discard:
+        raise
+    except Exception as error:
+        raise Discard(reason) from error
+
+
+class Comparison:
+    def __init__(self, case):
+        self.case, self.kind, self.tolerance = case, KINDS[case.kind], TOLERANCES[case.dtype]
+        dtype = getattr(torch, case.dtype)
+        with discarding("the body fails on its sample"):
+            if case.body in FORMULAS:
+                self.body = FORMULAS[case.body].body(case.seed, dtype, case.device)
+            else:
+                self.body = opinfo.body(case.body, case.seed, dtype, case.device, alike=case.sharing != "distinct")
+
+    @contextlib.contextmanager
+    def defined(self):
+        # A new name each time, so that no compile cache links one case with another.
+        self.pair = self.kind.pair(self.body, f"case_{uuid.uuid4().hex}")
+        try:
+            yield
+        finally:
+            declop.unregister(self.pair.op)
+
+    def judge(self):
+        try:
+            with warnings.catch_warnings(record=True) as caught, self.defined():
+                expected, got = self.run_plain(self.case), self.run_op()
+        except Discard:
+            raise
+        except Exception as error:
+            status = "refused" if is_refusal(error) and may_refuse(self.case) else "failed"
+            return Outcome(status, describe(error), traceback.format_exc())
+        if difference := differ(got, expected, self.tolerance):
+            return Outcome("failed", *difference)
+        for warning in caught:
+            if warning.category.__name__ == "DeclopWarning" and not self.kind.refuses(modes(self.case) or "r"):
+                return Outcome("failed", f"DeclopWarning: {generalize(str(warning.message))}", str(warning.message))
+        return Outcome("compared")
+
+    def run(self, case, function, inputs):
+        """For each pair of inputs: the results, the inputs afterwards, and the next random number."""
+        call = self.pair.call
+        innermost = with_arguments(case, lambda x, y: call(function, x, y), self.kind.writes)
+        program = nest(case.uses, innermost, "same" if self.kind.random else "error")
+        observed = {}
+        for run, pair in enumerate(inputs, 1):
+            torch.manual_seed(case.seed + run)
+            x, y = (tensor.clone() for tensor in pair)
+            observed |= {f"run {run}, result {i}": result.detach() for i, result in enumerate(program(x, y))}
+            observed |= {f"run {run}, input x": x, f"run {run}, input y": y}
+            if not compiles(self.case):  # a compiler may drop a draw that nothing uses
+                observed[f"run {run}, next random number"] = torch.rand((), device=case.device)
+        return observed
+
+    def run_op(self):
+        entry, extra = ENTRIES[self.case.entry](self.pair.op), self.kind.residuals
+        function = entry
+        if self.case.entry == "torch.ops" and extra:
+            function = lambda *args: entry(*args)[:-extra]  # noqa: E731
+        with PATHS[self.case.path]():
+            with contextlib.suppress(*[declop.MissingRuleError] if self.kind.refuses("r") else []):
+                training = replace(self.case, uses=("backward",), sharing="distinct", results="all")
+                self.run(training, function, self.body.inputs[:1] * self.case.warm_up)
+            return self.run(self.case, function, self.body.inputs)
+
+    def run_plain(self, case, inputs=None, compiled=False):
+        """Autocast never acts inside an op, so it is left out. So are compilers, unless they are asked for."""
+        plain = ("autocast" in self.case.uses and self.pair.plain_under_autocast) or self.pair.plain
+        left_out = ["autocast", *(name for name, use in USES.items() if use.compiles and not compiled)]
+        case = replace(case, uses=tuple(step for step in case.uses if step not in left_out))
+        with discarding("plain torch raises when compiled" if compiled else "plain torch raises"):
+            observed = self.run(case, plain, inputs or self.body.inputs)
+            if not all(tensor.isfinite().all() for tensor in observed.values()):
+                raise Discard("plain torch gives inf or NaN")
+        return observed
+
+    def check_oracle(self):
+        with contextlib.suppress(declop.DefinitionError), self.defined():
+            case, expected = self.case, self.run_plain(self.case)
+            steps = 4 * torch.finfo(getattr(torch, case.dtype)).eps
+            nudged = [[t * (1 + steps * w.real) for t, w in zip(pair, patterns(pair, 0))] for pair in self.body.inputs]
+            if differ(self.run_plain(case, nudged), expected, self.tolerance / 4):
+                raise Discard("rounding errors are as large as the tolerance")
+            if case.body not in FORMULAS:
+                self.check_derivatives_of_body()
+            essential = [step for step, name in zip(case.uses, names(case.uses)) if _changes_values(name)]
+            bare = replace(case, uses=tuple(essential), view=case.view if self.kind.writes else "plain")
+            if differ(self.run_plain(bare), expected, self.tolerance):
+                raise Discard("plain torch disagrees with itself")
+            if compiles(case) and differ(self.run_plain(case, compiled=True), expected, self.tolerance):
+                raise Discard("plain torch disagrees with itself when compiled")
+        return Outcome("compared")
+
+    def check_derivatives_of_body(self):
+        """declop may get one mode from the other. At a kink, or off the domain of `cholesky`, torch's modes differ."""
+        function = self.body.floating
+        for _ in modes(self.case):
+            for x, y in self.body.inputs:
+                primals = x.clone(), (x if self.case.sharing in ("same", "aliased") else y).clone()
+                with discarding("torch lacks a derivative of the body"):
+                    forward = func.jvp(function, primals, patterns(primals, 0))[1]
+                    reverse = transposed_vjp(function, primals, patterns(primals, 0))
+                if differ(dict(enumerate(tupled(reverse))), dict(enumerate(tupled(forward))), self.tolerance):
+                    raise Discard("torch's forward and reverse derivatives of the body differ")
+            function = grad(function, "error")
+
+
+def _changes_values(name):
+    return USES[name].selective or name == "twice"
+
+
+def differ(got, expected, tolerance):
+    """None, or a reason and the details."""
+    if got.keys() != expected.keys():
+        return "wrong number of results", f"got {list(got)}, expected {list(expected)}"
+    for label, want in expected.items():
+        have = got[label]
+        if (have.shape, have.dtype, have.device) != (want.shape, want.dtype, want.device):
+            return "wrong shape, dtype or device", f"{label}: got {have!r}, expected {want!r}"
+        if want.numel():
+            have, want = (t.cpu().to(torch.complex128) for t in (have, want))
+            if not (have - want).abs().max() <= tolerance * want.abs().max().clamp(min=1):
+                return "wrong value", f"{label}: got\n{got[label]}\nexpected\n{expected[label]}"
+    return None
+
+
+def is_from_compiler(error):
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+
+
+def is_refusal(error):
+    """A DeclopError about a use, or an error of Dynamo's that quotes one."""
+    quoted = is_from_compiler(error) and re.search("MissingRuleError|ContractError", str(error))
+    return isinstance(error, declop.MissingRuleError | declop.ContractError) or bool(quoted)
+
+
+def generalize(message):
+    """The start of a message, without the names and numbers that differ from case to case."""
+    line = next(iter(message.strip().splitlines()), "")
+    return re.sub(r"\w+ \(\S+, \S+\.py:\d+\)|\S*case_[0-9a-f]{32}\S*|\b[A-Z]\w+(?=\.[a-z])|0x[0-9a-f]+|\d+", "_", line)[
+        :110
+    ]
+
+
+def describe(error):
+    while is_from_compiler(error) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if LIBRARY in Path(frame.filename).parents]
+    place = f" (in {Path(frames[-1].filename).name}, {frames[-1].name})" if frames else ""
+    return f"{type(error).__name__}: {generalize(str(error))}{place}"
