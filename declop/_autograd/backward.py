@@ -24,7 +24,7 @@ from .._errors import ContractError, MissingRuleError
 from .._read.definition import Rule, Source
 from .._torch import autograd, guards, keys, tracing, transforms
 from .._types import handles
-from . import agreement, deferred, derived, reverse_from_jvp, written_backward
+from . import agreement, deferred, derived, opaque_backward, reverse_from_jvp, written_backward
 from .attach_derivative import attach_derivative, raise_on_derivative, refusing
 from .call_record import CallRecord
 from .function import Gradients, TensorFunction, may_differentiate
@@ -106,6 +106,8 @@ class Backward:
 
     def _written(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
         is_kernel, tensors = rule is not self.operator.definition.backward, [*saved, *present]
+        if not (is_kernel or autograd.in_dual_level() or sharding.concerns(tensors)) and deferred.can_wait(present):
+            return self._traced(rule, saved, grads)
         if not may_differentiate(tensors):
             is_plain = is_kernel or type(present[0]) is Tensor
             return self._run(rule, saved, grads) if is_plain else self._run_watched(rule, saved, grads)[0]
@@ -120,6 +122,16 @@ class Backward:
         if is_opaque:
             return self._with_other_derivative(rule, saved, grads, tensors, is_opaque=True)
         return self._with_anchors(found, saved) if self.record.takes_untracked else found
+
+    def _traced(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+        try:
+            if error := opaque_backward.why_untraceable(self.record, rule):
+                raise error
+            return self._run_watched(rule, saved, grads)[0]
+        except MissingRuleError:
+            if self.record.plan.takes_saved and self.operator.definition.saved is None:  # a graph cannot carry that
+                raise
+        return opaque_backward.in_graph(self.record, saved, grads)
 
     def _run(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, is_last: bool = True) -> Gradients:
         """`is_last` is false where a higher derivative may come back to the saved tensors."""

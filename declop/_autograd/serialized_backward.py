@@ -20,12 +20,19 @@ from .._dispatch import serialized_call
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat
 from .._read.definition import Rule
+from .._torch import tracing
+from .._types import handles
 from .call_record import CallRecord, TensorMeta
 from .function import Gradients
 from .plan import plan_for
 
+_in_graphs: set[handles.Token] = set()
+"""A graph holds only the names of Opaque objects, and nothing tells when the graph is gone."""
+
 
 def serialize(record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> Flat:
+    if tracing.records_ops():
+        _in_graphs.update(handles.keep_alive(record.values))
     numbers: dict[TensorMeta, int] = {}
 
     def write(meta: TensorMeta) -> object:

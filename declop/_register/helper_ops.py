@@ -46,6 +46,15 @@ def _derived_backward(
     return run(_operator(op, grads), grads, saved, sizes, text)
 
 
+def _opaque_backward(
+    grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str, op: str, *, is_fake: bool
+) -> list[Tensor]:
+    from .._autograd import opaque_backward, serialized_backward
+
+    run = serialized_backward.fake_grads if is_fake else opaque_backward.run
+    return run(_operator(op, grads), grads, saved, sizes, text)
+
+
 def _taped(tensors: list[Tensor], sizes: list[int], text: str, op: str, *, is_fake: bool) -> Any:
     from .._autograd import effects_tape
 
@@ -85,6 +94,7 @@ def define() -> list[library.Library]:
     return [
         _define("missing_rule(Tensor grad, str message) -> Tensor", _missing_rule),
         _define(f"derived_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _derived_backward),
+        _define(f"opaque_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _opaque_backward),
         taped,
         _define(f"taped_backward(Tensor handle, Tensor[] grads, {_CALL}) -> Tensor[]", _taped_backward),
         _define(carried, _carried, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),

@@ -1,0 +1,69 @@
+"""A written `backward` that a compiler cannot trace faithfully. The graph holds one op that runs it eagerly.
+
+That is so where tracing it fails, as for NumPy or a branch on data. It is also so where it runs autograd on parameters
+that it reaches by itself: their fake counterparts are other tensors, so a trace would give them no gradient, or leave
+a fake one in their `grad`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._dispatch.mentioned import Mentioned
+from .._dispatch.operator import Operator
+from .._errors import MissingRuleError
+from .._read.definition import Rule
+from .._torch import guards, tracing
+from .._types import handles
+from . import deferred, serialized_backward, written_backward
+from .call_record import CallRecord
+from .function import Gradients
+
+
+def _parameters_under_autograd(record: CallRecord, rule: Rule) -> list[Tensor]:
+    objects = [token.value for token in handles.keep_alive(record.values)]
+    mentioned = Mentioned(record.operator.cls, [rule.function, *objects])
+    return [] if mentioned.names.isdisjoint({"autograd", "backward"}) else mentioned.parameters()
+
+
+def why_untraceable(record: CallRecord, rule: Rule) -> MissingRuleError | None:
+    """As far as can be told without tracing it."""
+    with tracing.real_tensors():
+        if record.operator.python_call or not _parameters_under_autograd(record, rule):
+            return None
+    reason = "backward runs autograd on parameters that are not its arguments"
+    return record.operator.missing(
+        "cannot be differentiated here", reason, "Name the values that it needs in place of `saved`"
+    )
+
+
+def in_graph(record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
+    came, saved, sizes, text = serialized_backward.serialize(record, saved, grads)
+    came, saved = ([tensor.detach() for tensor in group] for group in (came, saved))
+    return list(torch.ops.declop.opaque_backward.default(came, saved, sizes, text, record.operator.qualname))
+
+
+def run(operator: Operator, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
+    """The kernel of `declop::opaque_backward`."""
+    rule = operator.definition.backward
+    assert rule is not None
+    record, output_grads = serialized_backward.deserialize(operator, rule, grads, sizes, text)
+    # A graph passes an alias of a parameter, where eager mode passes the parameter itself.
+    parameters = {
+        _memory(tensor): tensor for tensor in _parameters_under_autograd(record, rule) if guards.is_plain(tensor)
+    }
+    own = [parameters.get(_memory(tensor), tensor) for tensor in saved] if parameters else saved
+    if rule.consumes:
+        own = written_backward.with_copied_residuals(record, own)
+    return deferred.unless_all_zero(
+        lambda: written_backward.run_rule(record, rule, own, output_grads), record, grads, saved
+    )
+
+
+def _memory(tensor: Tensor) -> object:
+    if tensor.layout is not torch.strided or not guards.is_plain(tensor):
+        return id(tensor)
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
