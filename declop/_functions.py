@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Concatenate, TypeVar, overload
+from typing import Any, Concatenate, Protocol, TypeVar, overload
 
 import attrs
 import torch
@@ -11,14 +11,25 @@ import torch
 from ._dispatch import forcing, registry
 from ._dispatch.operator import Operator
 from ._errors import ArgumentError, DeclopError, MissingRuleError, UnknownOpError, suggest
+from ._meta import P, R, R_co
 from ._op import Op, operator_of
 from ._read import marks
 from ._register import registration
-from ._static import OpWith, P, R
 from ._torch import library, tables, tracing
 
 _Op = TypeVar("_Op", bound=Op)
+_Op_co = TypeVar("_Op_co", covariant=True)
 _Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+class OpWith(Protocol[_Op_co, P, R_co]):
+    """An op, with the parameters and the result of its `forward`.
+
+    Every op copies to its own type, which names that type. The `self` of an inherited `forward` would name the parent.
+    """
+
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def __copy__(self) -> _Op_co: ...
 
 
 @attrs.frozen
@@ -79,10 +90,8 @@ def unregister(op: Op | type[Op] | Callable[..., object]) -> None:
         if operator is not None:
             registration.unregister(operator)
     elif not registration.remove_kernel(op):
-        raise ArgumentError(
-            f"{getattr(op, '__qualname__', op)} is neither an op nor a kernel that was added to one with of=.\n"
-            "To do without a kernel of the class itself, set it to None in a subclass."
-        )
+        problem = f"{getattr(op, '__qualname__', op)} is neither an op nor a kernel that was added to one with of="
+        raise ArgumentError(f"{problem}.\nTo do without a kernel of the class itself, set it to None in a subclass.")
 
 
 def replace(op: _Op, /, **fields: object) -> _Op:
@@ -92,9 +101,8 @@ def replace(op: _Op, /, **fields: object) -> _Op:
     known = [field.alias for field in attrs.fields(type(op)) if field.init]
     for name in fields:
         if name not in known:
-            raise ArgumentError(
-                f"{type(op).__name__} has no field {name}. It has: {', '.join(known) or 'none'}.{suggest(name, known)}"
-            )
+            remedy = f"It has: {', '.join(known) or 'none'}.{suggest(name, known)}"
+            raise ArgumentError(f"{type(op).__name__} has no field {name}. {remedy}")
     return attrs.evolve(op, **fields)  # type: ignore[misc]
 
 
@@ -114,10 +122,9 @@ def dynamic_size(*, min: int = 0, max: int | None = None) -> int:
         return tracing.bounded(size, min, max)
     made = tracing.dynamic_size(min, max)
     if made is None:
-        raise MissingRuleError(
-            "declop.dynamic_size() stands for a size that depends on data, which only a fake tensor can hold.\n"
-            "Call it in `fake`, and trace the op with torch.compile or torch.export instead of meta tensors."
-        )
+        problem = "declop.dynamic_size() stands for a size that depends on data, which only a fake tensor can hold"
+        remedy = "Call it in `fake`, and trace the op with torch.compile or torch.export instead of meta tensors."
+        raise MissingRuleError(f"{problem}.\n{remedy}")
     return made
 
 

@@ -18,15 +18,16 @@ from ._lower.lowering import lower
 from ._markers import WithResiduals
 from ._read import keywords as class_keywords
 from ._read.body import Statement, read_class
-from ._read.fields import make_fields
+from ._read.inheritance import is_method_name
 from ._read.spelling import check_spelling
-from ._read.statement import Locals, place_in, statement_frame
+from ._read.statement import Locals, statement_frame
 from ._register import registration
 from ._torch import tracing
 
 P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
+_SPECIFIER = type(attrs.field())
 
 
 class HasForward(Protocol[P, R_co]):
@@ -53,9 +54,9 @@ class OpMeta(abc.ABCMeta):
         is_subclass = any(isinstance(base, OpMeta) for base in bases)
         if is_subclass:
             check_spelling(cls)
-        make_fields(cls)
+        _make_fields(cls)
         if is_subclass:
-            _define(cls, ours, place_in(frame))
+            _define(cls, ours, Place(frame.f_code.co_filename, frame.f_lineno))
         cls._declop_locals.close(cls, is_read=cls._declop is not None)
         install(cls)
         return cls
@@ -89,13 +90,10 @@ class OpMeta(abc.ABCMeta):
 
         @property
         def __signature__(cls):
-            fields = attrs.fields(cls) if attrs.has(cls) else ()
+            fields = [field for field in attrs.fields(cls) if field.init] if attrs.has(cls) else []
+            keywords = [inspect.Parameter(f.alias, inspect.Parameter.KEYWORD_ONLY, annotation=f.type) for f in fields]
             defaults = [inspect.Parameter.empty if f.default is attrs.NOTHING else f.default for f in fields]
-            return inspect.Signature(
-                inspect.Parameter(field.alias, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=field.type)
-                for field, default in zip(fields, defaults)
-                if field.init
-            )
+            return inspect.Signature(keyword.replace(default=default) for keyword, default in zip(keywords, defaults))
 
 
 def _check_keywords(name: str, bases: tuple[type, ...], unknown: Mapping[str, object]) -> None:
@@ -107,15 +105,34 @@ def _check_keywords(name: str, bases: tuple[type, ...], unknown: Mapping[str, ob
         raise DefinitionError(f"{name}: {key}= is not a class keyword.{hint}\nThey are: {', '.join(sorted(known))}.")
 
 
+def _make_fields(cls: Any) -> None:
+    """Make the annotated attributes into attrs fields, which gives instances equality, hashing and a repr."""
+    annotations = dict(inspect.get_annotations(cls))
+    inherited = {field.name: field for base in cls.__mro__[:0:-1] for field in vars(base).get("__attrs_attrs__", ())}
+    for name, value in list(vars(cls).items()):
+        if name in inherited and name not in annotations:  # a new default, written without the type
+            field = inherited[name]
+            annotations[name] = field.type
+            if type(value) is not _SPECIFIER:
+                setattr(cls, name, attrs.field(default=value, validator=field.validator, converter=field.converter))
+    for name, annotation in annotations.items():
+        if (is_method_name(name) or name == "apply") and "ClassVar" not in str(annotation):
+            raise DefinitionError(f"{cls.__name__}: a field cannot be called {name}, which names a method. Rename it.")
+    if not (annotations or inherited or _SPECIFIER in map(type, vars(cls).values())) and attrs.has(cls):
+        return  # attrs would compile the very methods that the class inherits
+    cls.__annotations__ = annotations
+    try:
+        attrs.define(cls, frozen=True, kw_only=True, slots=False, init=False, auto_attribs=True, unsafe_hash=False)
+    except (ValueError, TypeError, attrs.exceptions.UnannotatedAttributeError) as error:
+        raise DefinitionError(f"{cls.__name__} has fields that attrs refuses: {error}") from None
+
+
 def _define(cls: OpMeta, keywords: Mapping[str, Any], place: Place) -> None:
     family = [base for base in cls.__mro__ if isinstance(base, OpMeta)]
     inherited = {key: value for base in family[::-1] for key, value in base._declop_keywords.items()}
     options = class_keywords.read_options(cls.__name__, inherited)
-    package = class_keywords.package_of(cls)
-    namespaces = (
-        base._declop_keywords.get("namespace") for base in family if class_keywords.package_of(base) == package
-    )
-    namespace = next(filter(None, namespaces), None)
+    relatives = [base for base in family if class_keywords.package_of(base) == class_keywords.package_of(cls)]
+    namespace = next(filter(None, (base._declop_keywords.get("namespace") for base in relatives)), None)
     is_complete = getattr(cls, "forward", None) is not None and not cls.__abstractmethods__
     abstract = keywords.get("abstract")
     if abstract or (abstract is None and not is_complete):

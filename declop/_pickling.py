@@ -49,10 +49,8 @@ def restore_defined(qualname: str, module: str, title: str, fields: dict[str, ob
         return _imported(qualname, title)
     operator = _find(qualname, module, title)
     if operator is None:
-        raise DeclopError(
-            f"A pickle holds the op {qualname}, which is not defined.\n"
-            f"Before loading, import or run the code that defines it; it was the class {title} in {module}."
-        )
+        remedy = f"Before loading, import or run the code that defines it; it was the class {title} in {module}."
+        raise DeclopError(f"A pickle holds the op {qualname}, which is not defined.\n{remedy}")
     return _instance(operator, fields)
 
 

@@ -28,14 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Time each kernel of an op, forward and backward, beside forward and compiled forward."
     parser.add_argument("targets", nargs="+", metavar="MODULE:Class", help=loading.TARGET_HELP)
     parser.add_argument("--sample", type=int, metavar="N", help="its index (default: the largest on each device)")
-    parser.add_argument(
-        "--size",
-        type=_size,
-        action="append",
-        default=[],
-        metavar="OLD=NEW",
-        help="resize every dimension of the sample that has size OLD (may be repeated)",
-    )
+    resize = "resize every dimension of the sample that has size OLD (may be repeated)"
+    parser.add_argument("--size", type=_size, action="append", default=[], metavar="OLD=NEW", help=resize)
     parser.add_argument("--device", help="where the samples are made (default: the CPU, and any accelerator)")
     parser.add_argument("--backend", default="inductor", help="that of torch.compile (default: %(default)s)")
     parser.add_argument("--no-compile", action="store_true", help="leave out compiled forward")
@@ -66,22 +60,18 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _duration(seconds: float | None) -> str:
+def _cells(seconds: float | None, base: float | None) -> tuple[str, str]:
+    """A duration, and its speed against that of `forward`."""
     if seconds is None:
-        return "-"
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+        return "-", ""
+    duration = f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+    return duration, f"{base / seconds:.2f}x" if seconds and base else ""
 
 
 def _text(found: list[Timing]) -> str:
-    base = next((timing for timing in found if timing.name == "forward"), None)
-
-    def speed(own: float | None, other: float | None) -> str:
-        return f"{other / own:.2f}x" if own and other else ""
-
+    base = next((timing for timing in found if timing.name == "forward"), Timing("forward", None, None, ""))
     rows = [["kernel", "forward", "speed", "backward", "speed", "note"]]
     for timing in found:
-        forward, backward = (base.forward, base.backward) if base else (None, None)
-        figures = [_duration(timing.forward), speed(timing.forward, forward)]
-        figures += [_duration(timing.backward), speed(timing.backward, backward)]
+        figures = [*_cells(timing.forward, base.forward), *_cells(timing.backward, base.backward)]
         rows.append([timing.name, *figures, timing.note])
     return "\n".join(table(rows))

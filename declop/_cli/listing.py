@@ -19,11 +19,8 @@ def run(arguments: argparse.Namespace) -> int:
     classes = dict.fromkeys(cls for target in arguments.targets for cls in loading.load_ops(target))
     rows = [(f"{cls.__module__}:{cls.__qualname__}", info(cls)) for cls in classes]
     if arguments.json:
-        records = [
-            {"class": name, "qualname": about.qualname, "schema": about.schema, "kernels": about.kernels}
-            for name, about in rows
-        ]
-        print(json.dumps(records, indent=2))
+        fields = ("qualname", "schema", "kernels")
+        print(json.dumps([{"class": name} | {f: getattr(about, f) for f in fields} for name, about in rows], indent=2))
         return 0
     for name, about in rows:
         print(f"{name}\n  {about.schema}\n  kernels: {', '.join(about.kernels) or 'none of its own'}")

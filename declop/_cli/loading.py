@@ -18,6 +18,7 @@ import torch
 from .._dispatch import registry
 from .._errors import DeclopError, suggest
 from .._functions import lookup
+from .._meta import OpMeta
 from .._op import Op
 
 TARGET_HELP = "MODULE, a path to a .py file, either with :Class after it, or namespace::name"
@@ -90,13 +91,9 @@ def _reporting(name: str) -> Iterator[None]:
         raise CommandError(f"importing {name} failed{place}.\n{type(error).__name__}: {error}") from error
 
 
-def _is_op(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Op) and value._declop is not None
-
-
 def ops_in(module: ModuleType) -> list[type[Op]]:
     """The ops that a module or its loaded submodules define, and those that it imports, in the order of definition."""
-    named = {value for value in vars(module).values() if _is_op(value)}
+    named = {value for value in vars(module).values() if isinstance(value, OpMeta)}
     classes = [operator.cls for operator in registry.operators()]
     inside = f"{module.__name__}."
     return [cls for cls in classes if issubclass(cls, Op) and (cls in named or f"{cls.__module__}.".startswith(inside))]

@@ -71,12 +71,9 @@ def finish(operator: Operator, backend: str, value: object, op: object, values: 
 def _fresh(source: str, module: Module, may_require_grad: bool = False) -> str:
     """A plain tensor that nothing else refers to, and whose memory nothing else uses."""
     lone = memory.LONE_LOCAL if source.isidentifier() else memory.LONE_MEMBER
-    return all_of(
-        f"{module.name(type)}({source}) is {module.name(Tensor)}",
-        f"_d_references({source}) == {lone}",
-        "" if may_require_grad else f"not {source}.requires_grad",
-        memory.SOLE_OWNER_TEST.format(source),
-    )
+    is_plain = f"{module.name(type)}({source}) is {module.name(Tensor)}"
+    no_grad = "" if may_require_grad else f"not {source}.requires_grad"
+    return all_of(is_plain, f"_d_references({source}) == {lone}", no_grad, memory.SOLE_OWNER_TEST.format(source))
 
 
 def _without_view(tensor: Tensor) -> Tensor:

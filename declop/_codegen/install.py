@@ -107,10 +107,8 @@ def _d_prepare(cls: Any, name: str, is_traced: bool) -> None:
 
     operator: Operator | None = cls._declop
     if operator is None:
-        raise DefinitionError(
-            f"{cls.__name__} is abstract: it is only a base for ops.\n"
-            "Subclass it, and give the subclass a forward method and every abstract one."
-        )
+        remedy = "Subclass it, and give the subclass a forward method and every abstract one."
+        raise DefinitionError(f"{cls.__name__} is abstract: it is only a base for ops.\n{remedy}")
     with registry.lock:
         follows = not operator.is_current and name != "__init__"
         if follows and registry.successor(operator) is None:

@@ -49,10 +49,9 @@ class Module:
         """
 
         def source(match: re.Match[str]) -> str:
-            part = (
-                parts[match[1]] if match[1] in parts else getattr(torch, match[1], None) or getattr(builtins, match[1])
-            )
-            return part if isinstance(part, str) else self.name(part, match[1])
+            word = match[1]
+            part = parts[word] if word in parts else getattr(torch, word, None) or getattr(builtins, word)
+            return part if isinstance(part, str) else self.name(part, word)
 
         lines = []
         for line in textwrap.dedent(template).strip().splitlines():

@@ -126,11 +126,8 @@ def roughly_equal(first: Outputs, second: Outputs, inputs: Inputs) -> bool:
         return False
     floor = _floor(inputs, eps_of([*inputs.values(), *first.values(), *second.values()]))
     pairs = [(_numbers(first[name]), _numbers(second[name])) for name in first]
-    return all(
-        one is None or other is None or not one.is_floating_point() or _is_near(one, other, floor)
-        for one, other in pairs
-        if one is None or other is None or one.shape == other.shape
-    )
+    alike = [(a, b) for a, b in pairs if a is not None and b is not None and a.shape == b.shape]
+    return all(_is_near(one, other, floor) for one, other in alike if one.is_floating_point())
 
 
 class Reference:
@@ -172,11 +169,10 @@ class Reference:
         size, moved = min(unit(self.eps) * self.tolerance.slack, 0.125), dict[str, Tensor]()
         for attempt in range(8 if loose else 0):
             step = size if attempt % 2 else -size
-            changed = {
-                name: inputs[name] + inputs[name] * noise_like(inputs[name], 100 * (attempt // 2) + index) * step
-                for index, name in enumerate(loose)
-            }
-            disturbed = {name: torch.where(inputs[name].isfinite(), new, inputs[name]) for name, new in changed.items()}
+            disturbed = {}
+            for index, name in enumerate(loose):
+                old, noise = inputs[name], noise_like(inputs[name], 100 * (attempt // 2) + index)
+                disturbed[name] = torch.where(old.isfinite(), old + old * noise * step, old)
             for name, value in self._attempt(inputs | disturbed).items():
                 if name in base:
                     gap = _gap(value, base[name]).nan_to_num(0, 0)
@@ -254,11 +250,9 @@ class Reference:
         gap = _gap(actual, expected)
         worst = int(gap.masked_fill(~wrong, -1).argmax())
         given, wanted, error, bound = (values.flatten()[worst].item() for values in (actual, expected, gap, allowed))
-        text = (
-            f"{name} differs from what {self.whose} gives, in {int(wrong.sum())} of {wrong.numel()} elements.\n"
-            f"The largest error is {error:.3g}, at {position(worst, actual.shape)}: {given:.8g} against {wanted:.8g}"
-            f" ({bound:.2g} is allowed)"
-        )
+        count = f"{name} differs from what {self.whose} gives, in {int(wrong.sum())} of {wrong.numel()} elements"
+        largest = f"{error:.3g}, at {position(worst, actual.shape)}: {given:.8g} against {wanted:.8g}"
+        text = f"{count}.\nThe largest error is {largest} ({bound:.2g} is allowed)"
         not_finite = bool((wrong & ~actual.isfinite()).any())
         return Difference(name, text, pattern(actual.double(), expected.double(), wrong, self.eps), not_finite)
 

@@ -16,11 +16,10 @@ Outputs: TypeAlias = dict[str, Any]
 Run: TypeAlias = Callable[[Inputs], Outputs]
 
 
-def entries(name: str, slot: Any) -> Iterator[tuple[str, Any]]:
+def entries(name: str, slot: Any) -> list[tuple[str, Any]]:
     if isinstance(slot, list | tuple):
-        yield from ((f"{name}[{index}]", item) for index, item in enumerate(slot))
-    else:
-        yield name, slot
+        return [(f"{name}[{index}]", item) for index, item in enumerate(slot)]
+    return [(name, slot)]
 
 
 def arguments(signature: Signature, flat: Flat, only: Iterable[int] | None = None) -> Inputs:
@@ -48,10 +47,7 @@ def columns(title: str, kinds: Sequence[Column], slots: Sequence[Any]) -> Iterat
 
 def returned(signature: Signature, returns: Flat, residuals: bool = True) -> Outputs:
     count = len(signature.result.columns)
-    parts = [("result", signature.result, returns[:count]), ("residuals", signature.residuals, returns[count:])]
-    return {
-        name: value
-        for title, packing, own in parts[: 1 + residuals]
-        if packing is not None
-        for name, _, value in columns(title, packing.kind.columns, packing.slots(own))
-    }
+    found = list(columns("result", signature.result.kind.columns, signature.result.slots(returns[:count])))
+    if residuals and signature.residuals is not None:
+        found += columns("residuals", signature.residuals.kind.columns, signature.residuals.slots(returns[count:]))
+    return {name: value for name, _, value in found}

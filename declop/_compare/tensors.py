@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 
 import torch
@@ -73,7 +74,7 @@ def bytes_of(tensor: Tensor) -> Tensor:
 def copies(tensors: Sequence[Tensor], aliased: bool = True) -> list[Tensor]:
     """Copies with the same strides and offsets, in storages with room to spare, so that a stray pointer does no harm.
 
-    With `together`, tensors that share memory still do.
+    With `aliased`, tensors that share memory still do.
     """
     groups: dict[object, list[int]] = {}
     made = list(tensors)
@@ -130,8 +131,4 @@ def show(value: object) -> str:
 
 
 def position(flat_index: int, shape: Sequence[int]) -> str:
-    indices = []
-    for size in shape[::-1]:
-        flat_index, index = divmod(flat_index, size)
-        indices.append(index)
-    return str(indices[::-1])
+    return str([flat_index // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)])

@@ -131,9 +131,8 @@ class Shapes:
         tree, given = self._parsed(text)
         nodes = list(ast.walk(tree))
         unknown = [node.id for node in nodes if isinstance(node, ast.Name) and node.id not in self.sizes | given]
-        is_linear = all(
-            isinstance(node, ast.Add | ast.Sub | ast.Mult) for node in nodes if isinstance(node, ast.operator)
-        )
+        operations = [node for node in nodes if isinstance(node, ast.operator)]
+        is_linear = all(isinstance(operation, ast.Add | ast.Sub | ast.Mult) for operation in operations)
         if len(unknown) == 1 and is_linear and unknown[0] not in _FUNCTIONS:
             start = self._evaluate(text, **{unknown[0]: 0})
             step = self._evaluate(text, **{unknown[0]: 1}) - start

@@ -80,11 +80,8 @@ def _read(operator: Operator, flat: Flat, pair: Any) -> Strategy:
         arguments = [placement for placement, slot in zip(arguments, slots) if flat[slot] is not None]
     tensors = pick(flat, slots)
     if len(arguments) != len(tensors):
-        raise refuse(
-            operator,
-            f"gave {len(arguments)} placements for the arguments, which hold {len(tensors)} tensors",
-            "Give one for each tensor, in the order of forward's parameters",
-        )
+        problem = f"gave {len(arguments)} placements for the arguments, which hold {len(tensors)} tensors"
+        raise refuse(operator, problem, "Give one for each tensor, in the order of forward's parameters")
     return Strategy(results, [normalised(placement, tensor.ndim) for placement, tensor in zip(arguments, tensors)])
 
 
@@ -103,11 +100,8 @@ def pieces(mesh: Mesh, placements: Placements) -> dict[int, int]:
 
 
 def is_even(plan: MeshPlan, tensors: Sequence[DTensor]) -> bool:
-    return all(
-        tensor.shape[dim] % count == 0
-        for index, tensor in enumerate(tensors)
-        for dim, count in pieces(plan.mesh, plan.of_argument(index)).items()
-    )
+    cuts = [pieces(plan.mesh, plan.of_argument(index)) for index in range(len(tensors))]
+    return all(tensor.shape[dim] % count == 0 for tensor, cut in zip(tensors, cuts) for dim, count in cut.items())
 
 
 def _cost(plan: MeshPlan, tensors: Sequence[DTensor]) -> tuple[float, int]:

@@ -24,10 +24,6 @@ _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "
 _WRITES = frozenset(f"__i{name}__" for name in _OPERATORS)
 
 
-class _NeedsWhole(RuntimeError):
-    pass
-
-
 class _ShardSafetyMode(TorchFunctionMode):
     """Raises at an operation that would not mean what it means on whole tensors."""
 
@@ -43,7 +39,7 @@ class _ShardSafetyMode(TorchFunctionMode):
         dtensors = [leaf for leaf in tree.leaves([args, kwargs]) if distributed.is_dtensor(leaf)]
         if dtensors and not self._is_safe(getattr(func, "__name__", "").partition(".")[0], args, kwargs, dtensors):
             self.tripped = True
-            raise _NeedsWhole
+            raise RuntimeError("this code needs whole tensors")
         result = func(*args, **kwargs)
         for made in filter(distributed.is_dtensor, tree.leaves(result) if dtensors else ()):
             if memory.is_view(made):
@@ -57,13 +53,9 @@ class _ShardSafetyMode(TorchFunctionMode):
             return all(placement.is_replicate() for placement in dtensors[0].placements)
         in_place = name in _WRITES or kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
         written = tree.leaves([args[:1] if in_place and name != "requires_grad_" else (), kwargs.get("out", ())])
-        return all(
-            distributed.is_dtensor(tensor)
-            and id(tensor) not in self.viewed
-            and not any(placement.is_partial() for placement in tensor.placements)
-            for tensor in written
-            if tensor is not None
-        )
+        targets = [tensor for tensor in written if tensor is not None]
+        are_own = all(distributed.is_dtensor(tensor) and id(tensor) not in self.viewed for tensor in targets)
+        return are_own and not any(placement.is_partial() for tensor in targets for placement in tensor.placements)
 
 
 def without_pointer(tensor: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from .placements import MeshPlan
 
 _T = TypeVar("_T")
 Gradients = Sequence[Tensor | None]
+Vjp = Callable[[Sequence[Tensor], Gradients], Gradients]
 
 
 serves = distributed.is_class
@@ -53,9 +54,8 @@ def at_autograd(operator: Operator, flat: Flat) -> Flat | None:
     if kind is None or not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return None
     parts = (part for parameter in definition.parameters for part in parameter.kind.walk())
-    if is_registered(operator, kind) or kernels.candidates(operator, kind):
-        return None
-    if any(getattr(part, "cls", None) is kind for part in parts):
+    is_annotated = any(getattr(part, "cls", None) is kind for part in parts)
+    if is_registered(operator, kind) or kernels.candidates(operator, kind) or is_annotated:
         return None
     if not all(map(is_dtensor, tensors)):  # so that a plain tensor gets a plain gradient
         return operator.call(_distributed(operator, flat))
@@ -86,9 +86,7 @@ def _is_transposable(operator: Operator, plan: MeshPlan) -> bool:
     return not set(signature.mutable) & set(signature.differentiable)
 
 
-def gradients(
-    vjp: Callable[[Sequence[Tensor], Gradients], Gradients], saved: Sequence[Tensor], grads: Gradients
-) -> Gradients:
+def gradients(vjp: Vjp, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
     """A backward pass on DTensors, or else on whole tensors."""
     mesh = next(tensor.device_mesh for tensor in (*grads, *saved) if is_dtensor(tensor))  # type: ignore[union-attr]
     guarded = saved if torch.is_grad_enabled() else [plain_code.without_pointer(tensor) for tensor in saved]
@@ -128,18 +126,14 @@ def _distributed(operator: Operator, flat: Flat) -> Flat:
     first, mesh = next((name, tensor.device_mesh) for name, tensor in named if is_dtensor(tensor))  # type: ignore[attr-defined]
     for name, tensor in named:
         if is_dtensor(tensor) and tensor.device_mesh != mesh:  # type: ignore[attr-defined]
-            raise ArgumentError(
-                f"{operator.title}: {first} and {name} are DTensors on different meshes.\nPut them on the same one."
-            )
+            problem = f"{first} and {name} are DTensors on different meshes"
+            raise ArgumentError(f"{operator.title}: {problem}.\nPut them on the same one.")
         if not (is_dtensor(tensor) or tensor.numel() == 1 or distributed.allows_plain()):
-            raise ArgumentError(
-                f"{operator.title}: {first} is a DTensor, but {name} is a plain tensor.\n"
-                f"If every rank has the same {name}, pass DTensor.from_local({name}, mesh)."
-            )
+            remedy = f"If every rank has the same {name}, pass DTensor.from_local({name}, mesh)."
+            raise ArgumentError(f"{operator.title}: {first} is a DTensor, but {name} is a plain tensor.\n{remedy}")
     if not distributed.is_member(mesh):
-        raise ArgumentError(
-            f"{operator.title}: this rank is not in the mesh of {first}.\nCall the op on its ranks only."
-        )
+        remedy = "Call the op on its ranks only."
+        raise ArgumentError(f"{operator.title}: this rank is not in the mesh of {first}.\n{remedy}")
     return map_slots(lambda tensor: _replicated(tensor, mesh), flat)
 
 

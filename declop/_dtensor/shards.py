@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from .._dispatch import mutation
 from .._dispatch.operator import Operator
@@ -42,10 +42,8 @@ def run(operator: Operator, flat: Flat, plan: MeshPlan) -> Flat:
     replicated = [dim for dim, each in enumerate(plan.strategies) if not placements.is_split(each)]
     synced = replicated if operator.definition.is_random else []
     is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    copied = [
-        written and (is_tracked or bool(synced) or tensor.placements != plan.of_argument(index))
-        for index, (tensor, written) in enumerate(zip(tensors, is_written))
-    ]
+    moves = [tensor.placements != plan.of_argument(index) for index, tensor in enumerate(tensors)]
+    copied = [written and (is_tracked or bool(synced) or moving) for written, moving in zip(is_written, moves)]
     if any(copied):
         mutation.refuse_overlap(operator, flat, [c for c, w in zip(copied, is_written) if w], "be redistributed")
 
@@ -61,10 +59,7 @@ def run(operator: Operator, flat: Flat, plan: MeshPlan) -> Flat:
             write(tensor, _assemble(shard, plan, plan.of_argument(index), tensor.shape, synced))
     results = results_of(operator, returns)
     placed = _result_placements(operator, flat, plan, results)
-    wholes = [
-        _assemble(result, plan, placed[index], shapes[index] if shapes else None, synced)
-        for index, result in enumerate(results)
-    ]
+    wholes = [_assemble(each, plan, placed[i], shapes[i] if shapes else None, synced) for i, each in enumerate(results)]
     return with_results(operator, returns, wholes)
 
 
@@ -95,9 +90,7 @@ def _from_first(shard: Tensor, mesh: distributed.Mesh, dims: Sequence[int]) -> T
     return torch.where(shard.new_full((), is_first, dtype=torch.bool), shard, shard.new_zeros(()))
 
 
-def _assemble(
-    shard: Tensor, plan: MeshPlan, placed: Placements, shape: torch.Size | None, synced: list[int]
-) -> DTensor:
+def _assemble(shard: Tensor, plan: MeshPlan, placed: Placements, shape: Size | None, synced: list[int]) -> DTensor:
     layout = {} if shape is None else {"shape": shape, "stride": _strides_like(shard, shape)}
     term = _from_first(shard.to(torch.uint8) if synced and shard.dtype is torch.bool else shard, plan.mesh, synced)
     if term.requires_grad:
@@ -108,7 +101,7 @@ def _assemble(
     return tensor.redistribute(placements=placed).to(shard.dtype) if synced else tensor
 
 
-def _strides_like(shard: Tensor, shape: torch.Size) -> tuple[int, ...]:
+def _strides_like(shard: Tensor, shape: Size) -> tuple[int, ...]:
     """Dense strides for the whole, in the order of the shard's."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if shard.is_contiguous() else shard.dim_order()):
@@ -116,7 +109,7 @@ def _strides_like(shard: Tensor, shape: torch.Size) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def _global_shapes(operator: Operator, flat: Flat) -> list[torch.Size] | None:
+def _global_shapes(operator: Operator, flat: Flat) -> list[Size] | None:
     """Shards of unequal size do not show the size of the whole, so the fake must. Empty where there is no fake."""
     slots = placements.argument_slots(operator)
     try:
@@ -133,15 +126,11 @@ def _result_placements(operator: Operator, flat: Flat, plan: MeshPlan, results: 
         if len(given) != len(results):
             residuals = ", and then the residuals" if signature.residuals else ""
             mutated = "; a returned Mut argument takes none" if signature.result.aliases else ""
-            raise placements.refuse(
-                operator,
-                f"gave {len(given)} placements for the results, which hold {len(results)} tensors",
-                f"Give one for each tensor of the result{residuals}{mutated}",
-            )
+            problem = f"gave {len(given)} placements for the results, which hold {len(results)} tensors"
+            raise placements.refuse(operator, problem, f"Give one for each tensor of the result{residuals}{mutated}")
         columns.append([placements.normalised(placement, result.ndim) for placement, result in zip(given, results)])
         for placement, result in zip(columns[-1], results):
             if placement.is_shard() and not 0 <= placement.dim < result.ndim:
-                raise placements.refuse(
-                    operator, f"gave {placement!r} for a result of shape {tuple(result.shape)}", "Correct the dimension"
-                )
+                problem = f"gave {placement!r} for a result of shape {tuple(result.shape)}"
+                raise placements.refuse(operator, problem, "Correct the dimension")
     return list(zip(*columns))

@@ -17,7 +17,7 @@ from .._dispatch.operator import Operator
 from .._errors import ArgumentError
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Kernel
-from .._torch import compilers, keys, library, tables
+from .._torch import compilers, keys, library, tables, tracing
 from .table import ClassTable, Row, Table, name_of, when_of
 
 
@@ -57,7 +57,7 @@ def _stops(key_set: keys.KeySet, flat: Flat, backend: str) -> Iterator[str | typ
     while (key := keys.top(key_set)) not in keys.BACKENDS and key != "Undefined":
         yield key
         if key == "Python":
-            kinds = [*tables.active_modes(), *subclasses.among(flat, tracers=True)]
+            kinds = [*map(type, reversed(tracing.dispatch_modes())), *subclasses.among(flat, tracers=True)]
             yield from kinds
             if any(issubclass(kind, (compilers.FakeMode, *compilers.TRACING_TENSORS)) for kind in kinds):
                 backend = "Meta"

@@ -78,10 +78,8 @@ def as_json(report: Explanation) -> dict[str, Any]:
     def where(place: Place | None) -> dict[str, object]:
         return {"file": place and place.file, "line": place and place.line}
 
-    rows = [
-        {"key": row.key, "serves": row.serves, "origin": row.origin, "note": row.note, **where(row.place)}
-        for row in report.rows
-    ]
+    cells = ("key", "serves", "origin", "note")
+    rows = [{cell: getattr(row, cell) for cell in cells} | where(row.place) for row in report.rows]
     head = {"title": report.title, "qualname": report.qualname, "schema": report.schema, **where(report.place)}
     return {**head, "forced": report.forced, "table": rows}
 

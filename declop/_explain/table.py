@@ -61,9 +61,7 @@ class Table:
 
     def at(self, key: str) -> list[Row]:
         """What is tried at a key, in order."""
-        if key in tables.placeholders(self.qualname) or (
-            key.startswith("Autograd") and "Autograd" in tables.placeholders(self.qualname)
-        ):
+        if ("Autograd" if key.startswith("Autograd") else key) in tables.placeholders(self.qualname):
             return [Row(key, "nothing", "missing", note="custom_op was given none")]
         return [registered_row(key, self.resolved.get(key))]
 
@@ -116,10 +114,8 @@ class ClassTable(Table):
 
     def written(self, key: str, method: Method | Rule, *notes: str) -> Row:
         cls, function = self.operator.cls, inspect.unwrap(method.function)
-        is_plugin = isinstance(method, Method) and any(
-            kernel.method is method and kernel not in self.operator.definition.kernels
-            for kernel in self.operator.kernels
-        )
+        added = [kernel for kernel in self.operator.kernels if kernel not in self.operator.definition.kernels]
+        is_plugin = any(kernel.method is method for kernel in added)
         if is_plugin and getattr(function, "__module__", None) == borrowed.__name__:
             origin, notes = "inherited", ("calls the op of the parent",)
         elif is_plugin:
@@ -149,9 +145,8 @@ class ClassTable(Table):
     def at(self, key: str) -> list[Row]:
         if not self.is_ours(key):
             rows = super().at(key)
-            if key == "Meta" and tables.fake_source(self.qualname) not in (None, "declop"):
-                return [row if row.origin == "missing" else row._replace(serves="register_fake") for row in rows]
-            return rows
+            has_fake = key == "Meta" and tables.fake_source(self.qualname) not in (None, "declop")
+            return [r._replace(serves="register_fake") if has_fake and r.origin != "missing" else r for r in rows]
         rows, is_closed = self.kernel_rows(key)
         return rows if is_closed else [*rows, self.otherwise(key)]
 

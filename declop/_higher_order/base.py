@@ -37,15 +37,13 @@ def _read_function(parameter: inspect.Parameter, site: Site) -> Parameter:
     is_callable = not isinstance(origin, type) or origin in (Any, object, inspect.Parameter.empty)
     is_callable = is_callable or issubclass(origin, collections.abc.Callable)  # type: ignore[arg-type]
     if not is_callable or parameter.kind > Style.POSITIONAL_OR_KEYWORD or parameter.default is not NO_DEFAULT:
-        raise Unsupported(
-            f"{parameter.name} comes first, so it is the function. It must be positional, and have no default: "
-            "write `def forward(self, fn: Callable[..., Tensor], x: Tensor)`."
-        )
+        problem = f"{parameter.name} comes first, so it is the function. It must be positional, and have no default"
+        raise Unsupported(f"{problem}: write `def forward(self, fn: Callable[..., Tensor], x: Tensor)`.")
     return Parameter(parameter.name, FunctionKind(parameter.name), parameter.kind)
 
 
 def _check(definition: Definition) -> None:
-    identity = definition.identity
+    identity, where = definition.identity, f"{definition.title} ({definition.place})"
     faults = [
         (not definition.parameters, "forward takes no function", "Write `def forward(self, fn, x: Tensor)`"),
         (definition.mutates, "it writes to an argument, which a subgraph cannot", "Return the new value"),
@@ -56,9 +54,7 @@ def _check(definition: Definition) -> None:
     ]
     for holds, reason, remedy in faults:
         if holds:
-            raise DefinitionError(
-                f"{definition.title} ({definition.place}) cannot be a HigherOrderOp: {reason}.\n{remedy}."
-            )
+            raise DefinitionError(f"{where} cannot be a HigherOrderOp: {reason}.\n{remedy}.")
 
 
 @tracing.assume_constant_result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -24,11 +25,9 @@ class TracedCall(NamedTuple):
     outputs: Sequence[Tensor]
 
     def fits(self, arguments: Template, inputs: Sequence[Tensor]) -> bool:
-        return json.dumps(arguments) == json.dumps(self.arguments) and all(
-            (new.dtype, new.device, new.dim()) == (old.dtype, old.device, old.dim())
-            and all(map(higher_order.surely_equal, new.shape, old.shape))
-            for new, old in zip(inputs, self.inputs)
-        )
+        forms = [[(each.dtype, each.device, each.dim()) for each in tensors] for tensors in (inputs, self.inputs)]
+        is_alike = json.dumps(arguments) == json.dumps(self.arguments) and forms[0] == forms[1]
+        return is_alike and all(map(higher_order.surely_equal, sizes_in(inputs), sizes_in(self.inputs)))
 
 
 class StoredCall(NamedTuple):
@@ -64,14 +63,13 @@ def describe(operator: Operator, samples: Iterable[TracedCall], operands: Sequen
     try:
         calls = [StoredCall(sample.arguments, list(map(of_tensor, sample.inputs)), sample.result) for sample in samples]
     except LookupError as error:
-        raise operator.missing(
-            "cannot be traced",
-            f"its function gets a tensor of the size {error}, which does not follow from the sizes of the operands",
-            "Pad that tensor to a size that does",
-        ) from None
+        size = f"the size {error}, which does not follow from the sizes of the operands"
+        remedy = "Pad that tensor to a size that does"
+        raise operator.missing("cannot be traced", f"its function gets a tensor of {size}", remedy) from None
     return json.dumps(calls, separators=(",", ":"))
 
 
+@functools.lru_cache(maxsize=256)
 def read(text: str) -> list[StoredCall]:
     return [StoredCall(*call) for call in json.loads(text)]
 
@@ -102,14 +100,11 @@ class Graphs:
     def examples(self, closure: Closure) -> list[list[Any]]:
         """Arguments for each graph."""
         closed = [higher_order.beneath_functionalization(value) for value in self.closed(closure)]
-        return [
-            [
-                torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
-                for (dtype, device, _), shape in zip(call.inputs, shapes)
-            ]
-            + closed
-            for call, shapes in zip(self.calls, self.shapes(closure))
-        ]
+        examples = []
+        for call, shapes in zip(self.calls, self.shapes(closure)):
+            forms = [(shape, getattr(torch, dtype), device) for (dtype, device, _), shape in zip(call.inputs, shapes)]
+            examples.append([torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in forms] + closed)
+        return examples
 
     def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs: list[Tensor] = []
@@ -134,13 +129,9 @@ class Graphs:
     def _unknown(self, inputs: Sequence[Tensor], closure: Closure) -> Exception:
         name = self.operator.definition.parameters[0].name
         actual = ", ".join(f"{torch_name(tensor.dtype)}{list(tensor.shape)}" for tensor in inputs)
-        traced = (
-            ", ".join(f"{dtype}{shape}" for (dtype, *_), shape in zip(call.inputs, shapes))
-            for call, shapes in zip(self.calls, self.shapes(closure))
-        )
+        forms = [zip(call.inputs, shapes) for call, shapes in zip(self.calls, self.shapes(closure))]
+        traced = [", ".join(f"{dtype}{shape}" for (dtype, *_), shape in each) for each in forms]
         known = " and ".join(f"({each})" for each in traced) or "nothing"
-        return self.operator.missing(
-            f"calls {name} in a way that was not traced",
-            f"it is called on ({actual}), but was traced on {known}",
-            f"Make forward, or fake, call {name} with the same arguments as the kernels and backward do",
-        )
+        reason = f"it is called on ({actual}), but was traced on {known}"
+        remedy = f"Make forward, or fake, call {name} with the same arguments as the kernels and backward do"
+        return self.operator.missing(f"calls {name} in a way that was not traced", reason, remedy)

@@ -32,9 +32,7 @@ class UntracedCall(BaseException):
 class FunctionStub:
     """The code of a closure that answers from samples."""
 
-    def __init__(
-        self, samples: Sequence[TracedCall], learn: Callable[[UntracedCall], TracedCall] | None = None
-    ) -> None:
+    def __init__(self, samples: list[TracedCall], learn: Callable[[UntracedCall], TracedCall] | None = None) -> None:
         self.samples, self.learn = list(samples), learn
         self.was_called = False
 
@@ -62,9 +60,8 @@ def explore(operator: Operator, stub: FunctionStub, operands: Flat) -> None:
                 with escape_detection.watching():
                     operator.invoke(definition.forward, flat)
             except Exception as error:
-                if isinstance(error, DeclopError) or not (
-                    escape_detection.leaves_torch(error) or tracing.is_data_dependent(error)
-                ):
+                is_untraceable = escape_detection.leaves_torch(error) or tracing.is_data_dependent(error)
+                if isinstance(error, DeclopError) or not is_untraceable:
                     raise
                 is_opaque = True
         if definition.fake is not None:
@@ -77,11 +74,8 @@ def explore(operator: Operator, stub: FunctionStub, operands: Flat) -> None:
 
 def check_unwritten(operator: Operator, tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
     if [memory.version(tensor) for tensor in tensors] != list(versions):
-        raise operator.missing(
-            "cannot be traced",
-            f"{operator.definition.parameters[0].name} writes to an argument, or to a tensor that it closes over",
-            "Return the new value, and write it outside the op",
-        )
+        reason = f"{operator.definition.parameters[0].name} writes to an argument, or to a tensor that it closes over"
+        raise operator.missing("cannot be traced", reason, "Return the new value, and write it outside the op")
 
 
 def capture(operator: Operator, function: Function, operands: Flat) -> tuple[list[Function], list[Tensor], str]:

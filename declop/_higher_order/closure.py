@@ -50,7 +50,6 @@ def keep_for_graph(flat: Flat) -> Flat:
 
 class FunctionKind(Kind):
     label = "a function"
-    witness = 0
 
     def __init__(self, path: str) -> None:
         self.path, self._code = path, handles.OpaqueKind(path, Arity.ONE)

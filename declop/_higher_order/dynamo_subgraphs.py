@@ -31,10 +31,9 @@ MAX_CALLS = 256
 
 
 class _Last(threading.local):
-    """What the latest probe found, beside its tensors."""
+    """Whether the latest probe gave the op's results or another call's arguments, and the template of its tensors."""
 
-    is_done = False
-    template: Template = ()
+    found: tuple[bool, Template] = False, ()
 
 
 _last = _Last()
@@ -46,13 +45,8 @@ def _prepare() -> None:
 
 
 @tracing.assume_constant_result
-def _is_done() -> bool:
-    return _last.is_done
-
-
-@tracing.assume_constant_result
-def _template() -> Template:
-    return _last.template
+def _last_found() -> tuple[bool, Template]:
+    return _last.found
 
 
 def trace_call(node: Any, qualname: str, function: Callable[..., Any], operands: Flat) -> Any:
@@ -67,8 +61,8 @@ def trace_call(node: Any, qualname: str, function: Callable[..., Any], operands:
         samples: list[Any] = []
         while True:
             made = probe(qualname, casting, operands, samples)
-            template = _template()
-            if _is_done():
+            is_done, template = _last_found()
+            if is_done:
                 return from_template(template, list(made))
             args, kwargs = from_template(template, list(made))
             outputs: list[Tensor] = []
@@ -104,14 +98,14 @@ def probe(qualname: str, casting: str, operands: Flat, known: Sequence[Any]) -> 
         if len(samples) >= MAX_CALLS:
             reason = f"it calls its function with more than {MAX_CALLS} different shapes or constants"
             raise operator.missing("cannot be traced", reason, "Pass a tensor in place of a counter") from None
-        _last.is_done, _last.template = False, unknown.arguments
+        _last.found = False, unknown.arguments
         # Dynamo drops the backward of an autograd.Function whose arguments need no gradient.
         return tuple(map(_tracked, unknown.inputs))
     needed = (tensor.requires_grad for tensor in tensors_in(operands))
     if torch.is_grad_enabled() and (any(needed) or any(escapes(each.outputs, each.inputs) for each in samples)):
         returns = map_slots(_tracked, returns, operator.signature.differentiable_returns)
     results: list[Tensor] = []
-    _last.is_done, _last.template = True, to_template(returns, results)
+    _last.found = True, to_template(returns, results)
     return tuple(results)
 
 
@@ -142,17 +136,12 @@ def _cut(operator: Operator, all_calls: fx.GraphModule) -> Subgraphs:
     probes = [index for index, node in enumerate(nodes) if node.target is probe]
     *_, operands, known = nodes[probes[-1]].args
     samples = [TracedCall(*each) for each in known]
-    bodies = [
-        [node for node in nodes[start + 1 : end] if not _is_probed(node) and node.op != "placeholder"]
-        for start, end in itertools.pairwise(probes)
-    ]
+    between = [nodes[start + 1 : end] for start, end in itertools.pairwise(probes)]
+    bodies = [[node for node in part if not _is_probed(node) and node.op != "placeholder"] for part in between]
     used = _sources([node for body, sample in zip(bodies, samples) for node in (*body, *sample.outputs)])
     closed = [node for node in placeholders if node in used]
     closed.sort(key=lambda node: not isinstance(higher_order.example_of(node), Tensor))
-    graphs = [
-        _module(all_calls, [*sample.inputs, *closed], body, tuple(sample.outputs))
-        for body, sample in zip(bodies, samples)
-    ]
+    graphs = [_module(all_calls, [*s.inputs, *closed], body, tuple(s.outputs)) for body, s in zip(bodies, samples)]
     examples = [TracedCall(*each) for each in fx.node.map_arg(known, higher_order.example_of)]
     text = calls.describe(operator, examples, *fx.node.map_arg([operands, closed], higher_order.example_of))
     return Subgraphs(graphs, text, _module(all_calls, placeholders, [], (operands, closed)))

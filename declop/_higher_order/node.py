@@ -20,7 +20,7 @@ from .._dispatch.operator import Operator
 from .._dispatch.serialized_call import to_template
 from .._errors import DeclopError
 from .._lower.signature import Flat, pick, tensors_in
-from .._torch import autograd, higher_order, keys
+from .._torch import autograd, higher_order, keys, tracing
 from . import calls, dynamo_subgraphs, running
 from .closure import FUNCTION_SLOTS, Closure
 
@@ -64,10 +64,10 @@ class HigherOrderNode(higher_order.SubgraphOperator):
         return list(self(*graphs, *args[FUNCTION_SLOTS:], *closed, **kwargs, **{CALLS: text}))
 
     def count(self, kwargs: Mapping[str, Any]) -> int:
-        return len(_read(kwargs[CALLS]))
+        return len(calls.read(kwargs[CALLS]))
 
     def _parts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[calls.Graphs, Closure, Flat]:
-        operator, known = self.operator, _read(kwargs[CALLS])
+        operator, known = self.operator, calls.read(kwargs[CALLS])
         end = len(known) + operator.signature.positional - FUNCTION_SLOTS
         operands = [*args[len(known) : end], *(kwargs[name] for name in operator.signature.keywords)]
         operands, closed = [list(slot) if isinstance(slot, list | tuple) else slot for slot in operands], args[end:]
@@ -101,30 +101,22 @@ class HigherOrderNode(higher_order.SubgraphOperator):
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in pick(flat, operator.signature.differentiable))
         if trains and fast_path.forward_is_all(operator, flat) and _draws(code, closure):
             return tuple(running.run(operator, flat))  # a second run would not repeat the draw
-        return tuple(
-            autograd_kernel.differentiate(
-                operator, flat, autograd_kernel.PlainAutograd(operator, below), autograd.in_dual_level()
-            )
-        )
-
-
-_read = functools.lru_cache(maxsize=256)(calls.read)
+        plain = autograd_kernel.PlainAutograd(operator, below)
+        return tuple(autograd_kernel.differentiate(operator, flat, plain, autograd.in_dual_level()))
 
 
 def _lift_constants(graphs: Sequence[torch.fx.GraphModule], numbers: int) -> list[Tensor]:
     """Export cannot store a subgraph that holds a tensor. Each becomes an argument, ahead of the last `numbers`."""
-    held = [
-        (graph, node, value)
-        for graph in graphs
-        for node in graph.graph.find_nodes(op="get_attr")
-        if isinstance(value := getattr(graph, node.target, None), Tensor)
-    ]
+    attributes = [(graph, node) for graph in graphs for node in graph.graph.find_nodes(op="get_attr")]
+    values = [(graph, node, getattr(graph, node.target, None)) for graph, node in attributes]
+    held = [(graph, node, value) for graph, node, value in values if isinstance(value, Tensor)]
     for index, (owner, node, value) in enumerate(held):
         for graph in graphs:
             nodes = list(graph.graph.nodes)
             with graph.graph.inserting_before(nodes[len(graph.graph.find_nodes(op="placeholder")) - numbers]):
                 argument = graph.graph.placeholder(f"constant_{index}")
-            argument.meta["val"] = higher_order.imitation(value)
+            with higher_order.unobserved([]):
+                argument.meta["val"] = tracing.empty_like(value)
             if graph is owner:
                 node.replace_all_uses_with(argument)
                 graph.graph.erase_node(node)

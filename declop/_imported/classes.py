@@ -73,11 +73,10 @@ class ImportedMeta(OpMeta):
         order = [owner for base in bases for owner in base.__mro__ if "forward" in vars(owner)]
         target = target_of(order[0]) if order and "forward" not in body else None
         if target is not None and not keywords.get("abstract"):
-            raise DefinitionError(
-                f"{name} subclasses the imported {target.qualname}, and has no forward to give it a signature.\n"
-                "Write a forward with annotations; it may call super().forward(...). "
-                f"To add to {target.qualname} itself, subclass declop.Op with existing= instead."
-            )
+            problem = f"{name} subclasses the imported {target.qualname}, and has no forward to give it a signature"
+            remedy = "Write a forward with annotations; it may call super().forward(...)"
+            otherwise = f"To add to {target.qualname} itself, subclass declop.Op with existing= instead"
+            raise DefinitionError(f"{problem}.\n{remedy}. {otherwise}.")
         return super().__new__(mcs, name, bases, body, **keywords)
 
     if not TYPE_CHECKING:
@@ -113,7 +112,13 @@ def own_class(target: Target) -> type[Op] | None:
 
 def class_of(target: Target) -> type[Op]:
     """The class of an op that exists."""
-    return own_class(target) or imported_class(target)
+    if own := own_class(target):
+        return own
+    with registry.lock:
+        if target not in _classes:
+            _classes[target] = _make(target)
+        _update(_classes[target], target)
+        return _classes[target]
 
 
 def class_for(qualname: str) -> type[Op] | None:
@@ -122,14 +127,6 @@ def class_for(qualname: str) -> type[Op] | None:
     name, dot, overload = rest.partition(".")
     target = Target(namespace, name, overload if dot else None)
     return class_of(target) if target.schemas() else None
-
-
-def imported_class(target: Target) -> type[Op]:
-    with registry.lock:
-        if target not in _classes:
-            _classes[target] = _make(target)
-        _update(_classes[target], target)
-        return _classes[target]
 
 
 def _update(cls: type, target: Target) -> list[str]:

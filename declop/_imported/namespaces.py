@@ -49,11 +49,8 @@ def exports(namespace: str, like: str | None = None) -> dict[str, Target]:
 
     With `like`, only names that differ from it in no more than case and underscores are sure to be there.
     """
-    own = {
-        name: targets[0]
-        for name, targets in _own_names(namespace).items()
-        if len(targets) == 1 and not name.startswith(names.VERBATIM)
-    }
+    unique = {name: targets[0] for name, targets in _own_names(namespace).items() if len(targets) == 1}
+    own = {name: target for name, target in unique.items() if not name.startswith(names.VERBATIM)}
     titles = names.class_names(catalogue.names(namespace, like))
     return own | {name: _preferring_own(Target(namespace, op), name) for op, name in titles.items()}
 
@@ -120,10 +117,8 @@ def why_no_namespace(namespace: str) -> str | None:
         return None
     if namespace == "higher_order":
         return "torch.ops.higher_order holds no ops of the dispatcher. Call them through torch.ops."
-    return (
-        f"torch.ops.{namespace} has no ops.{suggest(namespace, known)} "
-        "If a library defines them, import or load that library first."
-    )
+    remedy = "If a library defines them, import or load that library first."
+    return f"torch.ops.{namespace} has no ops.{suggest(namespace, known)} {remedy}"
 
 
 class Finder(importlib.abc.Loader):
@@ -135,9 +130,8 @@ class Finder(importlib.abc.Loader):
         if name and find(namespace, name) is not None:
             raise ModuleNotFoundError(f"{fullname} is a class. Write: from {module} import {name}", name=fullname)
         if name:
-            raise ImportError(
-                f"cannot import name {name!r} from {module!r}. {_why_missing(namespace, name)}", name=module
-            )
+            why = _why_missing(namespace, name)
+            raise ImportError(f"cannot import name {name!r} from {module!r}. {why}", name=module)
         reason = why_no_namespace(namespace)
         if reason is not None:
             # Without `name=`, or `from declop.ops import nope` would replace this error with one of its own.

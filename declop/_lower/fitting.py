@@ -78,12 +78,8 @@ def fit(kind: Kind, wanted: str) -> Kind:
     base, column = wanted.rstrip("[]?"), kind.columns[0]
     is_optional = len(kind.members) == 2 and isinstance(kind.members[1], Nothing)
     inner = kind.members[0] if is_optional else kind
-    is_gathered = (
-        "[]" in wanted
-        and isinstance(inner, Tuple)
-        and all(len(member.columns) == 1 and not member.members for member in inner.members)
-        and len({column.type for column in kind.columns}) == 1
-    )
+    is_flat = isinstance(inner, Tuple) and all(len(each.columns) == 1 and not each.members for each in inner.members)
+    is_gathered = "[]" in wanted and is_flat and len({column.type for column in kind.columns}) == 1
     if len(kind.columns) > 1 and not is_gathered:
         return kind
     by_name, own = _values(kind, base), column.base.removesuffix("[]")

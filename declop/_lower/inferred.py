@@ -22,11 +22,6 @@ from .signature import Binding, Signature, Slot
 
 NEEDS = Column("", "bool", Arity.MANY, structural=True)
 
-_NAMED = {
-    torch.strided: "strided",
-    torch.contiguous_format: "contiguous_format",
-    **{getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64", "int64")},
-}
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t"}
 
 
@@ -47,7 +42,7 @@ def literal(value: object, base: str) -> str | None:
         is_printable = all(letter in _ESCAPES or " " <= letter <= "~" for letter in text)
         return '"' + "".join(_ESCAPES.get(letter, letter) for letter in text) + '"' if is_printable else None
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-        name = _NAMED.get(value) or str(value).removeprefix("torch.")
+        name = str(value).removeprefix("torch.")
         return name if _parses(base, name, value) else None
     return None
 
@@ -74,11 +69,10 @@ def _defaults_of(parameter: Parameter) -> list[object]:
         return [NO_DEFAULT] * len(kind.columns)
     if not isinstance(kind, Keys):
         return kind.flatten({})
-    return [
-        slot
-        for key, member in zip(kind.names, kind.members)
-        for slot in ([NO_DEFAULT] * len(member.columns) if key in kind.required else member.flatten(ABSENT))
-    ]
+    defaults: list[object] = []
+    for key, member in zip(kind.names, kind.members):
+        defaults += [NO_DEFAULT] * len(member.columns) if key in kind.required else member.flatten(ABSENT)
+    return defaults
 
 
 def _slots_of(parameter: Parameter, keyword: bool) -> list[Slot]:
@@ -142,16 +136,13 @@ def infer(definition: Definition) -> Signature:
         slots.append(Slot("needs", NEEDS, True, []))
     if len(slots) > MAX_SLOTS:
         widest = max(bindings, key=lambda binding: len(binding.slots))
-        raise DefinitionError(
-            f"{title} ({definition.place}) needs {len(slots)} schema arguments, and the dispatcher takes {MAX_SLOTS}; "
-            f"{widest.parameter.name} alone needs {len(widest.slots)}.\n"
-            "Gather like values in a list, which takes one, or pass settings as Opaque[...]."
-        )
+        problem = f"needs {len(slots)} schema arguments, and the dispatcher takes {MAX_SLOTS}"
+        cause = f"{widest.parameter.name} alone needs {len(widest.slots)}"
+        remedy = "Gather like values in a list, which takes one, or pass settings as Opaque[...]."
+        raise DefinitionError(f"{title} ({definition.place}) {problem}; {cause}.\n{remedy}")
     # A positional default may not come before a positional slot that has none.
     last = max((i for i, slot in enumerate(slots) if not slot.keyword and slot.default is NO_DEFAULT), default=0)
-    slots[:last] = [
-        slot if slot.default is NO_DEFAULT else attrs.evolve(slot, default=NO_DEFAULT) for slot in slots[:last]
-    ]
+    slots[:last] = [attrs.evolve(slot, default=NO_DEFAULT) for slot in slots[:last]]
     slots = _renamed(slots, [binding.parameter.name for binding in bindings])
 
     mutates = definition.mutates
@@ -160,6 +151,5 @@ def infer(definition: Definition) -> Signature:
     returns = result.schema_types(mutates) + (residuals.schema_types(mutates) if residuals else [])
     schema = definition.identity.qualname + _text(slots, bindings, returns)
     count = len(definition.parameters)
-    return Signature(
-        title, schema, tuple(slots), tuple(bindings[:count]), tuple(bindings[count:]), needs, result, residuals
-    )
+    arguments, fields = tuple(bindings[:count]), tuple(bindings[count:])
+    return Signature(title, schema, tuple(slots), arguments, fields, needs, result, residuals)

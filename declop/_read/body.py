@@ -99,23 +99,16 @@ class _Reader:
         with blaming(f"{title}.forward ({forward.place})"):
             result, residuals = read_result(self.signature.return_annotation, self.site_of("forward"))
             check_returned_arguments(result, template.parameters)
-        kernels = tuple(
-            template.kernel(name, functions[name], mark, self.site_of(name))
-            for name, member in self.members.items()
-            for mark in self.marks(name, member)
-        )
+        marks = ((name, mark) for name, member in self.members.items() for mark in self.marks(name, member))
+        kernels = tuple(template.kernel(name, functions[name], mark, self.site_of(name)) for name, mark in marks)
         check_ties(title, kernels)
         reader = RuleReader(title, template.parameters, result, residuals is not None, "save" in functions)
-        rules = {
-            name: reader.rule(name, function, self.site_of(name))
-            for name, function in functions.items()
-            if name in ("save", "jvp") or (name.startswith("backward") and is_method_name(name))
-        }
+        names = [n for n in functions if n in ("save", "jvp") or (n.startswith("backward") and is_method_name(n))]
+        rules = {name: reader.rule(name, functions[name], self.site_of(name)) for name in names}
         by_key = {key: rule for name, rule in rules.items() if (key := keys.method_key(name.removeprefix("backward_")))}
         user = next((rule for rule in by_key.values() if rule.takes(Source.SAVED)), None)
-        is_empty = code.is_empty(forward.function) and bool(
-            kernels or statement.identity.existing or not isinstance(result, Nothing)
-        )
+        may_lack_body = kernels or statement.identity.existing or not isinstance(result, Nothing)
+        is_empty = may_lack_body and code.is_empty(forward.function)
         return Definition(
             title=title,
             place=statement.place,
@@ -175,20 +168,15 @@ def _check(definition: Definition) -> None:
             raise DefinitionError(f"{where}: {field.name} is both a field and an argument of forward. Rename one.")
     returns = definition.result.columns or definition.residuals
     if not (returns or definition.mutates or options.effects or definition.identity.existing):
-        raise DefinitionError(
-            f"{where} returns nothing, mutates nothing and declares no effects, so a compiler would drop its calls.\n"
-            "Mark what it writes with Mut[...], or pass effects=True."
-        )
+        problem = "returns nothing, mutates nothing and declares no effects, so a compiler would drop its calls"
+        raise DefinitionError(f"{where} {problem}.\nMark what it writes with Mut[...], or pass effects=True.")
     backward = definition.backward or next(iter(definition.backward_kernels.values()), None)
     if options.surrogate and backward is None:
-        raise DefinitionError(
-            f"{where}: surrogate=True says that backward is not forward's derivative. Write backward."
-        )
+        problem = "surrogate=True says that backward is not forward's derivative"
+        raise DefinitionError(f"{where}: {problem}. Write backward.")
     if backward and not any(parameter.kind.differentiable for parameter in definition.parameters):
-        raise DefinitionError(
-            f"{title}.{backward.name} ({backward.place}) could never run: no argument is a differentiable tensor. "
-            "Remove it, or a NoGrad mark."
-        )
+        problem = "could never run: no argument is a differentiable tensor"
+        raise DefinitionError(f"{title}.{backward.name} ({backward.place}) {problem}. Remove it, or a NoGrad mark.")
     if definition.samples is not None:
         parameters_after(title, "samples", definition.samples, "self", "device")
 

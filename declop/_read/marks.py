@@ -49,10 +49,8 @@ def read_mark(target: object, priority: object, when: object) -> KernelMark:
     if not isinstance(priority, int) or isinstance(priority, bool):
         raise DefinitionError(f"declop.kernel: priority= must be an int, but is {priority!r}.")
     if when is not None and not callable(when):
-        raise DefinitionError(
-            f"declop.kernel: when= must be a function of the op and its arguments, but is {when!r}.\n"
-            "For a condition that is known now, put the kernel under an `if`."
-        )
+        problem = f"declop.kernel: when= must be a function of the op and its arguments, but is {when!r}"
+        raise DefinitionError(f"{problem}.\nFor a condition that is known now, put the kernel under an `if`.")
     return KernelMark(read_target(target), priority, when)
 
 
@@ -60,10 +58,8 @@ def read_target(target: object) -> str | type:
     """A dispatch key for a device or a key, and a class for a class."""
     if isinstance(target, type) and issubclass(target, torch.Tensor | tracing.DispatchMode):
         if issubclass(target, torch.Tensor) and not tracing.overrides_dispatch(target):
-            raise DefinitionError(
-                f"declop.kernel: {target.__name__} has no __torch_dispatch__, so to the dispatcher it is a plain "
-                "tensor.\nGive it one, or write a kernel for a device."
-            )
+            problem = f"{target.__name__} has no __torch_dispatch__, so to the dispatcher it is a plain tensor"
+            raise DefinitionError(f"declop.kernel: {problem}.\nGive it one, or write a kernel for a device.")
         return target
     if isinstance(target, types.FunctionType):
         raise DefinitionError(f'declop.kernel on {target.__name__} needs a target, as in @declop.kernel("cuda").')
@@ -75,7 +71,5 @@ def read_target(target: object) -> str | type:
         if library.is_runtime_key(key):
             return key
     known = [*keys.METHOD_KEYS, *filter(library.is_runtime_key, torch.DispatchKey.__members__)]
-    raise DefinitionError(
-        f"declop.kernel: {target!r} is not a type of device, a dispatch key, a Tensor subclass or a TorchDispatchMode "
-        f"class.{suggest(str(name), known)}"
-    )
+    targets = "a type of device, a dispatch key, a Tensor subclass or a TorchDispatchMode class"
+    raise DefinitionError(f"declop.kernel: {target!r} is not {targets}.{suggest(str(name), known)}")

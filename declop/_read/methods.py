@@ -62,10 +62,9 @@ def parameters_after(
     """The parameters that follow `leading`, which go by position under any name."""
     parameters = list((signature or signature_of(title, name, function)).parameters.values())
     if len(parameters) < len(leading) or any(p.kind not in _POSITIONAL for p in parameters[: len(leading)]):
-        raise DefinitionError(
-            f"{title}.{name} ({place_of(function)}) must begin with the parameters ({', '.join(leading)}), "
-            f"but takes {show(parameters)}. Add them; a decorator must use functools.wraps."
-        )
+        problem = f"must begin with the parameters ({', '.join(leading)}), but takes {show(parameters)}"
+        remedy = "Add them; a decorator must use functools.wraps."
+        raise DefinitionError(f"{title}.{name} ({place_of(function)}) {problem}. {remedy}")
     return parameters[len(leading) :]
 
 
@@ -124,13 +123,10 @@ class Template:
                     raise self._differs(method, ours, theirs, "the same annotation, or none")
 
     def _differs(self, method: Method, expected: str, actual: str, remedy: str) -> DefinitionError:
-        width = max(len(method.name), len("forward"))
-        return DefinitionError(
-            f"{self.title}.{method.name} does not take the parameters of {self.title}.forward.\n"
-            f"  {'forward':{width}} ({self.forward.place}): {expected}\n"
-            f"  {method.name:{width}} ({method.place}): {actual}\n"
-            f"Give {method.name} {remedy}."
-        )
+        problem = f"{self.title}.{method.name} does not take the parameters of {self.title}.forward"
+        width, rows = max(len(method.name), len("forward")), [(self.forward, expected), (method, actual)]
+        table = "".join(f"  {each.name:{width}} ({each.place}): {text}\n" for each, text in rows)
+        return DefinitionError(f"{problem}.\n{table}Give {method.name} {remedy}.")
 
     def kernel(self, name: str, function: Function, mark: KernelMark, site: Site | None = None) -> Kernel:
         is_mode = isinstance(mark.target, type) and issubclass(mark.target, tracing.DispatchMode)
@@ -147,10 +143,8 @@ class Template:
         except ValueError:  # a builtin with no signature
             pass
         except TypeError as error:
-            raise DefinitionError(
-                f"{self.title}.{name}: its `when` ({place_of(when)}) cannot be called with the op and "
-                f"{show(self.parameters)}: {error}. Give it the parameters of a kernel."
-            ) from None
+            problem = f"its `when` ({place_of(when)}) cannot be called with the op and {show(self.parameters)}: {error}"
+            raise DefinitionError(f"{self.title}.{name}: {problem}. Give it the parameters of a kernel.") from None
 
 
 def _fits(actual: inspect.Parameter | None, expected: Parameter | None) -> bool:
@@ -180,8 +174,7 @@ def check_ties(title: str, kernels: Sequence[Kernel]) -> None:
         other = seen.setdefault((kernel.target, kernel.priority), kernel)
         if other is not kernel:
             target = getattr(kernel.target, "__name__", kernel.target)
-            raise DefinitionError(
-                f"{title} has two kernels for {target} with priority {kernel.priority}.\n"
-                f"  {other.method.name} ({other.method.place})\n  {kernel.method.name} ({kernel.method.place})\n"
-                "Give one of them another priority: @declop.kernel(..., priority=...)."
-            )
+            problem = f"{title} has two kernels for {target} with priority {kernel.priority}"
+            both = "".join(f"  {each.method.name} ({each.method.place})\n" for each in (other, kernel))
+            remedy = "Give one of them another priority: @declop.kernel(..., priority=...)."
+            raise DefinitionError(f"{problem}.\n{both}{remedy}")

@@ -31,9 +31,9 @@ def blaming(where: str) -> Iterator[None]:
 
 
 def is_needs(parameter: inspect.Parameter, site: Site) -> bool:
-    return parameter.name == "needs" and (
-        isinstance(parameter.default, Needs) or peel(parameter.annotation, site)[0] is Needs
-    )
+    if parameter.name != "needs":
+        return False
+    return isinstance(parameter.default, Needs) or peel(parameter.annotation, site)[0] is Needs
 
 
 def read_parameter(parameter: inspect.Parameter, site: Site) -> Parameter:
@@ -93,29 +93,25 @@ def check_returned_arguments(result: Kind, parameters: typing.Sequence[Parameter
     written = [column for parameter in parameters for column in parameter.kind.columns if column.mutable]
     for index, column in enumerate(returned):
         if index >= len(written):
-            raise Unsupported(
-                f"result: it has {len(returned)} Mut tensors, each of which is the next Mut argument, "
-                f"but the arguments have {len(written)}. Mark the argument too, or drop the mark."
-            )
+            problem = f"result: it has {len(returned)} Mut tensors, each of which is the next Mut argument"
+            remedy = "Mark the argument too, or drop the mark."
+            raise Unsupported(f"{problem}, but the arguments have {len(written)}. {remedy}")
         if column.arity is not written[index].arity and Arity.MANY in (column.arity, written[index].arity):
-            raise Unsupported(
-                f"result: its Mut value is a {column.type}, but the next Mut argument is a {written[index].type}. "
-                "Return the Mut arguments in their order."
-            )
+            problem = f"its Mut value is a {column.type}, but the next Mut argument is a {written[index].type}"
+            raise Unsupported(f"result: {problem}. Return the Mut arguments in their order.")
 
 
 def read_fields(cls: type, site_of: Callable[[type], Site]) -> tuple[Parameter, ...]:
     fields = []
     for field in attrs.fields(cls):
         owner = next((base for base in cls.__mro__ if field.name in inspect.get_annotations(base)), cls)
-        with blaming(f"The field {cls.__name__}.{field.name}"):
+        where = f"The field {cls.__name__}.{field.name}"
+        with blaming(where):
             default = _default_of(field)
             kind = _with_default(field.type, default, attrs.evolve(site_of(owner), path=field.name))
         if kind.holds_tensors:
-            raise DefinitionError(
-                f"The field {cls.__name__}.{field.name} holds a tensor, but fields are constants of the graph.\n"
-                f"Make {field.name} an argument of forward, and keep the tensor in the calling nn.Module."
-            )
+            remedy = f"Make {field.name} an argument of forward, and keep the tensor in the calling nn.Module."
+            raise DefinitionError(f"{where} holds a tensor, but fields are constants of the graph.\n{remedy}")
         fields.append(Parameter(field.name, kind, Style.KEYWORD_ONLY, default))
     return tuple(fields)
 

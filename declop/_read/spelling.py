@@ -10,29 +10,19 @@ from .code import functions_in, names_in
 from .inheritance import RULES, is_method_name
 from .marks import marks_of
 
+_ABSTRACT = ("abstract_impl", "impl_abstract", "abstract_eval")
 _FROM_ELSEWHERE = {
-    "setup_context": "backward's own parameters (what it names is saved), or save",
-    "save_for_backward": "save",
-    "vjp": "backward",
-    "bwd": "backward",
-    "fwd": "forward",
-    "gpu": "cuda",
-    "backward_gpu": "backward_cuda",
-    "forward_gpu": "cuda",
-    "forward_native": "forward",
-    "forward_hip": "cuda",
-    "meta": "fake",
-    "forward_meta": "fake",
-    "forward_fake": "fake",
-    "fake_impl": "fake",
-    "register_fake": "fake",
-    "abstract_impl": "fake",
-    "impl_abstract": "fake",
-    "abstract_eval": "fake",
-    "batch_rule": "vmap",
-    "batching_rule": "vmap",
-    "sample_inputs": "samples",
+    "backward's own parameters (what it names is saved), or save": ("setup_context",),
+    "save": ("save_for_backward",),
+    "backward": ("vjp", "bwd"),
+    "forward": ("fwd", "forward_native"),
+    "cuda": ("gpu", "forward_gpu", "forward_hip"),
+    "backward_cuda": ("backward_gpu",),
+    "fake": ("meta", "forward_meta", "forward_fake", "fake_impl", "register_fake", *_ABSTRACT),
+    "vmap": ("batch_rule", "batching_rule"),
+    "samples": ("sample_inputs",),
 }
+"""What to write in declop, and the names that other libraries have for it."""
 _TAKEN = {
     "apply": "declop makes it. Write forward",
     "__call__": "declop makes it. Write forward",
@@ -57,8 +47,9 @@ def _one_slip(written: str, meant: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _meant(name: str) -> str | None:
     lower = name.lower()
-    if lower in _FROM_ELSEWHERE:
-        return _FROM_ELSEWHERE[lower]
+    for ours, theirs in _FROM_ELSEWHERE.items():
+        if lower in theirs:
+            return ours
     for device in (lower.removeprefix("forward_"), lower.removesuffix("_forward"), lower.removesuffix("_impl")):
         if keys.method_key(device):
             return device
@@ -77,10 +68,9 @@ def check_spelling(cls: type) -> None:
         function = next(functions_in(member), None)
         meant = function and _meant(name)
         if meant and not _is_used(cls, name):
-            raise DefinitionError(
-                f"{cls.__name__}.{name} ({place_of(function)}) is no method that declop knows, "
-                f"and nothing calls it.\nDid you mean {meant}? If it is your own helper, begin its name with _."
-            )
+            problem = f"{cls.__name__}.{name} ({place_of(function)}) is no method that declop knows"
+            remedy = f"Did you mean {meant}? If it is your own helper, begin its name with _."
+            raise DefinitionError(f"{problem}, and nothing calls it.\n{remedy}")
 
 
 def _is_used(cls: type, name: str) -> bool:

@@ -7,7 +7,6 @@ import sys
 from types import FrameType
 from typing import Any
 
-from .._errors import Place
 from .code import functions_in
 
 
@@ -17,10 +16,6 @@ def statement_frame() -> FrameType:
     while frame.f_back and (frame.f_code.co_name in ("__new__", "new_class") or "<generic" in frame.f_code.co_name):
         frame = frame.f_back
     return frame
-
-
-def place_in(frame: FrameType) -> Place:
-    return Place(frame.f_code.co_filename, frame.f_lineno)
 
 
 class Locals(dict[str, Any]):

@@ -14,7 +14,6 @@ from .._read.definition import Kernel, Method, Style
 from .._torch import keys, library
 from .table import KeyRule
 
-NAME = "existing"
 _ATTRIBUTE = "_declop_for_subclasses"
 
 
@@ -48,6 +47,6 @@ def with_composite(operator: Operator, composite: KeyRule) -> Operator:
 def for_subclasses(operator: Operator) -> Kernel:
     """A subclass is a new op. It inherits the kernels and rules of the existing one by calling that."""
     if _ATTRIBUTE not in vars(operator.cls):
-        setattr(operator.cls, _ATTRIBUTE, Kernel(_method(operator, NAME, operator.call), library.IMPLICIT))
+        setattr(operator.cls, _ATTRIBUTE, Kernel(_method(operator, "existing", operator.call), library.IMPLICIT))
     kernel: Kernel = vars(operator.cls)[_ATTRIBUTE]
     return kernel

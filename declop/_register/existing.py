@@ -18,9 +18,12 @@ from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._errors import DefinitionError, MissingRuleError, Place
 from .._lower.signature import Flat, tensors_in
+from .._read.definition import Method, Rule
 from .._read.keywords import TORCH_NAMESPACES
 from .._torch import autograd, compilers, keys, library, tables, transforms
+from .._torch.keys import KeySet
 from . import borrowed, handlers, table
+from .table import KeyRule
 
 _AUTOGRAD_KEYS = sorted({keys.autograd_key(backend) for backend in keys.BACKENDS})
 _RIVALS = {
@@ -93,26 +96,23 @@ class Attachment:
     def _written(self) -> list[tuple[str | type, str, Place]]:
         """Each key for which the class says what to do, with the method that says it."""
         definition = self.operator.definition
-        written: list[tuple[str | type, str, Place]] = [
-            (kernel.target, kernel.method.name, kernel.method.place) for kernel in self.operator.kernels
-        ]
-        rules = [
+        methods: list[tuple[str | type, Method | Rule | None]] = [
+            *((kernel.target, kernel.method) for kernel in self.operator.kernels),
             ("Meta", definition.fake),
             ("Autograd", definition.backward),
             ("Autograd", definition.jvp),
             ("FuncTorchBatched", definition.vmap),
             *((keys.autograd_key(backend), rule) for backend, rule in definition.backward_kernels.items()),
         ]
-        written += [(key, rule.name, rule.place) for key, rule in rules if rule is not None]
+        written = [(key, method.name, method.place) for key, method in methods if method is not None]
         return written + [(key, "autocast=", definition.place) for key in keys.AUTOCAST if definition.options.autocast]
 
     def _check(self) -> None:
         operator = self.operator
         if self.overload.is_view and not is_signature_alone(operator):
-            raise DefinitionError(
-                f"{operator.title} ({operator.definition.place}): {operator.qualname} returns a view, which declop "
-                "can give a signature and nothing more.\nRemove the other methods, and the body of forward."
-            )
+            problem = f"{operator.qualname} returns a view, which declop can give a signature and nothing more"
+            remedy = "Remove the other methods, and the body of forward."
+            raise DefinitionError(f"{operator.title} ({operator.definition.place}): {problem}.\n{remedy}")
         for key, name, place in () if operator.definition.identity.override else self._written():
             if isinstance(key, type):
                 held = "register_torch_dispatch" if key in self._own_python else None
@@ -131,9 +131,8 @@ class Attachment:
         wanted = [key for target, _, _ in self._written() if isinstance(target, str) for key in self._keys_for(target)]
         if self._supplies():
             wanted += [key for key in table.keys_of(operator) if self._lacks(key)]
-        if graph_expectations.of(operator).restride or (
-            operator.definition.has_body and forcing.may_be_forced(operator)
-        ):
+        may_force_forward = operator.definition.has_body and forcing.may_be_forced(operator)
+        if graph_expectations.of(operator).restride or may_force_forward:
             wanted += [key for key in self._backends() if self.has_own(key)]
         if library.IMPLICIT in self.own:  # it stops serving autograd for a backend that gets a kernel
             backends = [key for key in wanted if key in keys.BACKENDS and key not in self.own]
@@ -166,14 +165,11 @@ class Attachment:
             return has_body and self.own.keys().isdisjoint(keys.COMPOSITES)
         if key == "Meta":  # a kernel for every backend may well need data
             is_empty = "Meta" in tables.placeholders(self.operator.qualname)
-            return key not in self.own and (
-                has_body or is_empty or shape_annotations.describes(self.operator.signature) or not self.has_own(key)
-            )
-        return (
-            key not in self.own
-            if key == "Autograd"
-            else not self.has_own(key) and (has_body or not table.is_backend(key))
-        )
+            can_derive = has_body or shape_annotations.describes(self.operator.signature)
+            return key not in self.own and (can_derive or is_empty or not self.has_own(key))
+        if key == "Autograd":
+            return key not in self.own
+        return not self.has_own(key) and (has_body or not table.is_backend(key))
 
     def _backends(self) -> list[str]:
         """Those that a call can reach on this machine, and those for which the op has a kernel."""
@@ -181,13 +177,13 @@ class Attachment:
         present = ["CPU", *([keys.of_device(accelerator)] if accelerator else [])]
         return present + [key for key in self.own if table.is_backend(key) and key != keys.DEFAULT]
 
-    def _rule_at(self, key: str) -> table.KeyRule:
+    def _rule_at(self, key: str) -> KeyRule:
         qualname = self.operator.qualname
         ours = handlers.rule_at(qualname, key)
         if key == keys.TRANSFORMS:
             return functools.partial(self._at_transforms, ours, handlers.previous_rule(qualname, key))
         if key.startswith("Autograd"):
-            theirs = handlers.previous_rule(qualname, key) if key != "Autograd" and self.has_own(key) else None
+            theirs = handlers.previous_rule(qualname, key) if key != "Autograd" and self.has_own(key) else ours
             return functools.partial(self._at_autograd, ours, theirs)
         if key == keys.DEFAULT or not self.has_own(key):
             return ours
@@ -197,10 +193,9 @@ class Attachment:
         if table.is_backend(key):
             return functools.partial(_at_backend, key, theirs)
         definition = self.operator.definition
-        is_written = (
-            definition.vmap if key == "FuncTorchBatched" else key in keys.AUTOCAST and definition.options.autocast
-        )
-        return ours if is_written else theirs
+        if key == "FuncTorchBatched":
+            return ours if definition.vmap else theirs
+        return ours if key in keys.AUTOCAST and definition.options.autocast else theirs
 
     def differentiator(self, backend: str, is_dual: bool) -> Operator | None:
         """The definition whose rules differentiate this call. None where the op's own kernel does."""
@@ -217,18 +212,13 @@ class Attachment:
         has_kernel = kernels.candidates(operator, backend) or forcing.forced_name(operator) == "forward"
         return borrowed.with_composite(operator, self._composite) if has_kernel else None
 
-    def _at_autograd(
-        self, ours: table.KeyRule, theirs: table.KeyRule | None, operator: Operator, key_set: keys.KeySet, flat: Flat
-    ) -> Flat:
-        is_dual = bool(operator.definition.jvp) and any(
-            autograd.unpack_dual(tensor)[1] is not None for tensor in tensors_in(flat)
-        )
-        found = self.differentiator(keys.backend_of(tensors_in(flat)), is_dual)
-        return (ours if found else theirs or ours)(found or operator, key_set, flat)
+    def _at_autograd(self, ours: KeyRule, theirs: KeyRule, operator: Operator, key_set: KeySet, flat: Flat) -> Flat:
+        tensors = tensors_in(flat)
+        is_dual = bool(operator.definition.jvp) and any(map(autograd.has_tangent, tensors))
+        found = self.differentiator(keys.backend_of(tensors), is_dual)
+        return (ours if found else theirs)(found or operator, key_set, flat)
 
-    def _at_transforms(
-        self, ours: table.KeyRule, theirs: table.KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat
-    ) -> Flat:
+    def _at_transforms(self, ours: KeyRule, theirs: KeyRule, operator: Operator, key_set: KeySet, flat: Flat) -> Flat:
         kind = transforms.TransformLevel().kind
         if kind in ("Grad", "Jvp"):
             found = self.differentiator(keys.backend_of(tensors_in(flat)), kind == "Jvp")
@@ -236,7 +226,7 @@ class Attachment:
             found = None if self._is_complete() and not operator.definition.vmap else operator
         return (ours if found else theirs)(found or operator, key_set, flat)
 
-    def _at_meta(self, theirs: table.KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+    def _at_meta(self, theirs: KeyRule, operator: Operator, key_set: KeySet, flat: Flat) -> Flat:
         if operator.definition.fake is None and ("Meta" in self.own or self._is_complete()):
             return theirs(operator, key_set, flat)
         try:
@@ -246,7 +236,7 @@ class Attachment:
                 raise
         return theirs(operator, key_set, flat)
 
-    def _traced(self, rule: table.KeyRule, operator: Operator, flat: Flat) -> Flat:
+    def _traced(self, rule: KeyRule, operator: Operator, flat: Flat) -> Flat:
         returns = rule(operator, keys.key_set("Meta"), flat)
         if graph_expectations.of(operator).restride and not self._keeps_strides:
             self._keeps_strides = True  # from now on, the op's own kernels must keep to the derived ones
@@ -257,11 +247,9 @@ class Attachment:
         operator, definition = self.operator, self.operator.definition
         if issubclass(kind, compilers.FakeMode):  # The op's own fake would not say that it is traced.
             invalidation.note_traced(operator)
-        is_written = (
-            kernels.candidates(operator, kind)
-            or (definition.flops and compilers.is_flop_mode(kind))
-            or (definition.sharding and sharding.serves(kind))
-        )
+        counts_flops = definition.flops and compilers.is_flop_mode(kind)
+        shards = definition.sharding and sharding.serves(kind)
+        is_written = kernels.candidates(operator, kind) or counts_flops or shards
         is_lacking = self._supplies() and kind not in self._own_python
         return handlers.in_python(operator, kind) if is_written or is_lacking else None
 
@@ -273,7 +261,7 @@ def is_signature_alone(operator: Operator) -> bool:
     return not (definition.has_body or is_written or shape_annotations.describes(operator.signature))
 
 
-def _at_backend(key: str, theirs: table.KeyRule, operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
+def _at_backend(key: str, theirs: KeyRule, operator: Operator, key_set: KeySet, flat: Flat) -> Flat:
     method = kernels.choose(operator, key, flat)
     if method is not None or forcing.forced_name(operator) == "forward":
         return backend_kernel.run(operator, key, flat, method)
@@ -297,11 +285,9 @@ _running = _RunningForwards()
 
 
 def _calls_itself(operator: Operator) -> MissingRuleError:
-    return operator.missing(
-        "has no reference",
-        "forward calls the op itself, so nothing can be derived from it",
-        "Write forward in other ops, or give it the body `raise NotImplementedError` and write the rules",
-    )
+    reason = "forward calls the op itself, so nothing can be derived from it"
+    remedy = "Write forward in other ops, or give it the body `raise NotImplementedError` and write the rules"
+    return operator.missing("has no reference", reason, remedy)
 
 
 def guard_forward(operator: Operator) -> None:

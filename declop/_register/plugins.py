@@ -76,15 +76,11 @@ def kernels_of(operator: Operator) -> tuple[Kernel, ...]:
 
 
 def ops_under(cls: Any) -> Iterator[Operator]:
-    """The ops of a class and of all its subclasses."""
-    pending, seen = [cls], set()
-    while pending:
-        cls = pending.pop()
-        if cls not in seen:
-            seen.add(cls)
-            pending += type.__subclasses__(cls)
-            if cls._declop is not None:
-                yield cls._declop
+    """The ops of a class and of all its subclasses. One with several parents may come more than once."""
+    if cls._declop is not None:
+        yield cls._declop
+    for subclass in reversed(type.__subclasses__(cls)):
+        yield from ops_under(subclass)
 
 
 def hand_over(old: Operator, new: Operator) -> list[Plugin]:
@@ -96,13 +92,10 @@ def hand_over(old: Operator, new: Operator) -> list[Plugin]:
     spec = getattr(inspect.getmodule(new.cls), "__spec__", None)
     is_same = old.signature.schema == new.signature.schema and inheritance.has_same_code(old.cls, new.cls)
     taken = {(kernel.target, kernel.priority) for kernel in new.definition.kernels}
-    kept = [
-        plugin
-        for plugin in plugins
-        if is_same
-        and "<locals>" not in new.cls.__qualname__
-        and (plugin.kernel.target, plugin.kernel.priority) not in taken
-        and (plugin.module != module or plugin.run is spec)  # a module that is loading again will add its own
-    ]
+    kept = []
+    if is_same and "<locals>" not in new.cls.__qualname__:
+        free = [plugin for plugin in plugins if (plugin.kernel.target, plugin.kernel.priority) not in taken]
+        # A module that is loading again will add its own.
+        kept = [plugin for plugin in free if plugin.module != module or plugin.run is spec]
     store(new.cls, kept)
     return [plugin for plugin in plugins if plugin not in kept and plugin.module != module]

@@ -51,18 +51,15 @@ def register(operator: Operator) -> None:
                 _install(earlier, origin) if earlier else _remove(qualname)
             if not isinstance(error, RuntimeError | ValueError):
                 raise
-            raise DefinitionError(
-                f"{operator.title} ({operator.definition.place}): torch refuses {operator.signature.schema}.\n{error}"
-            ) from error
+            problem = f"torch refuses {operator.signature.schema}.\n{error}"
+            raise DefinitionError(f"{operator.title} ({operator.definition.place}): {problem}") from error
         if old is not None:
             _supersede(old, operator)
     for plugin in dropped:
-        warnings.warn_explicit(
-            f"{operator.title} has changed, so the kernel {plugin.qualname} ({plugin.kernel.method.place}) no longer "
-            f"serves it. To add it again, reload {plugin.module}.",
-            UserWarning,
-            *operator.definition.place,
-        )
+        kernel = f"the kernel {plugin.qualname} ({plugin.kernel.method.place})"
+        problem = f"{operator.title} has changed, so {kernel} no longer serves it"
+        message = f"{problem}. To add it again, reload {plugin.module}."
+        warnings.warn_explicit(message, UserWarning, *operator.definition.place)
 
 
 def _check_free(operator: Operator, origin: tuple[str, str]) -> None:
@@ -78,11 +75,8 @@ def _check_free(operator: Operator, origin: tuple[str, str]) -> None:
     problem, remedy = "is defined twice", "Give one of them another name=, namespace= or overload=."
     if attaches:
         problem, remedy = "has a class already", "Add kernels to the first with @declop.kernel(..., of=...)."
-    raise DefinitionError(
-        f"The op {operator.qualname} {problem}.\n"
-        f"  first: {first}\n"
-        f"  again: {'.'.join(origin)} ({operator.definition.place})\n{remedy}"
-    )
+    again = f"{'.'.join(origin)} ({operator.definition.place})"
+    raise DefinitionError(f"The op {operator.qualname} {problem}.\n  first: {first}\n  again: {again}\n{remedy}")
 
 
 def _install(operator: Operator, origin: tuple[str, str]) -> None:
@@ -106,16 +100,12 @@ def _remove(qualname: str) -> None:
 def _supersede(old: Operator, new: Operator) -> None:
     if old.backward_op is not None and new.backward_op is None:
         _remove(old.backward_op.qualname)
-    name = f"{old.title} ({old.definition.place})"
+    name, reason = f"{old.title} ({old.definition.place})", None
     if "<locals>" in old.cls.__qualname__:
-        reason = (
-            f"{name} was made inside a function, and a later run of that function has replaced {old.qualname}.\n"
-            "The two may have closed over different values. Give each its own name=."
-        )
+        problem = f"{name} was made inside a function, and a later run of that function has replaced {old.qualname}"
+        reason = f"{problem}.\nThe two may have closed over different values. Give each its own name=."
     elif old.signature.schema != new.signature.schema:
         reason = f"{name} was redefined with another schema: {new.signature.schema}.\nUse the new class."
-    else:
-        reason = None
     _retire(old, reason)
 
 
@@ -153,11 +143,9 @@ def add_kernel(operator: Operator, function: Function, mark: KernelMark) -> None
 def remove_kernel(function: Function) -> bool:
     """Whether the function was a plug-in of any op."""
     with registry.lock:
-        changes = {}
-        for cls in {cls for operator in registry.operators() for cls in operator.cls.__mro__ if plugins.of(cls)}:
-            others = [plugin for plugin in plugins.of(cls) if plugin.kernel.method.function != function]
-            if len(others) < len(plugins.of(cls)):
-                changes[cls] = others
+        owners = {cls for operator in registry.operators() for cls in operator.cls.__mro__}
+        kept = {cls: [each for each in plugins.of(cls) if each.kernel.method.function != function] for cls in owners}
+        changes = {cls: others for cls, others in kept.items() if len(others) < len(plugins.of(cls))}
         _set_plugins(changes)
     return bool(changes)
 

@@ -40,16 +40,12 @@ def render(namespace: str) -> str:
     module = _StubWriter()
     targets = exports(namespace)
     blocks = ["\n".join(module.block(name, targets[name])) + "\n" for name in sorted(targets)]
-    return "\n".join(
-        [
-            _HEADER.format(namespace=namespace, version=".".join(map(str, VERSION)))
-            + "".join(f"import {name} as {alias}\n" for name, alias in module.imports.items()),
-            "".join(f"{name}: typing.TypeAlias = {meaning}\n" for name, meaning in ALIASES.items()) + _OVERLOADED,
-            *blocks,
-            # Without it, checkers would take `_Softmax` for private.
-            "__all__ = [\n" + "".join(f'    "{name}",\n' for name in sorted(targets)) + "]\n",
-        ]
-    )
+    header = _HEADER.format(namespace=namespace, version=".".join(map(str, VERSION)))
+    imports = "".join(f"import {name} as {alias}\n" for name, alias in module.imports.items())
+    aliases = "".join(f"{name}: typing.TypeAlias = {meaning}\n" for name, meaning in ALIASES.items())
+    # Without `__all__`, checkers would take `_Softmax` for private.
+    exported = "".join(f'    "{name}",\n' for name in sorted(targets))
+    return "\n".join([header + imports, aliases + _OVERLOADED, *blocks, f"__all__ = [\n{exported}]\n"])
 
 
 class _StubWriter:
@@ -72,9 +68,8 @@ class _StubWriter:
             lines += _overload(attribute, schema, writer) if own is None else [self._alias(attribute, own)]
         in_order = sorted(schemas.values(), key=lambda schema: not catalogue.is_dispatched(schema))
         declarations = [catalogue.declaration(schema) for schema in in_order]
-        calls = dict.fromkeys(
-            writer.method("__call__", d) for d in [*filter(is_callable, declarations)] or declarations
-        )
+        usable = [*filter(is_callable, declarations)] or declarations
+        calls = dict.fromkeys(writer.method("__call__", declaration) for declaration in usable)
         for call in calls:
             lines += ["@typing.overload", call] if len(calls) > 1 else [call]
         return [f"class {name}(_overloaded):", *("    " + line for line in lines)]

@@ -17,15 +17,12 @@ ALIASES = {
 }
 """These cannot clash with a class of the stub, whose name has a capital after any leading underscore."""
 
-# For each kind of type: what a caller may pass, and what a caller gets.
+# For each kind of type: what a caller may pass, and what a caller gets. A SymInt counts as an Int, and so on.
 _LEAVES = {
     "Tensor": ("torch.Tensor", "torch.Tensor"),
     "Int": ("_int", "int"),
-    "SymInt": ("_int", "int"),
     "Float": ("_float", "float"),
-    "SymFloat": ("_float", "float"),
     "Bool": ("_bool", "bool"),
-    "SymBool": ("_bool", "bool"),
     "Complex": ("complex", "complex"),
     "Number": ("_number", "bool | int | float | complex"),
     "String": ("str", "str"),
@@ -95,7 +92,8 @@ class SignatureWriter:
             return " | ".join([*parts, "None"] if kind.kind == "Optional" else parts)
         if kind.kind in _CONTAINERS:
             return f"{self._name(_CONTAINERS[kind.kind][is_result])}[{', '.join(parts) or '()'}]"
-        return " | ".join(map(self._name, _LEAVES.get(kind.kind, ("object", "object"))[is_result].split(" | ")))
+        forms = _LEAVES.get(kind.kind.removeprefix("Sym"), ("object", "object"))
+        return " | ".join(map(self._name, forms[is_result].split(" | ")))
 
     def _name(self, name: str) -> str:
         return f"builtins.{name}" if name in self.hidden else name

@@ -96,12 +96,9 @@ def declaration(schema: Any) -> Declaration:
     namespace, _, name = schema.name.partition("::")
     wraps_numbers = namespace in ("aten", "prims") and C._should_allow_numbers_as_tensors(name)
     head, _, tail = str(schema).rpartition(" -> ")
-    return Declaration(
-        tuple(_argument(argument, wraps_numbers) for argument in schema.arguments),
-        tuple(_type(result.real_type) for result in schema.returns),
-        head.endswith("...)"),
-        tail == "...",
-    )
+    arguments = tuple(_argument(argument, wraps_numbers) for argument in schema.arguments)
+    returns = tuple(_type(result.real_type) for result in schema.returns)
+    return Declaration(arguments, returns, head.endswith("...)"), tail == "...")
 
 
 def _argument(argument: Any, wraps_numbers: bool) -> DeclaredArgument:
@@ -111,9 +108,8 @@ def _argument(argument: Any, wraps_numbers: bool) -> DeclaredArgument:
         kind = Type("Union", (inner.parts[0], kind))
     if wraps_numbers and kind.kind == "Tensor" and not argument.is_write:
         kind = Type("Union", (kind, Type("Number")))
-    return DeclaredArgument(
-        argument.name, kind, argument.kwarg_only, argument.has_default_value(), argument.default_value
-    )
+    has_default = argument.has_default_value()
+    return DeclaredArgument(argument.name, kind, argument.kwarg_only, has_default, argument.default_value)
 
 
 def _type(kind: Any) -> Type:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -67,12 +68,6 @@ class SubgraphOperator(_Base):  # type: ignore[misc]
         return track_tensor_tree(returns, proxy, constant=None, tracer=tracer)
 
 
-def imitation(tensor: Tensor) -> Tensor:
-    """A tensor like this one, which is fake if tensors now are."""
-    with unobserved([]):
-        return tracing.empty_like(tensor)
-
-
 def trace(function: Function, examples: Sequence[object]) -> Any:
     with keys.with_autograd():
         return T._higher_order_ops.utils.reenter_make_fx(function)(*examples)
@@ -86,9 +81,8 @@ def wants_nodes(values: Iterable[object]) -> bool:
         return False
     known = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
     inductor = sys.modules.get("torch._inductor.virtualized")
-    return not (inductor and isinstance(inductor.V.fake_mode, FakeTensorMode)) and all(
-        type(value) in known for value in values if isinstance(value, Tensor)
-    )
+    is_lowering = inductor and isinstance(inductor.V.fake_mode, FakeTensorMode)
+    return not is_lowering and all(type(value) in known for value in values if isinstance(value, Tensor))
 
 
 def is_functionalizing() -> bool:
@@ -96,12 +90,8 @@ def is_functionalizing() -> bool:
     return bool(T._ops._get_dispatch_mode_pre_dispatch(key) or C._get_dispatch_mode(key))
 
 
-def profiled(name: str) -> contextlib.AbstractContextManager[object]:
-    """Show a block in the profiler, as the dispatcher would. Unlike `record_function`, this enters no graph."""
-    block: contextlib.AbstractContextManager[object] = C._profiler._RecordFunctionFast(name)
-    return block
-
-
+profiled: Callable[[str], contextlib.AbstractContextManager[object]] = C._profiler._RecordFunctionFast
+"""Show a block in the profiler, as the dispatcher would. Unlike `record_function`, this enters no graph."""
 is_autocasting: Callable[[], bool] = C._is_any_autocast_enabled
 level_of: Callable[[Tensor], int] = C._functorch.maybe_get_level
 is_faking, dispatch_modes, graph_break = tracing.is_faking, tracing.dispatch_modes, library.break_graph
@@ -141,9 +131,8 @@ _OPERATIONS: Mapping[str, Function] = {
 
 def formula(size: Any, known: Sequence[Any]) -> Any:
     """A size in terms of the known ones, as nested lists. Raises LookupError if it does not follow from them."""
-    positions = {
-        each.node.expr: index for index, each in reversed(list(enumerate(known))) if isinstance(each, torch.SymInt)
-    }
+    symbolic = [(index, each) for index, each in enumerate(known) if isinstance(each, torch.SymInt)]
+    positions = {each.node.expr: index for index, each in reversed(symbolic)}
 
     def to_lists(term: Any) -> Any:
         if term.is_Integer:
@@ -162,10 +151,7 @@ def evaluate(term: Any, known: Sequence[Any]) -> Any:
         return term
     if term[0] == "known":
         return known[term[1]]
-    value = evaluate(term[1], known)
-    for other in term[2:]:
-        value = _OPERATIONS[term[0]](value, evaluate(other, known))
-    return value
+    return functools.reduce(_OPERATIONS[term[0]], (evaluate(operand, known) for operand in term[1:]))
 
 
 def surely_equal(first: Any, second: Any) -> bool:

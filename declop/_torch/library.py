@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import types
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, TypeAlias
@@ -45,7 +46,7 @@ _withdrawn: collections.deque[Handler] = collections.deque(maxlen=64)
 """Another thread may be inside a kernel as it is removed, and the dispatcher would free it at once."""
 _SPARE = "TESTING_ONLY_GenericWrapper"
 _SERVED_BY = {"Autograd": "AutogradCPU", keys.DEFAULT: "CPU"}
-_SCALAR_TYPES = (torch.dtype, torch.layout, torch.memory_format)
+_NUMBERED = {"ScalarType": torch.dtype, "Layout": torch.layout, "MemoryFormat": torch.memory_format}
 
 
 def foreign_name(qualname: str, key: str) -> str:
@@ -81,11 +82,9 @@ def reserved(level: str, name: str) -> bool:
     """Whether `torch.ops` keeps this name for itself, as a "namespace", "name" or "overload"."""
     owner = {"namespace": torch.ops, "name": torch.ops.prim, "overload": torch.ops.aten.alias}[level]
     own = {"namespace": ("loaded_libraries", "higher_order"), "name": ("name",), "overload": ("default",)}[level]
-    return name in own or hasattr(type(owner), name) or (name.startswith("_") and name in _private(owner))
-
-
-def _private(owner: object) -> list[str]:
-    return [name for name, value in vars(owner).items() if not isinstance(value, T._ops.OpOverloadPacket)]
+    if name.startswith("_") and name in vars(owner) and not isinstance(vars(owner)[name], T._ops.OpOverloadPacket):
+        return True
+    return name in own or hasattr(type(owner), name)
 
 
 class ParsedArgument(NamedTuple):
@@ -116,17 +115,9 @@ def _argument(argument: Any) -> ParsedArgument:
     if type(default) is int:
         default = from_number(kind.rstrip("?"), default)
     written = alias is not None and alias.is_write
-    sets = frozenset(alias.before_set if alias is not None else ())
-    return ParsedArgument(
-        argument.name,
-        kind,
-        argument.kwarg_only,
-        written,
-        alias is not None,
-        sets,
-        argument.has_default_value(),
-        default,
-    )
+    aliased, sets = alias is not None, frozenset(alias.before_set if alias is not None else ())
+    has_default = argument.has_default_value()
+    return ParsedArgument(argument.name, kind, argument.kwarg_only, written, aliased, sets, has_default, default)
 
 
 def _type_name(kind: Any) -> str:
@@ -139,19 +130,14 @@ def _type_name(kind: Any) -> str:
     }.get(name, name)  # fmt: skip
 
 
-_numbered: dict[tuple[str, int], object] = {}
+@functools.cache
+def _by_number(kind: type) -> dict[int, object]:
+    return {torch.ops.aten.add.int(value, 0): value for value in list(vars(torch).values()) if type(value) is kind}
 
 
 def from_number(base: str, number: int) -> object:
     """The dtype, layout or memory format that the dispatcher holds as this number. Other numbers stay as they are."""
-    if base not in ("ScalarType", "Layout", "MemoryFormat"):
-        return number
-    if not _numbered:
-        for value in vars(torch).values():
-            for name, kind in zip(("ScalarType", "Layout", "MemoryFormat"), _SCALAR_TYPES):
-                if type(value) is kind:
-                    _numbered[name, torch.ops.aten.add.int(value, 0)] = value
-    return _numbered[base, number]
+    return _by_number(_NUMBERED[base])[number] if base in _NUMBERED else number
 
 
 class Library:
@@ -241,7 +227,9 @@ class Library:
 
     def implement_fake(self, handler: Handler) -> None:
         holder = singleton.find(self.qualname).fake_impl
-        self._undo.append(holder.register(handler, "declop", lib=_NoMeta(), allow_override=True).destroy)
+        # This stands in for the library on which torch would put a Meta kernel. declop registers its own.
+        no_meta = types.SimpleNamespace(impl=lambda *args, **kwargs: None)
+        self._undo.append(holder.register(handler, "declop", lib=no_meta, allow_override=True).destroy)
         self._undo.append(patches.allow_fake_override(self.qualname))
 
     def implement_python(self, find_rule: Callable[[type], Handler | None], first: bool = False) -> None:
@@ -268,13 +256,6 @@ class Library:
         self._library.reset()
         if self._defined and self._overload is not None:
             patches.retire_overload(self._overload)
-
-
-class _NoMeta:
-    """Stands in for the library on which torch would put a Meta kernel. declop registers its own."""
-
-    def impl(self, *args: object, **kwargs: object) -> None:
-        pass
 
 
 def below(key_set: keys.KeySet) -> keys.KeySet:

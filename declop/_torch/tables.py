@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch._library.simple_registry import singleton
 
 from .._errors import Place
-from . import C, T, for_speed, tracing
+from . import C, T, for_speed
 
 for_speed("_C._dispatch_dump")
 
@@ -35,11 +35,8 @@ class Served(NamedTuple):
 
 def registered(qualname: str) -> dict[str, Served]:
     """The kernel that counts, for each key and alias that has one."""
-    return {
-        match["key"]: Served(Place(match["file"], int(match["line"])), match["key"], "[ fallthrough" in match["rest"])
-        for match in _LINE.finditer(C._dispatch_dump(qualname))
-        if match["key"] != PIN
-    }
+    lines = [match for match in _LINE.finditer(C._dispatch_dump(qualname)) if match["key"] != PIN]
+    return {m["key"]: Served(Place(m["file"], int(m["line"])), m["key"], "[ fallthrough" in m["rest"]) for m in lines}
 
 
 def registered_in_cpp(qualname: str) -> set[str]:
@@ -82,12 +79,3 @@ def python_rules(qualname: str) -> dict[type, Any]:
 def was_traced(overload: Any) -> bool:
     """Whether any tracer has met the op since its kernels last changed. Only tracers dispatch in Python."""
     return bool(overload._dispatch_cache)
-
-
-def active_modes() -> list[type]:
-    """The dispatch modes of this thread, from the innermost."""
-    return [type(mode) for mode in reversed(tracing.dispatch_modes())]
-
-
-def dispatches_in_python(tensor: Any) -> bool:
-    return bool(C._dispatch_keys(tensor).has(C.DispatchKey.Python))

@@ -9,7 +9,7 @@ import numbers
 import types
 import typing
 from collections import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, get_args, get_origin
 
 import attrs
@@ -33,14 +33,16 @@ __all__ = ["MAX_SLOTS", "Site", "Unsupported", "peel", "read", "read_union"]
 MAX_SLOTS = 64
 """The dispatcher's limit on the arguments of one op."""
 
-_SIMPLE: dict[type, Callable[[str, Arity], Kind]] = {
-    int: leaves.Int,
-    float: leaves.Float,
-    bool: leaves.Bool,
-    str: leaves.Text,
-    torch.device: leaves.Device,
+_ATOMS: dict[type, tuple[type[leaves.Atom], str]] = {
+    int: (leaves.Int, "SymInt"),
+    float: (leaves.Float, "float"),
+    bool: (leaves.Bool, "bool"),
+    str: (leaves.Text, "str"),
+    torch.device: (leaves.Device, "Device"),
+    torch.dtype: (leaves.Numbered, "ScalarType"),
+    torch.layout: (leaves.Numbered, "Layout"),
+    torch.memory_format: (leaves.Numbered, "MemoryFormat"),
 }
-_NUMBERED = {torch.dtype: "ScalarType", torch.layout: "Layout", torch.memory_format: "MemoryFormat"}
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _SEQUENCES = (list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
@@ -49,10 +51,9 @@ _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 def read(annotation: object, site: Site) -> Kind:
     kind = _read(*peel(annotation, site))
     if len(kind.columns) > MAX_SLOTS:
-        raise Unsupported(
-            f"{site.path} flattens to {len(kind.columns)} slots or more, and the dispatcher takes {MAX_SLOTS}. "
-            "Gather like values in a list, which takes one slot, or pass settings as Opaque[...]."
-        )
+        problem = f"{site.path} flattens to {len(kind.columns)} slots or more, and the dispatcher takes {MAX_SLOTS}"
+        remedy = "Gather like values in a list, which takes one slot, or pass settings as Opaque[...]."
+        raise Unsupported(f"{problem}. {remedy}")
     return kind
 
 
@@ -67,14 +68,12 @@ def _read(annotation: Any, site: Site) -> Kind:
     if origin is typing.Literal or origin is typing_extensions.Literal:
         return read_union([annotation], site) if None in arguments else leaves.literal(site.path, site.arity, arguments)
     if isinstance(origin, Unresolved):
-        raise Unsupported(
-            f"{site.path}: the name {origin.__name__} is not defined when the class is made. "
-            "Import it outside `if TYPE_CHECKING:`, or define it earlier."
-        )
+        remedy = "Import it outside `if TYPE_CHECKING:`, or define it earlier."
+        raise Unsupported(f"{site.path}: the name {origin.__name__} is not defined when the class is made. {remedy}")
     kind = None
     if isinstance(origin, type):
-        kind = _converted(origin, site) or _leaf(origin, site)
-        kind = kind or _collection(annotation, origin, arguments, site) or _record(origin, arguments, site)
+        kind = _leaf(origin, site) or _collection(annotation, origin, arguments, site)
+        kind = kind or _record(origin, arguments, site)
     if kind is None:
         name = inspect.formatannotation(annotation).replace("collections.abc.", "")
         if origin in (*_SEQUENCES, *_MAPPINGS, tuple) and not arguments:
@@ -91,13 +90,6 @@ def _by_identity(site: Site, cls: type) -> Kind:
     if site.is_result:
         raise Unsupported(f"{site.path}: an object that is passed by identity cannot be returned. Return its data.")
     return OpaqueKind(site.path, site.arity, cls)
-
-
-def _converted(cls: type, site: Site) -> Kind | None:
-    conversion = CONVERSIONS.get(cls)
-    if conversion is None:
-        return None
-    return Converted(cls, conversion, read(conversion.annotation, site.entering(cls, ())))
 
 
 def _tensor(cls: Any, site: Site, optional_items: bool = False) -> Kind | None:
@@ -118,17 +110,18 @@ def _tensor_kind(site: Site, optional_items: bool = False, subclass: type | None
 
 def _leaf(cls: Any, site: Site) -> Kind | None:
     path, arity = site.path, site.arity
+    if conversion := CONVERSIONS.get(cls):
+        return Converted(cls, conversion, read(conversion.annotation, site.entering(cls, ())))
     cls = _SYMBOLIC.get(cls, cls)
     if cls is int and site.has_long_ints:
         return leaves.LongInt(path, arity)
-    if cls in _SIMPLE:
-        return _SIMPLE[cls](path, arity)
+    if cls in _ATOMS:
+        kind, base = _ATOMS[cls]
+        return kind(path, arity, cls, base)
     if cls is type(None):
         return leaves.Nothing(path)
     if cls in (complex, numbers.Number, numbers.Real):
         return leaves.Scalar(path, arity, cls is not numbers.Real)
-    if cls in _NUMBERED:
-        return leaves.Numbered(path, arity, cls, _NUMBERED[cls])
     if cls is torch.Generator:
         return leaves.Atom(path, arity, cls, "Generator") if site.has_schema else _by_identity(site, cls)
     if cls is getattr(torch.distributed, "ProcessGroup", None):
@@ -177,10 +170,9 @@ def _record(cls: Any, arguments: Sequence[Any], site: Site) -> Kind | None:
     if typing_extensions.is_typeddict(cls):
         inside = site.entering(cls, arguments)
         required = [name for name in cls.__annotations__ if _is_required(cls, name, inside)]
-        members = {
-            name: read_union([annotation], inside.at(f"[{name!r}]"), or_absent=name not in required)
-            for name, annotation in cls.__annotations__.items()
-        }
+        members = {}
+        for name, annotation in cls.__annotations__.items():
+            members[name] = read_union([annotation], inside.at(f"[{name!r}]"), or_absent=name not in required)
         return Keys(site.path, members, required)
     return None
 
@@ -228,9 +220,8 @@ def _options(annotations: Sequence[Any], site: Site) -> list[tuple[Any, Site]]:
     for annotation, inner in options:
         same = [other for seen, other in distinct if seen == annotation and other.variables is inner.variables]
         if same and same[0].marks != inner.marks and annotation is not type(None):
-            raise Unsupported(
-                f"{site.path}: two options differ only in a mark, so no value tells them apart. Keep one."
-            )
+            problem = "two options differ only in a mark, so no value tells them apart"
+            raise Unsupported(f"{site.path}: {problem}. Keep one.")
         distinct += [] if same else [(annotation, inner)]
     return distinct
 

@@ -167,10 +167,8 @@ class Entries(Kind):
 
     def take(self, columns: Columns, at: int, gradient: bool) -> Any:
         length = columns[at + len(self.columns) - 1].pop() if self.counted else len(columns[at])
-        entries = {
-            self.key.take(columns, at, False): self.value.take(columns, at + self.values_at, gradient)
-            for _ in range(length)
-        }
+        start = at + self.values_at
+        entries = {self.key.take(columns, at, False): self.value.take(columns, start, gradient) for _ in range(length)}
         return None if gradient and not self.differentiable else entries
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:

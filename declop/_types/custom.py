@@ -30,9 +30,8 @@ def register_type(
     Gradients of such a value have the form of `as_type`.
     """
     if not isinstance(cls, type) or not callable(lower) or not callable(rebuild):
-        raise DefinitionError(
-            f"register_type takes a class and two functions, but got {cls!r}, {lower!r}, {rebuild!r}."
-        )
+        given = f"{cls!r}, {lower!r}, {rebuild!r}"
+        raise DefinitionError(f"register_type takes a class and two functions, but got {given}.")
     CONVERSIONS[cls] = Conversion(as_type, lower, rebuild)
 
 

@@ -67,9 +67,9 @@ class TensorKind(Leaf):
         if strictly or not isinstance(value, Tensor):
             return isinstance(value, Proxy)
         # A Python-only subclass becomes a plain tensor when it is traced, and may do so in a kernel's operations.
-        return self.is_python_only_subclass and (
-            self.is_result or (not is_dynamo_compiling() and tracing.has_no_data([value]))
-        )
+        if not self.is_python_only_subclass:
+            return False
+        return self.is_result or (not is_dynamo_compiling() and tracing.has_no_data([value]))
 
     def restore(self, slot: Any) -> Any:
         if slot is None and not self.columns[0].has_optional_items:
@@ -102,13 +102,10 @@ class Atom(Leaf):
         return isinstance(value, self.cls)
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:
-        return Shortcut(f"{name(type)}({source}) is {name(self.cls)}")
+        return Shortcut(has_type(source, self.cls, name))
 
 
 class Text(Atom):
-    def __init__(self, path: str, arity: Arity) -> None:
-        super().__init__(path, arity, str, "str")
-
     def lower(self, value: Any) -> Any:
         if type(value) is str:
             return value
@@ -116,9 +113,6 @@ class Text(Atom):
 
 
 class Int(Atom):
-    def __init__(self, path: str, arity: Arity) -> None:
-        super().__init__(path, arity, int, "SymInt")
-
     def accepts(self, value: Any, strictly: bool) -> bool:
         if type(value) is int or isinstance(value, torch.SymInt):
             return True
@@ -137,8 +131,8 @@ class LongInt(Int):
     """An int whose default does not fit in 64 bits. It travels as its digits."""
 
     def __init__(self, path: str, arity: Arity) -> None:
-        super().__init__(path, arity)
-        self.columns, self.exact = (Column("", "str", arity),), None
+        super().__init__(path, arity, int, "str")
+        self.exact = None
 
     def lower(self, value: Any) -> Any:
         return str(int(value))
@@ -148,9 +142,6 @@ class LongInt(Int):
 
 
 class Float(Atom):
-    def __init__(self, path: str, arity: Arity) -> None:
-        super().__init__(path, arity, float, "float")
-
     def accepts(self, value: Any, strictly: bool) -> bool:
         if isinstance(value, (float, torch.SymFloat)):
             return True
@@ -163,9 +154,6 @@ class Float(Atom):
 
 
 class Bool(Atom):
-    def __init__(self, path: str, arity: Arity) -> None:
-        super().__init__(path, arity, bool, "bool")
-
     def accepts(self, value: Any, strictly: bool) -> bool:
         if isinstance(value, (bool, torch.SymBool)):
             return True
@@ -224,11 +212,8 @@ class Numbered(Atom):
         return value if isinstance(value, self.cls) else self.refuse(slot)
 
 
-class Device(Atom):
-    def __init__(self, path: str, arity: Arity) -> None:
-        self.by_name = arity is Arity.MANY
-        super().__init__(path, arity, torch.device, "str" if self.by_name else "Device")
-        self.exact = None if self.by_name else torch.device
+class Device(Numbered):
+    """As with dtypes, a list of devices holds their names."""
 
     def accepts(self, value: Any, strictly: bool) -> bool:
         return isinstance(value, torch.device) or (not strictly and isinstance(value, str))
@@ -303,9 +288,7 @@ def literal(path: str, arity: Arity, values: Sequence[object]) -> Choice:
     label = f"one of {', '.join(map(repr, values))}"
     if {type(value) for value in values} in ({str}, {int}, {bool}):
         return Choice(path, arity, label, values, values)
-    names = [
-        f"{type(value).__name__}.{value.name}" if isinstance(value, enum.Enum) else repr(value) for value in values
-    ]
+    names = [f"{type(each).__name__}.{each.name}" if isinstance(each, enum.Enum) else repr(each) for each in values]
     return Choice(path, arity, label, values, names)
 
 

@@ -37,11 +37,12 @@ class Record(Kind):
         parts = self.split(value, strictly)
         return parts is not None and all(member.accepts(part, strictly) for member, part in zip(self.members, parts))
 
-    def put(self, value: Any, columns: Columns, at: int) -> None:
+    def _parts(self, value: Any) -> Sequence[Any]:
         parts = self.split(value, False)
-        if parts is None:
-            self.refuse(value)
-        for member, offset, part in zip(self.members, self.offsets, parts):
+        return self.refuse(value) if parts is None else parts
+
+    def put(self, value: Any, columns: Columns, at: int) -> None:
+        for member, offset, part in zip(self.members, self.offsets, self._parts(value)):
             member.put(part, columns, at + offset)
 
     def take(self, columns: Columns, at: int, gradient: bool) -> Any:
@@ -49,10 +50,7 @@ class Record(Kind):
         return None if gradient and not self.differentiable else self.join(parts, gradient)
 
     def normalise(self, value: Any) -> Any:
-        parts = self.split(value, False)
-        if parts is None:
-            self.refuse(value)
-        return self.join([member.normalise(part) for member, part in zip(self.members, parts)])
+        return self.join([member.normalise(part) for member, part in zip(self.members, self._parts(value))])
 
     def inline(self, source: str, name: Namer) -> Inline | None:
         test, sources = self.sources(source, name)

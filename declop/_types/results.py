@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -43,22 +42,16 @@ class Packing:
         self.kind = kind
         native = all(map(_is_native, kind.members if isinstance(kind, Tuple) else [kind]))
         self.aliases = tuple(index for index, column in enumerate(kind.columns) if column.mutable)
-        self.returned = tuple(
-            index
-            for index, column in enumerate(kind.columns)
-            if not column.mutable
-            and (native or column.is_tensor or (column.type == "SymInt" and not (mutating or column.structural)))
-        )
-        self.encoded = tuple(index for index in range(len(kind.columns)) if index not in self.aliases + self.returned)
+        own = [(index, column) for index, column in enumerate(kind.columns) if not column.mutable]
+        ints = [index for index, column in own if column.type == "SymInt" and not (mutating or column.structural)]
+        self.returned = tuple(index for index, column in own if native or column.is_tensor or index in ints)
+        self.encoded = tuple(index for index, _ in own if index not in self.returned)
         self.columns = tuple(kind.columns[index] for index in self.returned)
         if self.encoded:
             self.columns += (ENCODED_VALUES,)
         self.is_plain = kind.exact is Tensor and not self.aliases
-        self.is_tensors = (
-            isinstance(kind, Tuple)
-            and kind.cls is tuple
-            and all(member.exact is Tensor and not member.mutable for member in kind.members)
-        )
+        is_tuple = isinstance(kind, Tuple) and kind.cls is tuple
+        self.is_tensors = is_tuple and not self.aliases and all(member.exact is Tensor for member in kind.members)
         """The result is the tuple of its returns."""
 
     def pack(self, value: object, mutated: Sequence[Tensor] | None = None) -> list[Any]:
@@ -82,9 +75,7 @@ class Packing:
 
     def slots(self, returns: Sequence[Any], mutated: Sequence[Any] = ()) -> list[Any]:
         slots: list[Any] = [None] * len(self.kind.columns)
-        for index, value in zip(self.returned, returns):
-            slots[index] = value
-        for index, value in zip(self.aliases, mutated):
+        for index, value in [*zip(self.returned, returns), *zip(self.aliases, mutated)]:
             slots[index] = value
         if self.encoded:
             sizes = tracing.sizes_of(returns[-1])[::-1][:-1]
@@ -99,10 +90,7 @@ class Packing:
 
     def schema_types(self, mutating: bool) -> list[str]:
         # Compilers functionalize an op that writes only if it returns plain `Tensor`s, and None may stand for one.
-        return [
-            attrs.evolve(column, arity=Arity.ONE).type if mutating and column.type == "Tensor?" else column.type
-            for column in self.columns
-        ]
+        return ["Tensor" if mutating and column.type == "Tensor?" else column.type for column in self.columns]
 
 
 def _encode(column: Column, slot: Any) -> list[int]:

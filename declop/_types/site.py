@@ -17,6 +17,7 @@ MAX_DEPTH = 32
 MAX_STEPS = 4096
 """A bound on the parts of one type. The limit on slots is not enough, since some types, such as None, take none."""
 
+_FLATTEN = "Use a flat list, or pass it as Opaque[...]."
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 
 
@@ -55,19 +56,15 @@ class Site:
         steps = self.steps or itertools.count()
         if self.depth > MAX_DEPTH or next(steps) > MAX_STEPS:
             problem = f"nests deeper than {MAX_DEPTH} levels" if self.depth > MAX_DEPTH else "has too many parts"
-            raise Unsupported(
-                f"{self.path}: the type is recursive, or {problem}. Use a flat list, or pass it as Opaque[...]."
-            )
+            raise Unsupported(f"{self.path}: the type is recursive, or {problem}. {_FLATTEN}")
         wider = self.arity if arity is None or self.arity is Arity.MANY else arity
         return attrs.evolve(self, path=self.path + step, arity=wider, depth=self.depth + 1, steps=steps)
 
     def entering(self, definition: Any, arguments: Sequence[object] = (), name: str = "") -> Site:
         """The site inside a named type: a class or an alias."""
         if any(definition is outer for outer in self.enclosing):
-            raise Unsupported(
-                f"{self.path}: {name or definition.__name__} is recursive, and a schema has a fixed number of slots. "
-                "Use a flat list, or pass it as Opaque[...]."
-            )
+            problem = f"{name or definition.__name__} is recursive, and a schema has a fixed number of slots"
+            raise Unsupported(f"{self.path}: {problem}. {_FLATTEN}")
         scope = self.scope if name else self.scope.inside(definition)
         inside = attrs.evolve(self, scope=scope, enclosing=(*self.enclosing, definition))
         return inside.binding(definition, arguments, self)
@@ -133,9 +130,8 @@ def _meaning(variable: Any, site: Site) -> tuple[Any, Site]:
     given: Any = site.variables.get(variable, variable)
     if isinstance(given, TypeArgument):
         there = given.site
-        return given.annotation, attrs.evolve(
-            site, scope=there.scope, variables=there.variables, enclosing=there.enclosing
-        )
+        site = attrs.evolve(site, scope=there.scope, variables=there.variables, enclosing=there.enclosing)
+        return given.annotation, site
     if given is not variable:
         return given, site
     if variable.__constraints__:

@@ -44,25 +44,6 @@ class Problem:
     """False in the second order: the function is then a gradient, which jumps at a kink."""
 
 
-class Mode(abc.ABC):
-    """Reverse-mode or forward-mode differentiation."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.trial = problem, problem.trial
-
-    @abc.abstractmethod
-    def derivative(self, run: Run, strict: bool = False) -> Run:
-        """With respect to every input at once."""
-
-    @abc.abstractmethod
-    def terms(self, claim: Claim, name: str, direction: Tensor, differences: Differences) -> Tensor:
-        """Numbers whose sum is the slope of the weighted outputs along a direction of one input."""
-
-    @abc.abstractmethod
-    def locate(self, claim: Claim, name: str, direction: Tensor, differences: Differences, step: float) -> str:
-        """Where the derivative is furthest from the finite differences."""
-
-
 class Claim(NamedTuple):
     """The derivative that the op or `forward` gives, on the inputs where it is most precise."""
 
@@ -70,66 +51,6 @@ class Claim(NamedTuple):
     inputs: Inputs
     eps: float
     outputs: Outputs
-
-
-def _worst(what: str, where: str, given: float, wanted: float) -> str:
-    return (
-        f"{what} differs from finite differences.\n"
-        f"The largest error found is {abs(given - wanted):.3g}, at {where}: {given:.6g} against {wanted:.6g}"
-    )
-
-
-class Reverse(Mode):
-    def derivative(self, run: Run, strict: bool = False) -> Run:
-        return vjp_of(run, self.problem.names, self.problem.chosen, strict=strict)
-
-    def terms(self, claim: Claim, name: str, direction: Tensor, differences: Differences) -> Tensor:
-        along = numbers(direction)
-        return (numbers(claim.outputs[gradient_name(name)]) * along).masked_fill(along == 0, 0).flatten()
-
-    def locate(self, claim: Claim, name: str, direction: Tensor, differences: Differences, step: float) -> str:
-        along = numbers(direction)
-
-        def compare(indices: Tensor) -> tuple[float, float, float]:
-            part = torch.zeros_like(along).flatten().index_copy(0, indices, along.flatten()[indices]).view(along.shape)
-            part = (torch.view_as_complex(part) if direction.is_complex() else part).to(direction.device)
-            slope = differences.slope(name, part, step)
-            given = self.terms(claim, name, part, differences).sum().item()
-            wanted = given if slope is None else slope.terms.sum().item()
-            scale = along.flatten()[indices[0]].item() if len(indices) == 1 else 1.0
-            return torch.inf if given != given else abs((given - wanted) / scale), given / scale, wanted / scale
-
-        suspects = along.flatten().nonzero().flatten()
-        while len(suspects) > 32:
-            suspects = max(suspects.chunk(2), key=lambda half: compare(half)[0])
-        (_, given, wanted), index = max(((compare(one), int(one)) for one in suspects.split(1)), key=lambda p: p[0][0])
-        return _worst(gradient_name(name), position(index, along.shape), given, wanted)
-
-
-class Forward(Mode):
-    def derivative(self, run: Run, strict: bool = False) -> Run:
-        inputs = self.problem.inputs
-        tangents = {name: noise_for(inputs[name], index) for index, name in enumerate(self.problem.names)}
-        return jvp_of(run, tangents, self.problem.chosen, strict)
-
-    def terms(self, claim: Claim, name: str, direction: Tensor, differences: Differences) -> Tensor:
-        found = self.trial.on_copies(jvp_of(claim.run, {name: direction}, self.problem.chosen))(claim.inputs)
-        return differences.weighted({output: found[tangent_name(output)] for output in differences.outputs})
-
-    def locate(self, claim: Claim, name: str, direction: Tensor, differences: Differences, step: float) -> str:
-        slope = differences.slope(name, direction, step)
-        assert slope is not None
-        given = self.terms(claim, name, direction, differences) / differences.weights
-        wanted = slope.terms / differences.weights
-        gaps = (given - wanted).abs().nan_to_num(torch.inf).masked_fill(differences.weights == 0, 0)
-        index = worst = int(gaps.argmax())
-        for output, value in differences.outputs.items():
-            shape = numbers(value).shape
-            if index < shape.numel():
-                what = f"{tangent_name(output)}, for a tangent of {name},"
-                return _worst(what, position(index, shape), given[worst].item(), wanted[worst].item())
-            index -= shape.numel()
-        raise AssertionError("every term belongs to an output")
 
 
 class Fault(NamedTuple):
@@ -147,16 +68,33 @@ class Comparison(NamedTuple):
     has_kink: bool = False
 
 
-class DerivativeCheck:
-    """Checks one derivative against both oracles."""
+class DerivativeCheck(abc.ABC):
+    """Checks one derivative against both oracles. A subclass says how to take it: in reverse or in forward mode."""
 
-    def __init__(self, mode: Mode) -> None:
-        self.mode, self.problem, self.trial = mode, mode.problem, mode.problem.trial
-        self.own: Run = lambda inputs: self.trial.guarded(mode.derivative(self.problem.op), inputs, aliased=False)
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.trial = problem, problem.trial
+        self.own: Run = lambda inputs: self.trial.guarded(self.derivative(self.problem.op), inputs, aliased=False)
         self.reference = self.problem.reference
         """None where there is none, or where it has turned out to be wrong."""
+        self.eps = max(eps_of(self.problem.inputs.values()), EPS32, self.trial.settings.rtol, self.trial.settings.atol)
+        """A rule may compute in the sample's precision, whatever it is given."""
         self.unclear: list[str] = []
         """The inputs on which neither oracle could decide."""
+
+    @abc.abstractmethod
+    def derivative(self, run: Run, strict: bool = False) -> Run:
+        """With respect to every input at once."""
+
+    @abc.abstractmethod
+    def terms(self, claim: Claim, name: str, direction: Tensor, differences: Differences) -> Tensor:
+        """Numbers whose sum is the slope of the weighted outputs along a direction of one input."""
+
+    @abc.abstractmethod
+    def locate(self, claim: Claim, name: str, direction: Tensor, differences: Differences, step: float) -> str:
+        """Where the derivative is furthest from the finite differences."""
+
+    def judge(self, claim: Claim, name: str, along: Tensor, differences: Differences) -> tuple[Verdict, bool, float]:
+        return differences.judge(name, along, self.terms(claim, name, along, differences), claim.eps)
 
     def run(self) -> Fault | None:
         """Raises what the op raises."""
@@ -207,14 +145,14 @@ class DerivativeCheck:
         return Differences(values, best, self.problem.chosen, min(eps, 2**-7))
 
     def _evaluate(self, run: Run, inputs: Inputs, eps: float) -> Claim:
-        derivative = self.trial.on_copies(self.mode.derivative(run))
+        derivative = self.trial.on_copies(self.derivative(run))
         best = self._widest(derivative, inputs)
         return Claim(run, best, max(eps, eps_of(best.values()), self.trial.inner_eps, EPS32 / 16), derivative(best))
 
     def _against_reference(self, inputs: Inputs) -> Difference | None:
         if self.reference is None:
             return None
-        expected = self.trial.on_copies(self.mode.derivative(self.reference, strict=True))
+        expected = self.trial.on_copies(self.derivative(self.reference, strict=True))
         try:
             reference = self.trial.against("the derivative of forward", expected, inputs, slack=2, lenient=True)
         except Exception:  # forward is no code that autograd can follow
@@ -239,40 +177,28 @@ class DerivativeCheck:
         if theirs.fault is not None and own().fault is None:
             self.reference = None
             return own()
-        is_certain = self.problem.is_continuous and (
-            difference.not_finite or (theirs.fault is None and self._where_smooth(inputs, differences) is not None)
-        )
+        is_clear = difference.not_finite or (theirs.fault is None and bool(self._where_smooth(inputs, differences)))
+        is_certain = self.problem.is_continuous and is_clear
         return theirs._replace(fault=Fault(difference.text, difference.hint, is_certain=is_certain))
 
     def _where_smooth(self, inputs: Inputs, differences: Differences) -> Fault | None:
         """Ties stay tied when all elements move together, so that even there the slope is defined."""
         if self.reference is None or not self.problem.is_continuous:
             return None
-        own, theirs = self._evaluate(self.problem.op, inputs, self._eps), self._evaluate(self.reference, inputs, 0.0)
+        own, theirs = self._evaluate(self.problem.op, inputs, self.eps), self._evaluate(self.reference, inputs, 0.0)
         for name in self.problem.names:
             tensor = differences.inputs[name]
             for direction in (tensor.isfinite().to(tensor.dtype) * typical(tensor), next(directions(tensor, 0))):
-                verdict, has_kink, step = self._judge(own, name, direction, differences)
+                verdict, has_kink, step = self.judge(own, name, direction, differences)
                 if verdict is not Verdict.DISAGREES or has_kink:
                     continue
-                if self._judge(theirs, name, direction, differences)[0] is Verdict.AGREES:
+                if self.judge(theirs, name, direction, differences)[0] is Verdict.AGREES:
                     hint = "tied elements each get the whole derivative, which they must share"
-                    return Fault(self.mode.locate(own, name, direction, differences, step), hint, is_certain=True)
+                    return Fault(self.locate(own, name, direction, differences, step), hint, is_certain=True)
         return None
 
-    @property
-    def _eps(self) -> float:
-        """A rule may compute in the sample's precision, whatever it is given."""
-        given = max(self.trial.settings.rtol, self.trial.settings.atol)
-        return max(eps_of(self.problem.inputs.values()), EPS32, given)
-
-    def _judge(self, claim: Claim, name: str, along: Tensor, differences: Differences) -> tuple[Verdict, bool, float]:
-        claimed = self.mode.terms(claim, name, along, differences)
-        verdict, slope, step = differences.judge(name, along, claimed, claim.eps)
-        return verdict, slope is not None and slope.has_kink, step
-
     def _against_differences(self, run: Run, inputs: Inputs, differences: Differences) -> Comparison:
-        claim = self._evaluate(run, inputs, 0.0 if run is self.reference else self._eps)
+        claim = self._evaluate(run, inputs, 0.0 if run is self.reference else self.eps)
         verdicts, has_kink = {}, False
         for index, name in enumerate(self.problem.names):
             tensor = differences.inputs[name]
@@ -280,11 +206,11 @@ class DerivativeCheck:
             # A sum over one direction can hide an error by chance, and the more easily the coarser it is.
             for seed in range(index, index + 100 * (3 if max(claim.eps, differences.eps) > EPS32 else 2), 100):
                 for direction in directions(tensor, seed) if tensor.numel() else ():
-                    verdict, kink, step = self._judge(claim, name, direction, differences)
+                    verdict, kink, step = self.judge(claim, name, direction, differences)
                     has_kink |= kink
                     if verdict is Verdict.DISAGREES:
-                        text = self.mode.locate(claim, name, direction, differences, step)
-                        is_nan = not self.mode.terms(claim, name, direction, differences).isfinite().all()
+                        text = self.locate(claim, name, direction, differences, step)
+                        is_nan = not self.terms(claim, name, direction, differences).isfinite().all()
                         is_certain = is_nan and not kink and self.problem.is_continuous
                         fault = Fault(text, _NAN_HINT if is_nan else "", is_certain=is_certain)
                         return Comparison(verdicts, fault, has_kink)
@@ -292,3 +218,61 @@ class DerivativeCheck:
                         verdicts[name] = verdict
                         break
         return Comparison(verdicts, None, has_kink)
+
+
+def _worst(what: str, where: str, given: float, wanted: float) -> str:
+    largest = f"{abs(given - wanted):.3g}, at {where}: {given:.6g} against {wanted:.6g}"
+    return f"{what} differs from finite differences.\nThe largest error found is {largest}"
+
+
+class ReverseCheck(DerivativeCheck):
+    def derivative(self, run: Run, strict: bool = False) -> Run:
+        return vjp_of(run, self.problem.names, self.problem.chosen, strict=strict)
+
+    def terms(self, claim: Claim, name: str, direction: Tensor, differences: Differences) -> Tensor:
+        along = numbers(direction)
+        return (numbers(claim.outputs[gradient_name(name)]) * along).masked_fill(along == 0, 0).flatten()
+
+    def locate(self, claim: Claim, name: str, direction: Tensor, differences: Differences, step: float) -> str:
+        along = numbers(direction)
+
+        def compare(indices: Tensor) -> tuple[float, float, float]:
+            part = torch.zeros_like(along).flatten().index_copy(0, indices, along.flatten()[indices]).view(along.shape)
+            part = (torch.view_as_complex(part) if direction.is_complex() else part).to(direction.device)
+            slope = differences.slope(name, part, step)
+            given = self.terms(claim, name, part, differences).sum().item()
+            wanted = given if slope is None else slope.terms.sum().item()
+            scale = along.flatten()[indices[0]].item() if len(indices) == 1 else 1.0
+            return torch.inf if given != given else abs((given - wanted) / scale), given / scale, wanted / scale
+
+        suspects = along.flatten().nonzero().flatten()
+        while len(suspects) > 32:
+            suspects = max(suspects.chunk(2), key=lambda half: compare(half)[0])
+        (_, given, wanted), index = max(((compare(one), int(one)) for one in suspects.split(1)), key=lambda p: p[0][0])
+        return _worst(gradient_name(name), position(index, along.shape), given, wanted)
+
+
+class ForwardCheck(DerivativeCheck):
+    def derivative(self, run: Run, strict: bool = False) -> Run:
+        inputs = self.problem.inputs
+        tangents = {name: noise_for(inputs[name], index) for index, name in enumerate(self.problem.names)}
+        return jvp_of(run, tangents, self.problem.chosen, strict)
+
+    def terms(self, claim: Claim, name: str, direction: Tensor, differences: Differences) -> Tensor:
+        found = self.trial.on_copies(jvp_of(claim.run, {name: direction}, self.problem.chosen))(claim.inputs)
+        return differences.weighted({output: found[tangent_name(output)] for output in differences.outputs})
+
+    def locate(self, claim: Claim, name: str, direction: Tensor, differences: Differences, step: float) -> str:
+        slope = differences.slope(name, direction, step)
+        assert slope is not None
+        given = self.terms(claim, name, direction, differences) / differences.weights
+        wanted = slope.terms / differences.weights
+        gaps = (given - wanted).abs().nan_to_num(torch.inf).masked_fill(differences.weights == 0, 0)
+        index = worst = int(gaps.argmax())
+        for output, value in differences.outputs.items():
+            shape = numbers(value).shape
+            if index < shape.numel():
+                what = f"{tangent_name(output)}, for a tangent of {name},"
+                return _worst(what, position(index, shape), given[worst].item(), wanted[worst].item())
+            index -= shape.numel()
+        raise AssertionError("every term belongs to an output")

@@ -27,11 +27,10 @@ _UNSET: Any = object()
 
 def selected(only: str | Iterable[str] | None = None, skip: str | Iterable[str] | None = None) -> list[str]:
     wanted, unwanted = ([names] if isinstance(names, str) else list(names or ()) for names in (only, skip))
+    known = ", ".join(CHECKS)
     for name in (*wanted, *unwanted):
         if name not in CHECKS:
-            raise ArgumentError(
-                f"There is no check {name!r}. The checks are: {', '.join(CHECKS)}.{suggest(name, CHECKS)}"
-            )
+            raise ArgumentError(f"There is no check {name!r}. The checks are: {known}.{suggest(name, CHECKS)}")
     return [name for name in CHECKS if (only is None or name in wanted) and name not in unwanted]
 
 
@@ -67,11 +66,9 @@ class Examination:
             except Exception as error:
                 raise self._no_samples(f"samples {raised(error)}", "Correct samples") from error
         if not samples:
-            raise self._no_samples(
-                "there are no samples",
-                f"Pass arguments, as in check({operator.title}, x), or yield tuples of them from a method "
-                "`samples(self, device)`",
-            )
+            otherwise = "yield tuples of them from a method `samples(self, device)`"
+            remedy = f"Pass arguments, as in check({operator.title}, x), or {otherwise}"
+            raise self._no_samples("there are no samples", remedy)
         if self.index is not None and not 0 <= self.index < len(samples):
             raise ArgumentError(f"sample={self.index}, but {operator.title} has {len(samples)}, counted from 0.")
         indices = range(len(samples)) if self.index is None else [self.index]

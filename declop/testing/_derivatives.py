@@ -17,10 +17,6 @@ Selector = Callable[[str], bool]
 """Whether the output with this name is differentiated."""
 
 
-class NotTracked(Exception):
-    """No output depends on the inputs in a way that autograd sees."""
-
-
 def gradient_name(name: str) -> str:
     return f"the gradient of {name}"
 
@@ -59,19 +55,15 @@ def vjp_of(run: Run, names: Sequence[str], chosen: Selector, create_graph: bool 
         inputs = tracked(inputs, names)
         outputs = differentiated(run(inputs), chosen, tracked_only=True)
         if strict and not outputs:
-            raise NotTracked
-        weights = [
-            inputs[incoming_name(name)].to(value.dtype) if incoming_name(name) in inputs else weights_for(name, value)
-            for name, value in outputs.items()
-        ]
+            raise LookupError("no output depends on the inputs in a way that autograd sees")
+        given = [(name, value, inputs.get(incoming_name(name))) for name, value in outputs.items()]
+        weights = [weights_for(name, value) if grad is None else grad.to(value.dtype) for name, value, grad in given]
         leaves = [inputs[name] for name in names]
         found: Sequence[Tensor | None] = [None] * len(leaves)
         if outputs:
             found = torch.autograd.grad([*outputs.values()], leaves, weights, None, create_graph, allow_unused=True)
-        return {
-            gradient_name(name): torch.zeros_like(leaf) if grad is None else grad.to_dense()
-            for name, leaf, grad in zip(names, leaves, found)
-        }
+        grads = [torch.zeros_like(leaf) if grad is None else grad.to_dense() for leaf, grad in zip(leaves, found)]
+        return dict(zip(map(gradient_name, names), grads))
 
     return gradients
 
@@ -79,13 +71,11 @@ def vjp_of(run: Run, names: Sequence[str], chosen: Selector, create_graph: bool 
 def jvp_of(run: Run, tangents: Inputs, chosen: Selector, strict: bool = False) -> Run:
     def pushed(inputs: Inputs) -> Outputs:
         with forward_ad.dual_level():
-            duals = {
-                name: forward_ad.make_dual(inputs[name].clone(), tangent.to(inputs[name].dtype, copy=True))
-                for name, tangent in tangents.items()
-            }
+            copied = {name: tangent.to(inputs[name].dtype, copy=True) for name, tangent in tangents.items()}
+            duals = {name: forward_ad.make_dual(inputs[name].clone(), tangent) for name, tangent in copied.items()}
             pairs = {name: forward_ad.unpack_dual(v) for name, v in differentiated(run(inputs | duals), chosen).items()}
             if strict and all(pair.tangent is None for pair in pairs.values()):
-                raise NotTracked
+                raise LookupError("no output depends on the inputs in a way that autograd sees")
             return {
                 tangent_name(name): torch.zeros_like(primal) if tangent is None else tangent.to(primal.dtype, copy=True)
                 for name, (primal, tangent) in pairs.items()

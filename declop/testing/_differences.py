@@ -96,12 +96,12 @@ class Differences:
                 return Slope(terms, error, drift <= 0.05 * size + rounding, kink > 1e-3 * size + 16 * rounding)
         return None
 
-    def judge(self, name: str, direction: Tensor, claimed: Tensor, eps: float) -> tuple[Verdict, Slope | None, float]:
+    def judge(self, name: str, direction: Tensor, claimed: Tensor, eps: float) -> tuple[Verdict, bool, float]:
         """Compare the terms that a rule claims for a slope, at precision `eps`. One step that agrees closely is enough.
 
-        Returns the verdict, and the slope and the step that it rests on.
+        Returns the verdict, whether the slope that it rests on has a kink, and the step of that slope.
         """
-        verdict: tuple[Verdict, Slope | None, float] = Verdict.UNCLEAR, None, 0.0
+        verdict = no_slope = Verdict.UNCLEAR, False, 0.0
         sharp = 0.01 if max(eps, self.eps) <= 2 * EPS32 else 0.25
         for step in self.steps:
             slope = self.slope(name, direction, step)
@@ -113,8 +113,8 @@ class Differences:
                 # If the true slope is zero, the size of the outputs gives the scale.
                 size = max(_norm(slope.terms), _norm(claimed), 0.01 * self.level)
                 if allowed <= sharp * size:
-                    return Verdict.AGREES, slope, step
-                verdict = verdict if verdict[1] else (Verdict.UNCLEAR, slope, step)
+                    return Verdict.AGREES, slope.has_kink, step
+                verdict = (Verdict.UNCLEAR, slope.has_kink, step) if verdict is no_slope else verdict
             elif slope.is_steady and verdict[0] is Verdict.UNCLEAR:
-                verdict = Verdict.DISAGREES, slope, step
+                verdict = Verdict.DISAGREES, slope.has_kink, step
         return verdict

@@ -6,7 +6,7 @@ import dis
 import os
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -27,6 +27,14 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _is_library(file: str) -> bool:
     return file.startswith((*_LIBRARIES, "<declop", "<eval_with_key")) or f"{os.sep}numpy{os.sep}" in file
+
+
+def succeeds(code: Callable[[], object]) -> bool:
+    try:
+        code()
+    except Exception:
+        return False
+    return True
 
 
 def first_line(error: BaseException) -> str:

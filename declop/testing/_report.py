@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import attrs
@@ -32,6 +33,13 @@ class Failed:
 
 
 Finding: TypeAlias = Passed | Skipped | Failed
+
+
+def until_failed(findings: Iterable[Finding]) -> Iterator[Finding]:
+    for finding in findings:
+        yield finding
+        if isinstance(finding, Failed):
+            return
 
 
 @attrs.frozen

@@ -21,9 +21,8 @@ def seed_devices(devices: Iterable[torch.device], seed: int) -> None:
     """Unlike `torch.manual_seed`, this leaves alone the devices that take no part."""
     torch.default_generator.manual_seed(seed)
     for device in _accelerators(devices):
-        module = torch.get_device_module(device)
         with torch.accelerator.device_index(device.index):
-            module.manual_seed(seed)
+            torch.get_device_module(device).manual_seed(seed)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import statistics
 import time
@@ -13,7 +12,6 @@ import attrs
 import torch
 
 from .._errors import ArgumentError
-from .._functions import use
 from .._markers import WithResiduals
 from ._checks._support import grad_path
 from ._derivatives import differentiated, tracked, weights_for
@@ -105,7 +103,7 @@ def timings(trial: Trial, backend: str | None, seconds: float) -> Iterator[Timin
             note = f"gradients from {rule.name}" if rule else "gradients from forward, run again"
             if impl.name != "forward" or impl == trial.impls[0]:
                 name = "the op (forward)" if impl.name == "forward" else impl.name
-                with contextlib.nullcontext() if impl == trial.impls[0] else use(trial.op, impl.name):
+                with trial.reaching(impl):
                     timing = _time(trial, name, trial.op, note, seconds)
                 yield timing
         if trial.definition.has_body:

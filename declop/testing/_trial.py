@@ -10,6 +10,7 @@ The checks share these terms:
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -75,11 +76,8 @@ class Trial:
         self._found: dict[object, list[Finding]] = {}
 
     def __str__(self) -> str:
-        words = [
-            f"{parameter.name}={_abbreviated(value)}"
-            for parameter, value in zip(self.definition.parameters, self.values)
-            if parameter.style is not Style.VAR_KEYWORD or value
-        ]
+        given = zip(self.definition.parameters, self.values)
+        words = [f"{p.name}={_abbreviated(value)}" for p, value in given if p.style is not Style.VAR_KEYWORD or value]
         return f"{self.op!r}({', '.join(words)})"
 
     def findings(self, check: Callable[[Trial], Iterable[Finding]]) -> list[Finding]:
@@ -109,11 +107,8 @@ class Trial:
         operator, definition = self.operator, self.definition
         targets: list[str | type] = [*dict.fromkeys(type(t) for t in inputs.values() if not is_dense(t)), self.backend]
         flat = self.flat_of(self.copied(inputs))
-        impls = [
-            Impl(kernel.method.name, kernel.method)
-            for target in targets
-            for kernel in kernels.accepting(operator, kernels.candidates(operator, target), flat)
-        ]
+        found = (kernels.accepting(operator, kernels.candidates(operator, target), flat) for target in targets)
+        impls = [Impl(kernel.method.name, kernel.method) for accepted in found for kernel in accepted]
         if operator.is_foreign(self.backend) or (definition.identity.existing and not impls):
             impls.insert(0, Impl(operator.qualname, None))
         if definition.has_body:
@@ -210,23 +205,24 @@ class Trial:
         clones = {name: inputs[name].clone() for name in self.mutable if inputs[name].requires_grad}
         return self.flat_of(inputs | clones)
 
-    def call(self, inputs: Inputs, forced: str | None = None, op: Callable[..., Any] | None = None) -> Outputs:
+    def call(self, inputs: Inputs, op: Callable[..., Any] | None = None) -> Outputs:
         """Call the op on these very tensors as its users do, under whatever autograd and transforms are active."""
-        if forced is not None:
-            with use(self.op, forced):
-                return self.call(inputs, None, op)
         flat = self._writable(inputs)
         args, kwargs = self.signature.rebuild(flat)
         function: Any = op or self.op
         return self.outputs_of(function(*args, **kwargs), flat)
 
+    def reaching(self, impl: Impl, force: bool = False) -> contextlib.AbstractContextManager[object]:
+        """A block in which calls run this impl. It is forced if a plain call would not reach it."""
+        return use(self.op, impl.name) if force or impl != self.impls[0] else contextlib.nullcontext()
+
     def caller(self, impl: Impl, force: bool = False, op: Callable[..., Any] | None = None) -> Run:
-        """`call`, from the same seed each time. It forces the impl if a plain call would not reach it."""
-        forced = impl.name if force or impl != self.impls[0] else None
+        """`call` of one impl, from the same seed each time."""
 
         def call(inputs: Inputs) -> Outputs:
             self.seed()
-            return self.call(inputs, forced, op)
+            with self.reaching(impl, force):
+                return self.call(inputs, op)
 
         return call
 

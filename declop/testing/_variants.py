@@ -97,13 +97,7 @@ def expanded(tensor: Tensor) -> Tensor:
     return tensor.narrow(dim, 0, 1).contiguous().expand(tensor.shape)
 
 
-LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
-    "transposed": transposed,
-    "strided": strided,
-    "sliced": sliced,
-    "offset": offset,
-    "expanded": expanded,
-}
+LAYOUTS = {layout.__name__: layout for layout in (transposed, strided, sliced, offset, expanded)}
 
 
 def laid_out(inputs: Inputs, layout: str, written: Iterable[str] = (), only: str | None = None) -> Inputs:

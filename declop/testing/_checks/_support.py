@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..._compare.named import Inputs, Outputs, Run, after_call
 from ..._read.definition import Rule
 from .._derivatives import Selector, differentiated, incoming_name, vjp_of, weights_for
-from .._errors import lacks_rule
+from .._errors import lacks_rule, succeeds
 from .._guard import MemoryGuard
 from .._trial import Impl, Trial
 
@@ -73,10 +73,7 @@ def gradient_of(trial: Trial, path: GradPath) -> Gradient:
         return every(name) and name not in written
 
     def works(names: list[str], chosen: Selector) -> bool:
-        with contextlib.suppress(Exception):
-            trial.on_copies(vjp_of(call, names, chosen, strict=True))(trial.inputs)
-            return True
-        return False
+        return succeeds(lambda: trial.on_copies(vjp_of(call, names, chosen, strict=True))(trial.inputs))
 
     gradient = Gradient(trial, call, trial.differentiable, every, {})
     try:

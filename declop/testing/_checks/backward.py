@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..._compare.named import Inputs, Outputs, Run
 from ..._dispatch import escape_detection
 from ..._torch import keys
-from .._calculus import DerivativeCheck, Fault, Problem, Reverse
+from .._calculus import Fault, Problem, ReverseCheck
 from .._derivatives import gradient_name, tracked, vjp_of
 from .._errors import first_line, lacks_rule, raised
 from .._report import Failed, Finding, Passed, Skipped
@@ -92,11 +92,9 @@ def _orders(trial: Trial, path: GradPath, gradient: Gradient) -> Iterator[Findin
     call, names, chosen = gradient.call, gradient.names, gradient.chosen
     reference = trial.plain_forward if has_reference(trial, path) else None
     problem = Problem(trial, call, reference, values_of(trial, path, call, names), trial.inputs, names, chosen)
-    first = DerivativeCheck(Reverse(problem))
-    if fault := first.run():
-        yield _failed(path, fault)
-        return
-    if failure := _one_at_a_time(trial, path, gradient):
+    first = ReverseCheck(problem)
+    failure = _failed(path, fault) if (fault := first.run()) else _one_at_a_time(trial, path, gradient)
+    if failure is not None:
         yield failure
         return
     if len(first.unclear) < len(names):
@@ -139,14 +137,14 @@ def _second_order(trial: Trial, path: GradPath, gradient: Gradient, reference: R
     names = [*gradient.names, *weights]
     op, inputs = first_order(gradient.call), trial.inputs | weights
     problem = Problem(trial, op, exact, values, inputs, names, lambda _: True, is_continuous=False)
-    checker = DerivativeCheck(Reverse(problem))
+    checker = ReverseCheck(problem)
     try:
         fault = checker.run()
     except Exception as error:
-        if reason := lacks_rule(error) or (
-            escape_detection.leaves_torch(error) and f"{path.name} leaves torch: {first_line(error)}"
-        ):
+        if reason := lacks_rule(error):
             return Skipped(reason, "second order")
+        if escape_detection.leaves_torch(error):
+            return Skipped(f"{path.name} leaves torch: {first_line(error)}", "second order")
         return Failed(path.name, f"In the second order, it {raised(error)}", _NOT_DIFFERENTIABLE)
     if fault is not None:
         return _failed(path, fault, "In the second order: ", _NOT_DIFFERENTIABLE)

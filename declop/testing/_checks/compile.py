@@ -7,15 +7,41 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._errors import first_line, lacks_rule, raised
+from ..._compare.closeness import Difference
+from ..._compare.named import Outputs, Run
+from .._errors import first_line, lacks_rule, raised, succeeds
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial
 from . import check
+from ._sound import sound_impls, unsound
 from ._support import grad_path, gradient_of
-from ._tracing import from_eager, obstacle
-from .determinism import determinism
+from .determinism import can_compare, determinism
+from .fake import fake
 from .mutation import mutation
+
+
+def obstacle(trial: Trial) -> Skipped | None:
+    """Why a traced run would only repeat what another check has found."""
+    if trial.impls[0] not in sound_impls(trial):
+        return unsound(trial)
+    if trial.definition.options.inline and trial.reference not in sound_impls(trial):
+        return unsound(trial, trial.reference.name)
+    for finding in trial.findings(fake):
+        if isinstance(finding, Failed):
+            return Skipped("it fails the check fake")
+        if isinstance(finding, Skipped) and not finding.part:
+            return finding
+    return None
+
+
+def from_eager(trial: Trial, eager: Run, actual: Outputs, slack: float = 1) -> Difference | None:
+    expected = trial.against("the eager call", trial.on_copies(eager), slack=slack)
+    if trial.definition.is_random or not can_compare(trial, trial.impls[0]):
+        found = expected.difference(actual, values=False)
+        return None if found is None or "has the shape" in found.text else found
+    return expected.difference(actual)
 
 
 def _compiled(trial: Trial, op: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,13 +53,9 @@ def _compiled(trial: Trial, op: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(copied, backend=trial.settings.backend, fullgraph=True, dynamic=False)
 
 
-def _takes_arguments(trial: Trial) -> bool:
-    """Whether the compiler takes such tensors at all."""
-    try:
-        _compiled(trial, lambda *tensors: [tensor.clone() for tensor in tensors])(*trial.copied(trial.inputs).values())
-    except Exception:
-        return False
-    return True
+def clones(*tensors: Tensor) -> list[Tensor]:
+    """Traced in place of the op, this shows whether the tracer takes such tensors at all."""
+    return [tensor.clone() for tensor in tensors]
 
 
 @check(rank=90)
@@ -45,7 +67,7 @@ def compile(trial: Trial) -> Iterator[Finding]:
     try:
         actual = trial.on_copies(trial.caller(impl, op=_compiled(trial, trial.op)))(trial.inputs)
     except Exception as error:
-        if not _takes_arguments(trial):
+        if not succeeds(lambda: _compiled(trial, clones)(*trial.copied(trial.inputs).values())):
             yield Skipped(f"torch.compile fails on any function of such tensors: {first_line(error)}")
         else:
             yield Failed("", raised(error), "an argument, a field or a result is of a type that Dynamo cannot trace")
@@ -55,33 +77,28 @@ def compile(trial: Trial) -> Iterator[Finding]:
         yield Failed(impl.name, difference.text, cause)
         return
     yield Passed()
-    if trial.differentiable:
-        yield from _gradients(trial)
+    if trial.differentiable and (finding := _gradients(trial)):
+        yield finding
 
 
-def _gradients(trial: Trial) -> Iterator[Finding]:
+def _gradients(trial: Trial) -> Finding | None:
     path = grad_path(trial, trial.impls[0])
     try:
         gradient = gradient_of(trial, path)
     except Exception as error:
-        yield Skipped(f"it has none in eager mode: {first_line(error)}", "gradients")
-        return
+        return Skipped(f"it has none in eager mode: {first_line(error)}", "gradients")
     if not gradient.incoming(trial.inputs):
-        return
+        return None
     if blamed := trial.blamed(mutation, determinism).get(path.name):
-        yield Skipped(f"{path.name} fails the check {blamed}", "gradients")
-        return
-    cause = (
-        f"the compiler traces {path.name} on fake tensors, so it cannot read data, branch on it or leave torch. "
-        "Opaque code belongs in backward_cpu or backward_cuda"
-    )
+        return Skipped(f"{path.name} fails the check {blamed}", "gradients")
+    limits = f"the compiler traces {path.name} on fake tensors, so it cannot read data, branch on it or leave torch"
+    cause = f"{limits}. Opaque code belongs in backward_cpu or backward_cuda"
     try:
         compiled = gradient._replace(call=trial.caller(path.impl, op=_compiled(trial, trial.op)))
         actual = trial.on_copies(compiled.run)(trial.inputs)
     except Exception as error:
         reason = None if path.rule else lacks_rule(error)
         problem = f"With gradients, it {raised(error)}"
-        yield Skipped(reason, "gradients") if reason else Failed(path.name, problem, cause)
-        return
+        return Skipped(reason, "gradients") if reason else Failed(path.name, problem, cause)
     difference = from_eager(trial, gradient.run, actual, slack=2)
-    yield Passed("gradients") if difference is None else Failed(path.name, difference.text, cause)
+    return Passed("gradients") if difference is None else Failed(path.name, difference.text, cause)

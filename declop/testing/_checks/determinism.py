@@ -62,8 +62,7 @@ def _draws(trial: Trial, impl: Impl) -> Failed | None:
 
 def _varies(trial: Trial, impl: Impl) -> Failed | None:
     first = trial.against("the first run", trial.runner(impl))
-    kept = {name: value.clone() if isinstance(value, Tensor) else value for name, value in first.outputs.items()}
-    first.outputs = kept
+    first.outputs = {name: each.clone() if isinstance(each, Tensor) else each for name, each in first.outputs.items()}
     for _ in range(3):
         again = trial.runner(impl)(trial.inputs)
         # Compare closely: more runs of the reference would vary too, and that would be taken for rounding error.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from ..._compare.named import Inputs, Outputs, after_call
 from ..._types.handles import OpaqueKind
-from .._errors import first_line, raised
+from .._errors import first_line, raised, succeeds
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial
 from . import check
-from ._tracing import from_eager, obstacle
+from .compile import clones, from_eager, obstacle
 
 
 class _Wrapper(torch.nn.Module):
@@ -39,23 +40,15 @@ def _reloaded(program: torch.export.ExportedProgram) -> torch.export.ExportedPro
     return torch.export.load(buffer)
 
 
-def _takes_arguments(trial: Trial, saved: bool) -> bool:
-    """Whether export takes such tensors at all."""
-    try:
-        program = _export(trial, lambda *tensors: [*(tensor.clone() for tensor in tensors), torch.ones(())])
-        (_reloaded(program) if saved else program).module()(*trial.copied(trial.inputs).values())
-    except Exception:
-        return False
-    return True
+def _run_clones(trial: Trial, saved: bool) -> None:
+    program = _export(trial, lambda *tensors: [*clones(*tensors), torch.ones(())])
+    (_reloaded(program) if saved else program).module()(*trial.copied(trial.inputs).values())
 
 
 def _by_identity(trial: Trial) -> list[str]:
     parameters = trial.definition.parameters + trial.definition.fields
-    return [
-        parameter.name
-        for parameter, value in zip(parameters, trial.values)
-        if value is not None and any(isinstance(kind, OpaqueKind) for kind in parameter.kind.walk())
-    ]
+    given = [parameter for parameter, value in zip(parameters, trial.values) if value is not None]
+    return [p.name for p in given if any(isinstance(kind, OpaqueKind) for kind in p.kind.walk())]
 
 
 @check(rank=100)
@@ -89,7 +82,7 @@ def export(trial: Trial) -> Iterator[Finding]:
             program = _export(trial, traced) if program is None else _reloaded(program)
             actual = run(program, trial.copied(trial.inputs, aliased=False))
         except Exception as error:
-            if not _takes_arguments(trial, saved=bool(part)):
+            if not succeeds(functools.partial(_run_clones, trial, saved=bool(part))):
                 yield Skipped(f"torch.export fails on any program with such tensors: {first_line(error)}", part)
             else:
                 cause = "an argument, a field or a result is of a type that an exported program cannot hold"

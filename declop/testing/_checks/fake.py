@@ -92,9 +92,8 @@ def _cases(trial: Trial, is_dynamic: bool) -> Iterator[tuple[str, Inputs, Sequen
     others = [(f"{layout} arguments", laid_out(inputs, layout)) for layout in ("transposed", "strided")]
     if trial.definition.fake or not trial.definition.has_body:
         others += other_values(inputs)
-        for size in _sizes(inputs)[:4]:
-            for new in (size + 1, 2 * size):
-                others.append((f"size {size} changed to {new}", with_sizes(inputs, {size: new})))
+        changes = [(size, new) for size in _sizes(inputs)[:4] for new in (size + 1, 2 * size)]
+        others += [(f"size {size} changed to {new}", with_sizes(inputs, {size: new})) for size, new in changes]
         others += [("empty arguments", empty) for empty in filter(None, [empty_inputs(trial)])]
     for label, other in others:
         yield shown(label, other), other, every, False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .._calculus import DerivativeCheck, Forward, Problem
+from .._calculus import ForwardCheck, Problem
 from .._errors import lacks_rule, raised
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial
@@ -35,7 +35,7 @@ def jvp(trial: Trial) -> Iterator[Finding]:
 
 
 def _judge(trial: Trial, problem: Problem) -> Finding:
-    method, checker = "jvp" if trial.definition.jvp else "forward", DerivativeCheck(Forward(problem))
+    method, checker = "jvp" if trial.definition.jvp else "forward", ForwardCheck(problem)
     try:
         if not checker.own(trial.inputs):
             return Skipped("no result is a differentiable dense tensor")

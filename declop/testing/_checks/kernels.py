@@ -22,9 +22,7 @@ from .determinism import can_compare, determinism
 def kernels(trial: Trial) -> Iterator[Finding]:
     yield from _out_of_reach(trial)
     working = trial.runnable()
-    for impl in trial.impls:
-        if impl not in working:
-            yield _why_not(trial, impl)
+    yield from (_why_not(trial, impl) for impl in trial.impls if impl not in working)
     reference = trial.reference
     if len(trial.impls) == 1 and working:
         lacking = "" if trial.definition.has_body else ", and forward has no body"
@@ -32,8 +30,7 @@ def kernels(trial: Trial) -> Iterator[Finding]:
     elif reference.name in trial.blamed(determinism):
         yield Skipped(f"{reference.name} fails the check determinism")
     elif reference in working:
-        for impl in working[:-1]:
-            yield from _compare(trial, impl, reference)
+        yield from (_compare(trial, impl, reference) for impl in working[:-1])
 
 
 def _out_of_reach(trial: Trial) -> Iterator[Skipped]:
@@ -62,32 +59,28 @@ def _why_not(trial: Trial, impl: Impl) -> Finding:
     return Failed(impl.name, raised(error), f"another kernel takes this sample; {remedy}")
 
 
-def _compare(trial: Trial, impl: Impl, reference: Impl) -> Iterator[Finding]:
+def _compare(trial: Trial, impl: Impl, reference: Impl) -> Finding:
     definition = trial.definition
     is_comparable = can_compare(trial, reference) and can_compare(trial, impl)
     for needs in trial.needs_patterns:
         try:
             actual = trial.runner(impl, needs)(trial.inputs)
         except Exception as error:
-            yield Failed(impl.name, trial.needs_label(needs) + raised(error), "a branch on `needs` is wrong")
-            return
+            return Failed(impl.name, trial.needs_label(needs) + raised(error), "a branch on `needs` is wrong")
         expected = trial.against(reference.name, trial.runner(reference, needs))
         difference = expected.difference(actual, values=is_comparable and not definition.is_random)
         if definition.is_random and difference is not None and not _has_fixed_form(trial, reference):
-            yield Skipped("the shape of its result is random", impl.name)
-            return
+            return Skipped("the shape of its result is random", impl.name)
         if difference is not None:
             cause = difference.hint or f"{impl.name} does not compute what {reference.name} does"
             if difference.name.startswith("residuals"):
                 cause = f"all kernels must agree on the residuals, which backward reads; {cause}"
-            yield Failed(impl.name, trial.needs_label(needs) + difference.text, cause)
-            return
+            return Failed(impl.name, trial.needs_label(needs) + difference.text, cause)
     if not is_comparable:
-        yield Skipped("its effects change its results, so only their shapes and dtypes are compared", impl.name)
-    elif definition.is_random and (problem := _in_distribution(trial, impl, reference)):
-        yield Failed(impl.name, problem, "it may draw other numbers, but from the same distribution: check its scale")
-    else:
-        yield Passed(impl.name)
+        return Skipped("its effects change its results, so only their shapes and dtypes are compared", impl.name)
+    if definition.is_random and (problem := _in_distribution(trial, impl, reference)):
+        return Failed(impl.name, problem, "it may draw other numbers, but from the same distribution: check its scale")
+    return Passed(impl.name)
 
 
 def _has_fixed_form(trial: Trial, impl: Impl) -> bool:
@@ -121,9 +114,7 @@ def _in_distribution(trial: Trial, impl: Impl, reference: Impl) -> str | None:
         # By chance the mean score is about 1. Even if one draw decides every element, it passes 36 once in 10^8.
         if scores.numel() and scores.mean() > 36:
             worst = int(scores.argmax())
-            return (
-                f"over {count} draws, the {moment} of {name} differs from that under {reference.name}.\n"
-                f"The clearest case is at {position(worst, mean.shape)}: "
-                f"{mean.flatten()[worst]:.4g} against {expected.flatten()[worst]:.4g}"
-            )
+            problem = f"over {count} draws, the {moment} of {name} differs from that under {reference.name}"
+            values = f"{mean.flatten()[worst]:.4g} against {expected.flatten()[worst]:.4g}"
+            return f"{problem}.\nThe clearest case is at {position(worst, mean.shape)}: {values}"
     return None

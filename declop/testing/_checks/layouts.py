@@ -12,7 +12,7 @@ from ..._compare.named import Inputs, Outputs, Run
 from ..._compare.tensors import is_dense, is_inexact, show
 from ..._dispatch import escape_detection
 from .._errors import first_line, is_refusal, raised
-from .._report import Failed, Finding, Passed, Skipped
+from .._report import Failed, Finding, Passed, Skipped, until_failed
 from .._trial import Impl, Trial
 from .._variants import LAYOUTS, contiguous, differs, emptied, in_other_dtypes, laid_out
 from . import check
@@ -40,7 +40,7 @@ def layouts(trial: Trial) -> Iterator[Finding]:
         elif not can_compare(trial, impl):
             yield Skipped("its effects change its results from call to call", impl.name)
         else:
-            found = _until_failed(_of_kernel(trial, impl, impl in sound))
+            found = list(until_failed(_of_kernel(trial, impl, impl in sound)))
             yield from found
             if impl in sound and not any(isinstance(finding, Failed) for finding in found):
                 clean.append(impl)
@@ -48,16 +48,7 @@ def layouts(trial: Trial) -> Iterator[Finding]:
         if path.name in trial.blamed(mutation, determinism):
             yield unsound(trial, path.name, path.name)
         else:
-            yield from _until_failed(_of_gradient(trial, path, gradient))
-
-
-def _until_failed(findings: Iterator[Finding]) -> list[Finding]:
-    found = []
-    for finding in findings:
-        found.append(finding)
-        if isinstance(finding, Failed):
-            break
-    return found
+            yield from until_failed(_of_gradient(trial, path, gradient))
 
 
 def shown(label: str, inputs: Inputs, base: Inputs | None = None) -> str:

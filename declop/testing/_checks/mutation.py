@@ -74,10 +74,8 @@ def _in_kernel(trial: Trial, impl: Impl) -> Failed | None:
 
 
 def _shares(tensor: Tensor, written: list[Tensor]) -> bool:
-    return any(
-        tensor is other or (is_dense(tensor) and is_dense(other) and aliasing.overlap(tensor, other))
-        for other in written
-    )
+    dense = [other for other in written if is_dense(other)] if is_dense(tensor) else []
+    return any(tensor is other for other in written) or any(aliasing.overlap(tensor, other) for other in dense)
 
 
 def _fence(inputs: Inputs) -> dict[str, tuple[int, int]]:

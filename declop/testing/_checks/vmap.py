@@ -12,7 +12,7 @@ from ..._compare.closeness import difference_in_form
 from ..._compare.named import Inputs, Outputs, after_call
 from ..._compare.tensors import is_dense
 from .._errors import first_line, is_refusal, lacks_rule, raised
-from .._report import Failed, Finding, Passed, Skipped
+from .._report import Failed, Finding, Passed, Skipped, until_failed
 from .._trial import Impl, Trial
 from .._variants import contiguous, shrunk
 from . import check
@@ -23,23 +23,19 @@ from .determinism import can_compare
 @check(rank=60)
 def vmap(trial: Trial) -> Iterator[Finding]:
     impls, names = sound_impls(trial), [name for name, tensor in trial.inputs.items() if is_dense(tensor)]
-    if not names or not set(trial.mutable) <= set(names):
-        yield Skipped("no argument is a dense tensor" if not names else "it writes to a tensor that is not dense")
-        return
-    # A derived rule may batch forward, whichever kernel would run.
-    if not impls or (trial.definition.vmap is None and trial.reference not in impls):
+    if not names:
+        yield Skipped("no argument is a dense tensor")
+    elif not set(trial.mutable) <= set(names):
+        yield Skipped("it writes to a tensor that is not dense")
+    elif not impls or (trial.definition.vmap is None and trial.reference not in impls):
+        # A derived rule may batch forward, whichever kernel would run.
         yield unsound(trial, trial.reference.name if impls else None)
-        return
-    samples = _samples(trial, impls[0])
-    if samples is None:
+    elif (samples := _samples(trial, impls[0])) is None:
         yield Skipped("the shapes of its results vary from call to call")
-        return
-    patterns = [names, *([name] for name in names[:6])] if trial.definition.vmap else [names, names[:1]]
-    for batched in dict.fromkeys(tuple(n for n in names if n in pattern or n in trial.mutable) for pattern in patterns):
-        finding = _compare(trial, impls[0], samples, batched)
-        yield finding
-        if isinstance(finding, Failed):
-            return
+    else:
+        patterns = [names, *([name] for name in names[:6])] if trial.definition.vmap else [names, names[:1]]
+        batches = dict.fromkeys(tuple(n for n in names if n in pattern or n in trial.mutable) for pattern in patterns)
+        yield from until_failed(_compare(trial, impls[0], samples, batched) for batched in batches)
 
 
 def _samples(trial: Trial, impl: Impl) -> list[Inputs] | None:
@@ -71,10 +67,11 @@ def _compare(trial: Trial, impl: Impl, samples: list[Inputs], batched: tuple[str
         return {name: torch.stack([row[name] for row in found]) for name in found[0]}
 
     def mapped(own: Inputs) -> Outputs:
-        forced, written = None if impl == trial.impls[0] else impl.name, [after_call(name) for name in trial.mutable]
+        written = [after_call(name) for name in trial.mutable]
 
         def one(*tensors: Tensor) -> tuple[Tensor, Outputs]:
-            found = _tensors(trial.call(own | dict(zip(batched, tensors)), forced))
+            with trial.reaching(impl):
+                found = _tensors(trial.call(own | dict(zip(batched, tensors))))
             return tensors[0], {name: value for name, value in found.items() if name not in written}
 
         found: Outputs = torch.vmap(one, randomness="different")(*(own[name] for name in batched))[1]
