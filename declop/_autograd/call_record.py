@@ -143,14 +143,20 @@ class CallRecord:
             (grads if grads and want.source is Source.GRAD else self).value(want.source, want.argument)
             for want in rule.parameters
         ]
-        if rule.overwrites:
-            like = tensors_in(self.values) + (tensors_in(grads.values) if grads else [])
-            values = [
-                cloned(v, like) if want.name in rule.overwrites else v for want, v in zip(rule.parameters, values)
-            ]
-            leading = tuple(cloned(value, like) for value in leading) if "" in rule.overwrites else leading
-        args, kwargs = spread([(want.name, want.style) for want in rule.parameters], values)
-        return self.operator.call_method(rule.function, self.values, *leading, *args, **kwargs)
+
+        def run(like: Sequence[Tensor]) -> Any:
+            own = [cloned(v, like) if want.name in rule.overwrites else v for want, v in zip(rule.parameters, values)]
+            first = [cloned(value, like) for value in leading] if "" in rule.overwrites else leading
+            args, kwargs = spread([(want.name, want.style) for want in rule.parameters], own)
+            return self.operator.call_method(rule.function, self.values, *first, *args, **kwargs)
+
+        try:
+            return run(())
+        except RuntimeError as error:
+            # Under vmap, only a batched tensor can take batched values; but only the others can be branched on.
+            if not (rule.overwrites and "vmap" in str(error)):
+                raise
+        return run(tensors_in(self.values) + (tensors_in(grads.values) if grads else []))
 
 
 def cloned(value: Any, like: Sequence[Tensor] = ()) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ContractError
-from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
+from .._lower.signature import Flat, fill, map_distinct, pick, tensors_in
 from .._torch import autograd, keys, memory, tracing, transforms
 from . import aliasing
 from .operator import Operator
@@ -27,7 +27,7 @@ def at_in_place(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
 
 def at_lazy_view(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     """Conjugate and negative views are resolved for the kernel, and what it writes is written through them."""
-    resolved = map_slots(lambda tensor: tensor.resolve_conj().resolve_neg(), flat)
+    resolved = map_distinct(lambda tensor: tensor.resolve_conj().resolve_neg(), flat)
     returns = operator.redispatch(key_set - keys.key_set("Conjugate", "Negative"), resolved)
     for view, plain in zip(*(pick(slots, operator.signature.mutable) for slots in (flat, resolved))):
         if view is not plain:

@@ -193,6 +193,8 @@ class ClassTable(Table):
         if isinstance(self.entry, Attachment) and self.entry.differentiator(backend, False) is not operator:
             return registered_row(key, self.beneath(key))
         rule = choose_rule(operator, backend)
+        if rule is None and operator.definition.jvp is not None:
+            return self.written(key, operator.definition.jvp, "transposed")._replace(origin="derived")
         if rule is None:
             return self._derivative(key, "backward", "recomputed and differentiated")
         backward_op = None if rule is operator.definition.backward else operator.backward_op
@@ -205,6 +207,8 @@ class ClassTable(Table):
         signature, obstacle = operator.signature, why_not_rerun(operator)
         if not (signature.differentiable and (signature.differentiable_returns or signature.mutable)):
             return Row(key, "nothing to differentiate", "derived")
+        if not (definition.options.recompute or definition.has_written_derivative):
+            return self._from_forward(key, "run once, under autograd")
         if obstacle is None:
             return self._from_forward(key, how)
         if definition.has_body and not definition.has_written_derivative:
@@ -218,7 +222,12 @@ class ClassTable(Table):
         if definition.jvp is not None:
             rows.insert(end, self.written("forward AD", definition.jvp))
         elif self.is_ours("AutogradCPU") and self.gradient("CPU").origin not in ("torch.library", "C++"):
-            rows.insert(end, self._derivative("forward AD", "jvp", "differentiated"))
+            if definition.backward is None:
+                rows.insert(end, self._derivative("forward AD", "jvp", "differentiated"))
+            else:
+                rows.insert(
+                    end, self.written("forward AD", definition.backward, "transposed")._replace(origin="derived")
+                )
         for target in dict.fromkeys(kernel.target for kernel in operator.kernels if isinstance(kernel.target, type)):
             rows += self.kernel_rows(target)[0]
         if definition.flops is not None:

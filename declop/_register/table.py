@@ -50,9 +50,8 @@ def keys_of(operator: Operator) -> list[str]:
         wanted.append("BackendSelect")
     if operator.signature.mutable:
         wanted.append("ADInplaceOrView")
-    if operator.signature.mutable or any(
-        column.has_optional_items for column in columns
-    ):  # beyond torch's own fallback
+    # torch's own fallback cannot take writes or a list with None in it, and makes two tensors of one that comes twice.
+    if operator.signature.mutable or sum(1 + (c.arity is Arity.MANY) for c in columns if c.is_tensor) > 1:
         wanted += ["Conjugate", "Negative"]
     if operator.definition.options.autocast:
         wanted += keys.AUTOCAST

@@ -104,10 +104,13 @@ def _nodes(tensors: Iterable[Tensor]) -> list[Any]:
 
 
 def refresh_view(tensor: Tensor) -> None:
-    """A view whose base has been given a history since takes itself for a leaf, until its `grad_fn` is asked for."""
-    tangent = unpack_dual(tensor)[1]
-    for layer in transforms.layers(tensor) + ([] if tangent is None else transforms.layers(tangent)):
-        _ = layer.grad_fn
+    """A view whose base has been given a history since takes itself for a leaf until an op reads it, and so do its
+    tangents."""
+    if transforms.active() or in_dual_level():
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            tensor.view_as(tensor)
+    else:
+        _ = tensor.grad_fn
 
 
 def is_tracked(tensor: Tensor) -> bool:

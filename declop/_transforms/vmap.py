@@ -175,6 +175,10 @@ class Batch:
             try:
                 with rewinding if definition.is_random else contextlib.nullcontext():
                     returns = self.forward()
+                    outputs = derived.outputs_of(self.operator, returns, [None] * len(self.flat))
+                    if differentiated and not all(map(autograd.is_tracked, outputs)):
+                        raise NotImplementedError("autograd may have lost track")
+                    return returns
             except Exception as error:  # forward is no code that vmap takes. If it is wrong as well, the loop says so.
                 if autograd.stops_recomputation(error):
                     raise
@@ -183,10 +187,6 @@ class Batch:
                         f"vmap: {self.operator.title} draws random numbers, but does not say so.\n"
                         "Pass random=True as a class keyword."
                     ) from error
-                return self.loop()
-            outputs = derived.outputs_of(self.operator, returns, [None] * len(self.flat))
-            if not differentiated or all(autograd.is_tracked(output) for output in outputs):
-                return returns
         return self.loop()
 
     def _by_rule(self, repeatable: bool, differentiated: bool) -> Flat:

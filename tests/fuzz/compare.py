@@ -14,7 +14,7 @@ from torch import func
 import declop
 
 from . import opinfo
-from .arguments import ENTRIES, PATHS, with_arguments
+from .arguments import ENTRIES, PATHS, VIEWS, with_arguments
 from .bodies import FORMULAS, Discard, transposed_vjp, tupled
 from .case import Outcome
 from .kinds import KINDS
@@ -170,7 +170,11 @@ class Comparison:
 
     def check_derivatives_of_body(self):
         """declop may get one mode from the other. At a kink, or off the domain of `cholesky`, torch's modes differ."""
-        function = self.body.floating
+        function, (make_base, take_view) = self.body.floating, VIEWS[self.case.view]
+        viewed = [take_view(make_base(tensor)) for tensor in self.body.inputs[0]]
+        with discarding("torch.func lacks a derivative of the body for these strides"):
+            results, pull_back = func.vjp(function, *viewed)
+            pull_back(results)
         for _ in modes(self.case):
             for x, y in self.body.inputs:
                 primals = x.clone(), (x if self.case.sharing in ("same", "aliased") else y).clone()

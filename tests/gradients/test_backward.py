@@ -348,8 +348,7 @@ def test_a_compiled_graph_holds_the_companion_op():
     assert "gradient_kinds.opaque_backward_backward.default" in targets
 
 
-@pytest.mark.parametrize("use", [lambda f, x: gradient(compiled(f), x), lambda f, x: torch.func.grad(f)(x)])
-def test_opaque_code_in_backward_names_the_method_to_write(use):
+def test_opaque_code_in_backward_is_compiled_as_one_node_and_refused_by_transforms():
     class Misplaced(Op):
         def forward(self, x: Tensor) -> Tensor:
             return x.sum()
@@ -358,8 +357,44 @@ def test_opaque_code_in_backward_names_the_method_to_write(use):
             return through_numpy(lambda grad, x: grad + 0 * x, grad, x)
 
     assert gradient(Misplaced.apply, numbers()).tolist() == [1, 1, 1]
+    assert gradient(compiled(lambda x: 2 * Misplaced.apply(x)), numbers()).tolist() == [2, 2, 2]
     with pytest.raises(MissingRuleError, match="Name it backward_cpu"):
-        use(lambda x: Misplaced.apply(x), numbers())
+        torch.func.grad(Misplaced.apply)(numbers())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_backward_may_branch_on_data(dynamic):
+    class Branches(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x**2 if x.sum() > 0 else -x
+
+        def fake(self, x):
+            return torch.empty_like(x)
+
+        def backward(self, grad, x):
+            return 2 * x * grad if x.sum() > 0 else -grad
+
+    f = compiled(lambda x: Branches.apply(x.sin()), dynamic=dynamic)
+    for x in (torch.ones(3), -torch.ones(3), torch.ones(5)):
+        expected = gradient(lambda x: Branches.forward(None, x.sin()), x.requires_grad_())
+        torch.testing.assert_close(gradient(f, x), expected)
+
+
+def test_a_compiled_backward_may_run_autograd_on_a_module_that_it_reaches_by_itself():
+    layer = torch.nn.Linear(3, 3)
+
+    class Reentrant(Op):
+        def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+            return torch.nn.functional.linear(x, weight, layer.bias.detach())
+
+        def backward(self, grad, x, weight):
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                return torch.autograd.grad(layer(x), (x, weight), grad)
+
+    x = torch.rand(2, 3, requires_grad=True)
+    found = torch.autograd.grad(compiled(lambda x: Reentrant.apply(x, layer.weight))(x).sum(), (x, layer.weight))
+    torch.testing.assert_close(found, torch.autograd.grad(layer(x).sum(), (x, layer.weight)))
 
 
 def thread_state():

@@ -26,7 +26,8 @@ def jvp(trial: Trial) -> Iterator[Finding]:
         yield Skipped("its effects change its results from call to call")
     else:
         # With no written rule, a random op runs forward itself.
-        impl = trial.reference if definition.is_random and not definition.jvp and trial.reference in impls else impls[0]
+        runs_forward = definition.is_random and not (definition.jvp or definition.backward)
+        impl = trial.reference if runs_forward and trial.reference in impls else impls[0]
         call, has_forward = trial.caller(impl), has_reference(trial, grad_path(trial, impl))
         values = trial.caller(trial.reference) if has_forward else call
         reference = trial.plain_forward if has_forward else None
@@ -35,13 +36,16 @@ def jvp(trial: Trial) -> Iterator[Finding]:
 
 
 def _judge(trial: Trial, problem: Problem) -> Finding:
-    method, checker = "jvp" if trial.definition.jvp else "forward", ForwardCheck(problem)
+    definition, checker = trial.definition, ForwardCheck(problem)
+    method = "jvp" if definition.jvp else "backward" if definition.backward else "forward"
+    if method == "backward" and "backward" in trial.blamed(backward):
+        return Skipped("it is derived from backward, which fails its own check")
     try:
         if not checker.own(trial.inputs):
             return Skipped("no result is a differentiable dense tensor")
     except Exception as error:
         reason = lacks_rule(error)
-        if reason or (method == "forward" and "forward" in trial.blamed(backward)):
+        if reason or (method != "jvp" and "forward" in trial.blamed(backward)):
             return Skipped(reason or "it is derived from forward, which fails the check backward")
         return Failed(method, raised(error), "jvp must return the tangent of each result, in that result's shape")
     if trial.definition.options.surrogate:
@@ -49,7 +53,7 @@ def _judge(trial: Trial, problem: Problem) -> Finding:
     if fault := checker.run():
         if method == "forward" or fault.in_forward:
             return Failed("forward", fault.text, fault.hint or HIDDEN)
-        cause = fault.hint or "jvp is not the derivative of forward: a term is wrong or missing"
+        cause = fault.hint or f"{method} is not the derivative of forward: a term is wrong or missing"
         return Failed(method, fault.text, cause)
     if checker.unclear:
         return Skipped(f"finite differences are too rough to judge {', '.join(checker.unclear)}")
