@@ -100,7 +100,12 @@ class Backward:
             return derived.gradients(self.record, saved, grads)
         # A second trace of forward would make up other data-dependent sizes than those that the first one did.
         if all(tracing.hint(size) is not None for grad in present if not grad.is_nested for size in grad.shape):
-            with contextlib.suppress(MissingRuleError), escape_detection.StaticShapeMode():
+            from .._dispatch.traced_methods import traced
+
+            # The engine runs the `backward` of any autograd Function in forward, after forward has returned.
+            method = traced(self.operator.title, self.operator.definition.forward.function, self.record.values)
+            untraceable = contextlib.suppress(MissingRuleError, escape_detection.LeftTorch)
+            with untraceable, method, escape_detection.StaticShapeMode():
                 return derived.gradients(self.record, saved, grads)
         return deferred.derived_later(self.record, saved, grads)
 

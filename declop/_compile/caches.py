@@ -1,159 +1,166 @@
-"""Compiled code must not outlive what it was compiled from.
+"""What declop adds to the keys of the compilers' disk caches, which know an op only by its name.
 
-A graph names an op, but has the op's rules baked in. So the keys of the disk caches get a fingerprint of the ops in
-the graph, and Dynamo gets a guard on whatever may change in a live process.
+Inductor's key is of a traced graph, so it lacks only each op's schema and tags, and what its fake returned.
+
+AOTAutograd's key is of Dynamo's graph, from before any `backward` or inlined `forward` was traced. So each distinct
+call that Dynamo has met is traced once more, with its backward pass, and the key gets a hash of that trace. Whatever
+the rules read, from wherever, shows there. Under `torch.func` or with Tensor subclasses a call cannot be traced apart
+from its surroundings, and then the whole graph is.
 """
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-import types
+import hashlib
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
-from .._dispatch import registry
-from .._dispatch.forcing import forced_name
+from .._dispatch import kernels, registry
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat, tensors_in
-from .._torch import compilers, keys, library
-from . import bindings, fingerprint, functional_variant, inlining, invalidation
+from .._lower.signature import Flat, map_slots, pick, tensors_in
+from .._torch import autograd, compilers, keys, library, transforms
+from . import functional_variant, invalidation
 
-_met: weakref.WeakKeyDictionary[Any, set[tuple[str, bool]]] = weakref.WeakKeyDictionary()
-"""For each compile, the ops that it has met, and whether with an argument that needs a gradient."""
-
-
-def note(operator: Operator, mode: object, flat: Flat) -> None:
-    """A call that may be traced. A graph does not name every op in it: a Tensor subclass may call some."""
-    if compilers.current_compile() is not None:
-        _meet(operator, any(tensor.requires_grad for tensor in tensors_in(flat)))
+if TYPE_CHECKING:
+    from .._torch.disk_caches import FreshInputs
 
 
-def _meet(operator: Operator, trains: bool) -> None:
-    context = compilers.current_compile()
-    if context is None or (operator.qualname, trains) in _met.setdefault(context, set()):
-        return
-    _met[context].add((operator.qualname, trains))
+@dataclasses.dataclass
+class _Input:
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+
+class _TracedCalls:
+    """The distinct calls that Dynamo has met in one compile."""
+
+    def __init__(self) -> None:
+        self.calls: dict[str, tuple[Operator, Flat]] = {}
+        self.need_whole_graph = False
+        self.is_closed = False
+        """Later calls come from traces that a hit would have spared, so they must not change a key."""
+        self.hash: str | None = None
+
+
+_met: weakref.WeakKeyDictionary[object, _TracedCalls] = weakref.WeakKeyDictionary()
+
+
+def _current() -> _TracedCalls:
+    guard = compilers.current_compile()
+    return _TracedCalls() if guard is None else _met.setdefault(guard, _TracedCalls())
+
+
+def note(operator: Operator, where: object, flat: Flat) -> None:
+    """A call on fake tensors has reached a dispatch key, a mode or a Tensor subclass."""
     invalidation.note_traced(operator)
-    if inlining.is_allowed(operator):
-        before = _kernels(operator)
-        compilers.recompile_unless(lambda: _kernels(operator) == before, f"the kernels of {operator.qualname}")
-    baked = fingerprint.Fingerprint([_package(operator)])
-    baked.add_methods(operator.cls, [rule.function for rule in _traced_rules(operator, trains)], data=False)
-    reads = {
-        (id(binding.home), binding.name): binding
-        for binding in baked.bindings
-        if binding.name not in baked.stored
-        and (bindings.is_constant(binding.value) or isinstance(binding.value, types.FunctionType))
-    }.values()
-    if reads:
-        text = f"what the rules of {operator.qualname} read: {', '.join(binding.name for binding in reads)}"
-        compilers.recompile_unless(lambda: all(binding.holds() for binding in reads), text)
+    met, tensors = _current(), tensors_in(flat)
+    if met.is_closed:
+        return
+    has_other_autograd = operator.definition.identity.existing or kernels.replaces_autograd(
+        operator, keys.backend_of(tensors)
+    )
+    if has_other_autograd or transforms.active() or autograd.in_dual_level() or not all(map(_is_plain, tensors)):
+        met.need_whole_graph = True
+    elif where == "Autograd" or not isinstance(where, str):
+        trains = where == "Autograd" and torch.is_grad_enabled()
+        call = map_slots(lambda t: _Input(t.shape, t.stride(), t.dtype, t.device, trains and t.requires_grad), flat)
+        text = repr((operator.qualname, call))
+        if trains or not any(known.replace("requires_grad=True", "requires_grad=False") == text for known in met.calls):
+            met.calls[text] = operator, call
 
 
-def _kernels(operator: Operator) -> object:
-    """A kernel that is added or forced later would be passed over where another is inlined."""
-    return operator.kernels, forced_name(operator), library.FOREIGN & _foreign_names(operator.qualname)
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in compilers.TRACING_TENSORS and tensor.layout is torch.strided and not tensor.is_nested
 
 
-@functools.cache
-def _foreign_names(qualname: str) -> frozenset[str]:
-    return frozenset(library.foreign_name(qualname, key) for key in (*keys.DEVICES, *keys.COMPOSITES))
+def describe(key: object, graph: object) -> list[object]:
+    """Empty for a graph that does not depend on declop."""
+    from .._torch import disk_caches
+
+    nodes = list(compilers.nodes_in(graph))
+    found: list[object] = [line for node in nodes for line in _describe_node(node)]
+    if disk_caches.is_before_autograd(key) and (found or _current().need_whole_graph):
+        try:
+            found.append(_hash_of_rules(key, graph, nodes))
+        except Exception as error:  # If the fault is the program's, the real trace will report it.
+            raise disk_caches.Bypass(f"declop cannot trace the rules of this graph's ops: {error!r}") from error
+    return [_own_code(), *found] if found else []
 
 
-def _traced_rules(operator: Operator, trains: bool) -> list[Any]:
-    definition = operator.definition
-    derives = trains and not (definition.backward or definition.backward_kernels or definition.options.effects)
-    rules = [definition.fake, *([definition.backward, definition.save] if trains else [])]
-    if derives or inlining.is_allowed(operator):
-        rules.append(definition.forward)
-    return list(filter(None, rules))
+def _overloads_in(node: torch.fx.Node) -> Iterator[library.Overload]:
+    """declop's, and the helper ops. A higher-order op, such as auto_functionalized, has the op among its arguments."""
+    for value in (node.target, *node.args):
+        for overload in compilers.overloads_of(value):
+            if overload.name() in registry.registrations or overload.namespace in (
+                "declop",
+                functional_variant.NAMESPACE,
+            ):
+                yield overload
 
 
-def _package(operator: Operator) -> str:
-    return operator.cls.__module__.partition(".")[0]
+def _describe_node(node: torch.fx.Node) -> Iterator[str]:
+    for overload in _overloads_in(node):
+        tags = sorted(tag.name for tag in overload.tags)
+        yield f"{library.schema_of(overload)} {tags} {compilers.describe_value(node.meta.get('val'))}"
 
 
-def ops_in(root: object) -> set[str]:
-    modules = root.modules() if isinstance(root, torch.nn.Module) else ()
-    nodes = (node for module in modules if isinstance(module, torch.fx.GraphModule) for node in module.graph.nodes)
-    # A higher-order op, such as auto_functionalized, has the op among its arguments.
-    return {name for node in nodes for value in (node.target, *node.args) if (name := compilers.op_name(value))}
+def _hash_of_rules(key: object, graph: Any, nodes: list[torch.fx.Node]) -> str:
+    from .._torch import disk_caches
+
+    met, fresh = _current(), disk_caches.FreshInputs()
+    met.is_closed = True
+    known = {operator.overload.overloadpacket for operator, _ in met.calls.values()}
+    is_covered = all(overload.overloadpacket in known for node in nodes for overload in _overloads_in(node))
+    if is_covered and not met.need_whole_graph and all(node.target is not torch.autograd.grad for node in nodes):
+        with contextlib.suppress(disk_caches.Bypass):  # A size depends on data, and only the whole graph gives it.
+            met.hash = met.hash or _hash_of_calls(list(met.calls.values()), disk_caches.FreshInputs())
+            return met.hash
+    inputs = list(map(fresh.like, disk_caches.inputs_of(key)))
+    return disk_caches.hash_of_trace(lambda *args: graph(*args), inputs, fresh.mode)
 
 
-def describe(names: set[str]) -> list[tuple[str, str]]:
-    """The fingerprints of the ops that a graph names, or that tracing met, and of all the ops that those call."""
-    operators = {qualname: each.operator for qualname, each in sorted(registry.registrations.items())}
-    context = compilers.current_compile()
-    met = _met.get(context, set()) if context else set()
-    trains = any(needs for _, needs in met)
-    wanted = {functional_variant.original_of(name) for name in names} | {
-        qualname.partition(".")[0] for qualname, _ in met
-    }
-    words: set[str] = set()
-    found: dict[str, str] = {}
-    while pending := [op for name, op in operators.items() if name not in found and _is_named(op, wanted, words)]:
-        for operator in pending:
-            mark = fingerprint_of(operator)
-            found[operator.qualname] = mark.digest()
-            wanted |= mark.ops
-            words |= mark.names
-            # With a hit, nothing will be traced; but the graph depends on this op all the same.
-            _meet(operator, trains)
-    return [("declop", _own_code()), *sorted(found.items())] if found else []
+def _hash_of_calls(calls: list[tuple[Operator, Flat]], fresh: FreshInputs) -> str:
+    from .._torch import disk_caches
+
+    values: list[object] = []
+
+    def call_each(*inputs: object) -> list[Tensor]:
+        remaining, outputs = iter(inputs), []
+        for operator, flat in calls:
+            signature = operator.signature
+            flat = map_slots(lambda _: next(remaining), flat, kind=_VARYING)
+            flat = map_slots(torch.clone, flat, signature.mutable)
+            with keys.without_autocast():
+                returns = operator.call(flat)
+            residuals = [i for i in range(len(returns)) if i not in signature.differentiable_returns]
+            outputs += tensors_in(map_slots(Tensor.detach, returns, residuals)) + pick(flat, signature.mutable)
+            values.append(compilers.describe_value(returns))
+        return outputs
+
+    inputs = [
+        fresh.empty(leaf.shape, leaf.strides, leaf.requires_grad, dtype=leaf.dtype, device=leaf.device)
+        if isinstance(leaf, _Input)
+        else fresh.number(leaf)
+        for _, flat in calls
+        for leaf in tensors_in(flat, _VARYING)
+    ]
+    return disk_caches.hash_of_trace(call_each, inputs, fresh.mode) + repr(values)
 
 
-def _is_named(operator: Operator, names: set[str], words: set[str]) -> bool:
-    """`words` are names in code, which may spell `torch.ops.namespace.name`."""
-    identity, companion = operator.definition.identity, operator.backward_op
-    own = [member.qualname.partition(".")[0] for member in (operator, companion) if member]
-    return not names.isdisjoint(own) or (identity.namespace in words and identity.name in words)
-
-
-def fingerprint_of(operator: Operator) -> fingerprint.Fingerprint:
-    """All that may end up in compiled code. It is taken anew each time, since the values that rules read can change."""
-    definition, mark = operator.definition, fingerprint.Fingerprint([_package(operator)])
-    prefix = library.foreign_name(operator.qualname, "")
-    foreign = tuple(sorted(name for name in list(library.FOREIGN) if name.startswith(prefix)))
-    mark.add(operator.signature.schema, repr(definition.options), forced_name(operator), foreign)
-    columns = (*(slot.column for slot in operator.signature.slots), *operator.signature.returns)
-    mark.add(repr(columns), *(repr(slot.python_default) for slot in operator.signature.slots))
-    kinds = [*(p.kind for p in definition.parameters + definition.fields), definition.result, definition.residuals]
-    for part in (part for kind in filter(None, kinds) for part in kind.walk()):
-        mark.add(type(part).__name__, part.path, getattr(part, "cls", None))
-    mark.add(*_annotations(definition.forward.function))
-
-    # A kernel for a backend runs when the graph does, so the state that it keeps is no part of the graph.
-    opaque = {kernel.method.name for kernel in operator.kernels if kernel.target in keys.BACKENDS}
-    if inlining.is_allowed(operator):
-        opaque -= {kernel.method.name for kernel in operator.kernels if inlining.wraps_triton(operator, kernel.method)}
-    opaque |= {rule.name for rule in definition.backward_kernels.values()}
-    for kernel in operator.kernels:
-        mark.add(kernel.target, kernel.priority, kernel.method.name, kernel.when is None)
-        mark.add(kernel.method.function, kernel.when, data=kernel.method.name not in opaque)
-    for key, rule in definition.backward_kernels.items():
-        mark.add(key, rule.function, rule.consumes, data=False)
-    rules = [definition.forward, definition.fake, definition.backward, definition.save, definition.jvp, definition.vmap]
-    mark.add(*(rule and (rule.name, getattr(rule, "consumes", None)) for rule in rules))
-    mark.add_methods(operator.cls, [rule.function for rule in rules if rule])
-    mark.add(definition.sharding, *compilers.foreign_rules(operator.qualname))
-    # `getattr` and `super()` reach members that no code mentions.
-    for cls in operator.cls.__mro__:
-        if cls.__module__.partition(".")[0] not in ("declop", "builtins", "typing", "abc"):
-            mark.add_class(cls, (*fingerprint.NOT_HELPERS, *(opaque - mark.names)))
-    return mark
-
-
-def _annotations(function: object) -> list[object]:
-    """Shape annotations stand in for `fake`."""
-    written = getattr(function, "__annotations__", {}).values()
-    return [text for text in map(str, written) if " at 0x" not in text]
+_VARYING: Any = (_Input, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @functools.cache
 def _own_code() -> str:
-    mark = fingerprint.Fingerprint()
-    mark.add(*(fingerprint.file_digest(str(path)) for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
-    return mark.digest()
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

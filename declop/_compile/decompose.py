@@ -10,12 +10,12 @@ import contextlib
 import threading
 from typing import Any
 
-from .._dispatch import aliasing, escape_detection
+from .._dispatch import aliasing, escape_detection, subclasses
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, tensors_in
 from .._read.keywords import TORCH_NAMESPACES
-from .._torch import autograd, export, keys, tracing
+from .._torch import export, tracing
 
 
 class _Expansion(threading.local):
@@ -58,7 +58,7 @@ def expand(operator: Operator, flat: Flat) -> Flat:
     check(operator)
     before, _state.is_expanding = _state.is_expanding, True
     try:
-        with autograd.modes(False, False), keys.without_autocast(), escape_detection.watching():
+        with subclasses.as_kernel(), escape_detection.watching():
             return aliasing.clone_if_aliased(operator.run(operator.definition.forward, flat), tensors_in(flat))
     except Exception as error:
         if isinstance(error, MissingRuleError) or not (

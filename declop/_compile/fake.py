@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import aliasing, escape_detection, graph_expectations
+from .._dispatch import aliasing, escape_detection, graph_expectations, subclasses, traced_methods
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, map_slots, tensors_in
 from .._read.definition import Method
-from .._torch import autograd, keys, tracing
+from .._torch import keys, tracing
 from .._types import results
 from . import assumptions, fake_cache, invalidation, shape_annotations, strides
 
@@ -55,7 +55,7 @@ def at_meta(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
 def _written_or_derived(operator: Operator, flat: Flat) -> Flat:
     """The returns of the written fake, or else of the derived one."""
     written = operator.definition.fake
-    with autograd.modes(False, False), keys.without_autocast():
+    with subclasses.as_kernel():
         if written is None:
             return derived(operator, flat) if operator.signature.returns else []
         return aliasing.clone_if_aliased(_run(operator, written, flat), tensors_in(flat))
@@ -119,7 +119,7 @@ def _pack(operator: Operator, method: Method, flat: Flat) -> Flat:
 def _on_meta(operator: Operator, method: Method, flat: Flat) -> Flat:
     """A fake tensor cannot be made an instance of a subclass, as the method expects, but a meta tensor can."""
     device = next((tensor.device for tensor in tensors_in(flat)), torch.get_default_device())
-    with tracing.meta_tensors():
+    with tracing.meta_tensors(), traced_methods.traced(operator.title, method.function, flat):
         returns = _pack(operator, method, map_slots(lambda tensor: tracing.empty_like(tensor, "meta"), flat))
     return [
         results.encode_in_sizes(value.shape)

@@ -17,8 +17,7 @@ from .._lower.signature import Flat, fill, pick, tensors_in
 from .._torch import autograd, keys, library, tracing
 from . import impure
 
-_NAMESPACE = "declop_functional"
-_SEPARATOR = "__from__"
+NAMESPACE = "declop_functional"
 
 
 def is_needed(operator: Operator) -> bool:
@@ -36,13 +35,7 @@ def _returns(operator: Operator) -> list[str]:
 def _variant_name(operator: Operator) -> str:
     identity = operator.definition.identity
     overload = f".{identity.overload}" if identity.overload else ""
-    return f"{_NAMESPACE}::{identity.name}{_SEPARATOR}{identity.namespace}{overload}"
-
-
-def original_of(name: str) -> str:
-    """`namespace::name` of the op that this one is the variant of; for any other op, its own."""
-    namespace, _, rest = name.partition("::")
-    return "::".join(rest.rsplit(_SEPARATOR, 1)[::-1]) if namespace == _NAMESPACE else name
+    return f"{NAMESPACE}::{identity.name}__from__{identity.namespace}{overload}"
 
 
 def define(operator: Operator) -> library.Library | None:

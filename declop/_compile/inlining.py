@@ -8,14 +8,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.library import wrap_triton
 
-from .._dispatch import escape_detection, kernels, subclasses
+from .._dispatch import escape_detection, forcing, kernels, reached_state, subclasses
 from .._dispatch.operator import Operator
 from .._errors import DeclopError
 from .._lower.signature import Flat, map_slots
 from .._read.definition import Method
-from .._torch import compilers, tracing
-from .fingerprint import Fingerprint
+from .._torch import compilers, keys, tracing
 
 
 def is_allowed(operator: Operator) -> bool:
@@ -27,7 +27,11 @@ def is_allowed(operator: Operator) -> bool:
 def inline(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
     if subclasses.among(flat) or not compilers.may_look_inside_ops():
         return None
-    method = kernels.certain(operator, kernels.backend_for(operator, flat))
+    backend = kernels.backend_for(operator, flat)
+    method, choice = kernels.certain(operator, backend), _choice(operator, backend)
+    # A kernel that is added or forced later would be passed over where another is inlined.
+    subject = f"the {backend} kernels of {operator.qualname}"
+    compilers.recompile_unless(lambda: _choice(operator, backend) == choice, subject, subject)
     if method is None or not (method is operator.definition.forward or wraps_triton(operator, method)):
         return None
     try:
@@ -45,8 +49,12 @@ def inline(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
         raise operator.missing("cannot be inlined", reason, "Remove inline=True") from error
 
 
+def _choice(operator: Operator, backend: str) -> object:
+    return operator.kernels, forcing.forced_name(operator), operator.is_foreign(backend, *keys.COMPOSITES)
+
+
 def wraps_triton(operator: Operator, method: Method) -> bool:
     """Calling `torch.library.wrap_triton`, directly or not, is how a kernel says that it can be traced."""
-    reached = Fingerprint([operator.cls.__module__.partition(".")[0]])
-    reached.add_methods(operator.cls, [method.function], data=False)
-    return "wrap_triton" in reached.names
+    reached = reached_state.ReachedState()
+    reached.add_without_running(method.function, operator.cls)
+    return "wrap_triton" in reached.names.loaded | reached.names.attributes or reached.has_seen(wrap_triton)

@@ -86,7 +86,7 @@ class Operator:
             return function(self.instance(flat), *args, **kwargs)
         from . import traced_methods
 
-        with traced_methods.traced():
+        with traced_methods.traced(self.title, function, flat):
             return function(self.instance(flat), *args, **kwargs)
 
     def run(self, method: Method, flat: Flat, **extra: object) -> Flat:

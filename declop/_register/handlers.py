@@ -22,7 +22,13 @@ from . import table
 def describe_for_caches(key: object, graph: object) -> object:
     from .._compile import caches
 
-    return caches.describe(caches.ops_in(graph))
+    return caches.describe(key, graph)
+
+
+def _note_traced(operator: Operator, key: str, flat: Flat) -> None:
+    from .._compile import caches
+
+    caches.note(operator, key, flat)
 
 
 class _RunningKernels(threading.local):
@@ -94,7 +100,7 @@ def _at_key(
     flat = operator.signature.bind(args, kwargs)
     returns = None
     if tracing.is_faking():  # A kernel above the fake may take the call.
-        invalidation.note_traced(operator)
+        _note_traced(operator, key, flat)
     if operator.kernels and not table.is_backend(key):
         here = keys.autograd_key(library.backend_in(key_set)) if key == "Autograd" else key
         returns = _run_written_kernel(operator, here, flat)

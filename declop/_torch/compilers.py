@@ -8,7 +8,7 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -43,25 +43,42 @@ def is_flop_mode(kind: type) -> bool:
     return _is_loaded_subclass(kind, "torch.utils.flop_counter", "_FlopCounterMode")
 
 
-def op_name(value: object) -> str | None:
-    """`namespace::name`, for an operator of `torch.ops` or one of its overloads."""
-    if isinstance(value, T._ops.OpOverload):
-        return str(value._schema.name)
-    return str(value._qualified_op_name) if isinstance(value, T._ops.OpOverloadPacket) else None
+def nodes_in(root: object) -> Iterator[torch.fx.Node]:
+    """Those of a graph module and of its subgraphs."""
+    for module in root.modules() if isinstance(root, torch.nn.Module) else ():
+        yield from module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+
+
+def overloads_of(value: Any) -> list[Any]:
+    """An overload itself, or all of a packet's. Empty for any other value."""
+    if isinstance(value, T._ops.OpOverloadPacket):
+        return [getattr(value, name) for name in value.overloads()]
+    return [value] if isinstance(value, T._ops.OpOverload) else []
+
+
+def describe_value(value: object) -> str:
+    """What a graph knows of a value: numbers, and the metadata of tensors."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(describe_value, value))}]"
+    if not isinstance(value, Tensor):
+        return repr(value)
+    if value.layout is not torch.strided or value.is_nested:
+        return repr((value.dtype, value.device, value.layout))
+    return repr((value.dtype, value.device, value.shape, value.stride(), value.storage_offset()))
 
 
 class CompileGuard:
     """All that declop requires of one compiled graph. Dynamo calls it before each run, so it is a single guard."""
 
     def __init__(self) -> None:
-        self.tests: list[Callable[[], bool]] = []
+        self.tests: dict[Hashable, Callable[[], bool]] = {}
         self.subjects: list[str] = []
         """What Dynamo's logs say when the guard fails."""
         self.code: types.CodeType | None = None
         self.is_expired = False
 
     def __call__(self, frame: object) -> bool:
-        for test in self.tests:
+        for test in self.tests.values():
             if not test():
                 return False
         return not self.is_expired
@@ -90,6 +107,8 @@ class CompileGuard:
 def DECLOP_OP(builder: Any, guard: Any, *, test: CompileGuard) -> None:
     """Dynamo names a kind of guard after the function that builds it."""
     test.code = builder.f_code
+    # What has changed during the compile is state that other code keeps, and Dynamo requires a new guard to hold.
+    test.tests = {key: holds for key, holds in test.tests.items() if holds()}
     builder.guard_manager.root.add_lambda_guard(test, [f"unchanged: {'; '.join(test.subjects)}"], None)
 
 
@@ -102,10 +121,11 @@ def current_compile() -> CompileGuard | None:
     return None if context is None else _compiles.setdefault(context.guards_context, CompileGuard())
 
 
-def recompile_unless(holds: Callable[[], bool], subject: str) -> None:
+def recompile_unless(holds: Callable[[], bool], subject: str, key: Hashable) -> None:
+    """Of the tests with one key, the first is kept."""
     guard = current_compile()
     if guard is not None:
-        guard.installed(subject).tests.append(holds)
+        guard.installed(subject).tests.setdefault(key, holds)
 
 
 def reset_dynamo() -> None:
@@ -132,12 +152,6 @@ def never_recomputed(proxy_mode: Any = None, *, in_checkpoint: bool) -> Iterator
     for node in itertools.islice(reversed(nodes), len(nodes) - count):
         if ("recompute" in node.meta) == in_checkpoint:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def foreign_rules(qualname: str) -> list[object]:
-    """The fake, and the rules for modes and subclasses, that `torch.library` holds for an op."""
-    entry = T._library.simple_registry.singleton.find(qualname)
-    return [entry.fake_impl.kernel and entry.fake_impl.kernel.func, *entry.torch_dispatch_rules._data.values()]
 
 
 def add_flops(mode: Any, overload: Any, count: int) -> None:

@@ -21,6 +21,7 @@ from . import T, guards, keys, tracing, transforms
 _READS = {
     getattr(Tensor, name) for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
 }
+_NO_GRADIENT = "it takes the gradient of a parameter that is not among its arguments"
 _TENSOR_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag", "data")
 
 
@@ -33,11 +34,15 @@ def _holds_real(values: Any) -> bool:
 
 
 class LiftConstants(TorchFunctionMode):
-    def __init__(self) -> None:
+    """`refusal` is raised for what a graph could not repeat. It is None where no graph is written, as in a fake."""
+
+    def __init__(self, refusal: type[Exception] | None) -> None:
         super().__init__()
-        self.used: dict[int, Tensor] = {}
-        """The real tensors whose values the traced code depends on."""
+        self.refusal = refusal
+        self.baked_in: dict[int, Tensor] = {}
+        """The real tensors whose values a graph now depends on."""
         self._lifted: list[tuple[Tensor, int]] = []
+        self._has_parameters = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -47,34 +52,47 @@ class LiftConstants(TorchFunctionMode):
             return func(*args, **kwargs)
         if _holds_real([*args, *kwargs.values()]) and tracing.is_faking() and not _reads_metadata(func):
             if func in _READS:
-                self.used[id(args[0])] = args[0]
+                self.baked_in[id(args[0])] = args[0]
                 with tracing.real_tensors():
                     return func(*args, **kwargs)
+            self._refuse_if(func is torch.autograd.grad, _NO_GRADIENT)
             args, kwargs = pytree.tree_map_only(_is_real, self._lift, (args, kwargs))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if self._has_parameters:
+            self._refuse_if(func is Tensor.backward or func is torch.autograd.backward, _NO_GRADIENT)
+            self._refuse_if(func is torch.autograd.grad and any(grad is None for grad in result), _NO_GRADIENT)
+        return result
 
     def _lift(self, real: Tensor) -> Tensor:
-        self.used[id(real)] = real
+        if self.refusal:
+            self.baked_in[id(real)] = real
         with tracing.real_tensors():
             data = real.data
+            self._has_parameters |= real.requires_grad
         with transforms.suspended(), keys.below_in_place():
             lifted: Tensor = torch.ops.aten.lift_fresh.default(data)
         self._lifted.append((lifted, tracing.version_of(lifted)))
         return lifted
 
-    def has_lost_writes(self) -> bool:
-        """Whether the code wrote to such a tensor. A graph would write only to its own copy."""
-        return any(tracing.version_of(lifted) != version for lifted, version in self._lifted)
+    def _refuse_if(self, condition: bool, reason: str) -> None:
+        if condition and self.refusal:
+            raise self.refusal(reason)
+
+    def check_writes(self) -> None:
+        """A graph would write only to its own copy."""
+        is_written = any(tracing.version_of(lifted) != version for lifted, version in self._lifted)
+        self._refuse_if(is_written, "it writes to a tensor that is not among its arguments")
 
 
 @contextlib.contextmanager
-def lifting() -> Iterator[LiftConstants]:
+def lifting(refusal: type[Exception] | None) -> Iterator[LiftConstants]:
     """The fake mode also accepts, during the block alone, the real tensors that are not lifted: those of a subclass."""
-    state, mode = T._subclasses.fake_tensor.fake_tensor_tls, LiftConstants()
+    state, mode = T._subclasses.fake_tensor.fake_tensor_tls, LiftConstants(refusal)
     before, state.allow_non_fake_inputs_override = state.allow_non_fake_inputs_override, True
     try:
         with tracing.function_modes_enabled(), mode:
             yield mode
+        mode.check_writes()
     finally:
         state.allow_non_fake_inputs_override = before
 

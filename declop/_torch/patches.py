@@ -300,6 +300,18 @@ def forget_unbacked_ints(result: object) -> None:
             pending[:] = [symbol for symbol in pending if symbol != value.node.expr]
 
 
+@_patch()
+@functools.cache
+def hash_symints(is_allowed: Callable[[types.FrameType], bool]) -> None:
+    """A `SymInt` has no hash, so a method could not look up a table by size. There, hashing one specializes it."""
+    plain = torch.SymInt.__hash__
+
+    def __hash__(size: torch.SymInt) -> int:
+        return hash(int(size)) if not size.node.is_nested_int() and is_allowed(sys._getframe(1)) else plain(size)
+
+    T.SymInt.__hash__ = __hash__
+
+
 _WRAPPERS = ("with_effects", "run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state")
 _wrapped_ops: set[object] = set()
 

@@ -95,7 +95,7 @@ class OpaqueKind(Leaf):
             )
         if slot in _in_graphs and tracing.records_ops() and compilers.current_compile() is not None:
             # Code that is traced, a backward for one, bakes in whatever it reads from the object.
-            compilers.recompile_unless(ObjectSnapshot(token.value).holds, f"the contents of {self.path}")
+            compilers.recompile_unless(ObjectSnapshot(token.value).holds, f"the contents of {self.path}", slot)
         return token.value
 
     def shortcut(self, source: str, name: Namer) -> Shortcut | None:

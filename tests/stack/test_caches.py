@@ -175,6 +175,104 @@ def test_forcing_forward_does_not_reuse_the_graph_of_a_backward_kernel(empty_cac
         assert gradient(function) == 1
 
 
+def counted(function, use="plain"):
+    """The gradient from a new compile, as in a new process, and whether AOTAutograd's cache served it."""
+    from torch._dynamo.utils import counters
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    torch.compiler.reset()
+    counters.clear()
+    x = torch.ones(4, 1)
+    x = (TwoTensor(x, x.clone()) if use == "subclass" else x).requires_grad_()
+    y = torch.compile(function, fullgraph=True, dynamic=use == "dynamic")(x)
+    y.backward(torch.ones_like(y))
+    return getattr(x.grad, "a", x.grad).mean().item(), bool(counters["aot_autograd"]["autograd_cache_hit"])
+
+
+@pytest.mark.parametrize("use", ["plain", "dynamic", "vmap", "checkpoint", "inlined", "tensor", "subclass"])
+def test_the_key_follows_a_value_from_a_file(empty_cache, tmp_path, use):
+    path = tmp_path / "factor"
+
+    class Loaded(Op, inline=use == "inlined"):
+        def forward(self, x: Tensor) -> Tensor:
+            factor = float(path.read_text())
+            return x * (torch.tensor([[factor]] * 4) if use == "tensor" else factor)
+
+        def vmap(self, dims, x):
+            return x * float(path.read_text())
+
+    def function(x):
+        if use == "checkpoint":
+            return torch.utils.checkpoint.checkpoint(lambda x: Loaded.apply(x), x, use_reentrant=False)
+        return torch.vmap(Loaded.apply)(x) if use == "vmap" else Loaded.apply(x)
+
+    found = []
+    for factor in "232":
+        path.write_text(factor)
+        found.append(counted(function, use))
+    assert found == [(2, False), (3, False), (2, True)]
+
+
+def test_the_key_tells_a_symbolic_size_from_its_value(empty_cache):
+    def define(is_symbolic):
+        class Counted(Op, namespace="stack_caches"):
+            def forward(self, x: Tensor) -> Tensor:
+                return x.clone()
+
+            def backward(self, grad):
+                return grad * (grad.shape[0] if is_symbolic else 4)
+
+    for is_symbolic in (False, True):
+        define(is_symbolic)
+        assert counted(lambda x: torch.ops.stack_caches.counted(x), "dynamic") == (4, False)
+
+
+def test_inductors_key_follows_a_fake_that_only_the_backward_graph_holds(empty_cache):
+    size = 2
+
+    class Ones(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.new_ones(size)
+
+    class Summed(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.clone()
+
+        def backward(self, grad):
+            return grad * Ones.apply(grad).sum()
+
+    assert counted(lambda x: Summed.apply(x)) == (2, False)
+    size = 3
+    assert counted(lambda x: Summed.apply(x)) == (3, False)
+
+
+def test_what_the_backward_pass_read_is_guarded_after_a_hit(empty_cache):
+    factor = 2
+
+    class Late(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.clone()
+
+        def backward(self, grad):
+            return grad * factor
+
+    def function(x):
+        return Late.apply(x)
+
+    assert [counted(function) for _ in range(2)] == [(2, False), (2, True)]
+    factor, x = 5, torch.ones(4, 1, requires_grad=True)
+    torch.compile(function, fullgraph=True, dynamic=False)(x).sum().backward()
+    assert x.grad.mean() == 5
+
+
+def test_a_graph_without_these_ops_keeps_torchs_key():
+    from torch._inductor.codecache import FxGraphHashDetails
+
+    scaling(2)
+    graph = torch.fx.symbolic_trace(lambda x: torch.ops.aten.add(x, x))
+    assert not hasattr(FxGraphHashDetails(graph, [], {}, []), "declop_ops")
+
+
 def test_a_variable_that_a_derived_gradient_has_baked_in_is_followed():
     temperature, calls, graphs = 2.0, 0, []
 
@@ -218,7 +316,7 @@ def test_the_key_is_extended_even_if_the_op_is_never_traced():
         assert "torch._inductor.codecache" not in sys.modules
         graph = torch.fx.symbolic_trace(lambda x: torch.ops.main.twice(x))
         from torch._inductor.codecache import FxGraphHashDetails
-        assert "main::twice" in dict(FxGraphHashDetails(graph, [], {}, []).declop_ops)
+        assert "main::twice(Tensor x)" in str(FxGraphHashDetails(graph, [], {}, []).declop_ops)
         assert not any("Codecache" in repr(finder) for finder in sys.meta_path)
         """
     )
