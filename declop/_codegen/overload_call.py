@@ -9,23 +9,24 @@ from __future__ import annotations
 
 import functools
 import keyword
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._dispatch import fast_path, graph_expectations
+from .._dispatch import check_outputs, fast_path
 from .._dispatch.operator import Operator
 from .._lower.signature import Binding, Flat, Slot
 from .._read.definition import NO_DEFAULT
-from .._torch import functions, library
+from .._torch import callers, functions, library, tracing
 from .._types.annotations import Site, read
 from .._types.kind import Arity, Kind, Mismatch, all_of, tupled
 from .._types.scope import Scope
 from . import accept_outputs, cached_dispatch, direct_call
 from .node_inputs import NodeInputs, can_generate_nodes
-from .source import Module, any_of, indented
+from .source import Module, indented
 from .variables import Variable, names, packing, slots_in, tensors
 
 _LOOK_UP_BY_KEYS = """
@@ -41,6 +42,19 @@ _REBUILD = """
         $rebuild
     except ($KeyError, $Mismatch):  # the general rules say what is wrong
         $decline
+"""
+
+# A call like one that has passed the check for graphs needs only a guard.
+_RETURN = """
+    if not ($is_active):
+        $accept
+    _d_key = $key
+    for _d_guard in $passed.get(_d_key, ()):
+        if $has_passed:
+            $accept
+    if not $is_called_by_graph():
+        $accept
+    $check
 """
 
 _TYPES: dict[str, Any] = {
@@ -69,17 +83,14 @@ def _kind_of(schema_type: str) -> Kind | None:
     return read(annotation, Site("", Scope({})))
 
 
-def _checked(operator: Operator, backend: str, value: object, flat: Flat) -> Any:
-    return _as_traced(operator, accept_outputs.checked(operator, backend, value, flat), flat)
+def _checked(operator: Operator, backend: str, value: object, flat: Flat, before: object) -> Any:
+    returns = accept_outputs.checked(operator, backend, value, flat)
+    return operator.signature.to_dispatcher(check_outputs.checked(operator, flat, returns, before), flat)
 
 
-def _as_traced(operator: Operator, returns: Flat, flat: Flat) -> Any:
-    returns = graph_expectations.of(operator).enforce(operator, flat, returns)
-    return operator.signature.to_dispatcher(returns, flat)
-
-
-def _packed(operator: Operator, value: object, flat: Flat) -> Any:
-    return _as_traced(operator, operator.signature.pack(value, flat, "forward"), flat)
+def _packed(operator: Operator, value: object, flat: Flat, before: object, key: Hashable = None) -> Any:
+    returns = operator.signature.pack(value, flat, "forward")
+    return operator.signature.to_dispatcher(check_outputs.checked(operator, flat, returns, before, key), flat)
 
 
 def _is_name(name: str) -> bool:
@@ -110,6 +121,12 @@ class _OverloadWriter:
         self.own, self.flat = module.name(operator, "operator"), f"[{', '.join(names(self.slots))}]"
         self.decline = f"return {module.name(NotImplemented, 'declined')}"
         module.globals |= functions.NAMES
+        checks, modules = self.name(check_outputs.of(operator), "checks"), self.name(sys.modules, "modules")
+        self.is_active = f"{checks}.is_traced or {tracing.PROGRAM_LOADER!r} in {modules}"
+        mutable = [self.slots[index] for index in self.signature.mutable]
+        self.written = [v.name if v.column.arity is Arity.ONE else self._spread(v) for v in mutable]
+        self.placement = f"{self.name(check_outputs.placement)}({tupled(self.written)})" if mutable else ""
+        self.before = "_d_before" if mutable else "None"
 
     def dispatcher_kernel(self) -> Callable[..., Any]:
         fields = cached_dispatch.FIELDS
@@ -151,15 +168,12 @@ class _OverloadWriter:
         needs = (
             "" if signature.needs is None else f"{self.own}.signature.read_needs({self.slots[signature.needs].name})"
         )
-        mutable = [self.slots[index] for index in signature.mutable]
-        written = [
-            variable.name if variable.column.arity is Arity.ONE else f"*{self.name(_present)}({variable.name})"
-            for variable in mutable
-        ]
+        if self.placement:
+            lines.append(f"_d_before = ({self.is_active}) and {self.placement}")
         with_grad = [f"if {needs_autograd}:", *indented(self._recording(values))]
-        lines += direct_call.running(operator, module, values, needs, written, with_grad, self.decline)
-        checked = f"return {self.name(_checked)}({self.own}, _d_backend, _d_result, {self.flat})"
-        accepting = accept_outputs.accepting(operator, module, written, checked)
+        lines += direct_call.running(operator, module, values, needs, self.written, with_grad, self.decline)
+        checked = f"return {self.name(_checked)}({self.own}, _d_backend, _d_result, {self.flat}, {self.before})"
+        accepting = accept_outputs.accepting(operator, module, self.written, checked)
         lines += accepting if accepting == [checked] else accepting + self._returning()
         made: Callable[..., Any] = module.define(
             title, [f"def {title}({', '.join(first + words)}):", *indented(look_up + lines)]
@@ -221,7 +235,7 @@ class _OverloadWriter:
     def _returning(self) -> list[str]:
         """Lines that return `_d_result`, whose types are right, as the dispatcher would."""
         signature, name = self.signature, self.name
-        packed = f"return {name(_packed)}({self.own}, _d_result, {self.flat})"
+        packed = f"return {name(_packed)}({self.own}, _d_result, {self.flat}, {self.before})"
         packings = {"_d_result": signature.result}
         if signature.residuals is not None:
             packings = {"_d_result.result": signature.result, "_d_result.residuals": signature.residuals}
@@ -235,14 +249,45 @@ class _OverloadWriter:
         for position, slot in signature.returned_arguments:
             sources.insert(position, self.slots[slot].name)
         line = f"return {sources[0] if len(sources) == 1 else tupled(sources) if sources else None}"
-        if not returns:
-            return [line]
-        expected = name(graph_expectations.of(self.operator), "expected")
-        gaps = any_of(
-            f"False in {expected}.contiguous", *(t.any("not {}.is_contiguous()", name) for t in tensors(returns))
+        variables = self.slots + returns
+        given = [v.name if v.column.arity is Arity.ONE else self._spread(v) for v in tensors(variables)]
+        tests = [f"not {result.any('{}.storage_offset()', name)}" for result in tensors(returns)]
+        is_unmoved = f"_d_before == {self.placement}" if self.placement else ""
+        return self.module.fill(
+            _RETURN,
+            is_active=self.is_active,
+            key=self._key(variables),
+            passed=check_outputs.of(self.operator).passed,
+            has_passed=all_of(f"_d_guard({', '.join(given)})", *tests, is_unmoved),
+            is_called_by_graph=callers.is_called_by_graph,
+            accept=line,
+            check=f"return {name(_packed)}({self.own}, _d_result, {self.flat}, {self.before}, _d_key)",
         )
-        is_as_traced = f"not {expected}.check and not ({expected}.restride and ({gaps}))"
-        return [f"if {is_as_traced}:", f"    {line}", packed]
+
+    def _spread(self, variable: Variable) -> str:
+        return f"*{self.name(_present)}({variable.name})"
+
+    def _key(self, variables: list[Variable]) -> str:
+        """Source for all that a guard on the tensors of a call does not see. One size spreads the guards over keys."""
+        name, parts = self.name, list[str]()
+        for variable in variables:
+            column, source = variable.column, variable.name
+            if column.is_tensor and column.arity is Arity.ONE:
+                if not any(part.endswith(".numel()") for part in parts):
+                    parts.append(f"{source}.numel()")
+            elif column.is_tensor:
+                parts.append(f"{name(_gaps)}({source})" if variable.is_list else f"{source} is None")
+            elif column.base != "Generator":
+                parts.append(f"{name(_hashable)}({source})" if "[]" in column.type else source)
+        return tupled(parts)
+
+
+def _gaps(slot: Any) -> tuple[bool, ...]:
+    return tuple([tensor is None for tensor in slot or ()])
+
+
+def _hashable(slot: Any) -> Hashable:
+    return None if slot is None else tuple(slot)
 
 
 def _has_repeats(*tensors: Tensor | None) -> bool:

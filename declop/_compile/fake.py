@@ -6,21 +6,20 @@ It is the written `fake` method, or else it is derived from the shape annotation
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._dispatch import aliasing, escape_detection, graph_expectations, subclasses, traced_methods
+from .._dispatch import aliasing, escape_detection, subclasses, traced_methods
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, map_slots, tensors_in
 from .._read.definition import Method
 from .._torch import keys, tracing
 from .._types import results
-from . import assumptions, fake_cache, invalidation, shape_annotations, strides
+from . import fake_cache, invalidation, recording, shape_annotations
 
 _REMEDY = "Write a `fake` method that returns empty tensors of the right shapes, such as torch.empty_like(x)"
 
@@ -34,18 +33,9 @@ def fake(operator: Operator, flat: Flat) -> Flat:
             "it returns a float or a bool that depends on data, and a graph can get only tensors and ints from an op",
             "Return that value as a tensor with no dimensions",
         )
-    if operator.definition.fake is None:
-        expected = graph_expectations.of(operator)
-        expected.restride = functools.partial(strides.as_traced, derived)
-        expected.contiguous.update(tracing.surely_contiguous(tensor) for tensor in tensors_in(returns))
     if tracing.is_recording():
-        assumptions.when_traced(operator, _written_or_derived)
+        recording.note_call(operator, flat, returns)
     return returns
-
-
-def prepare(operator: Operator) -> None:
-    """Get ready for graphs that were traced elsewhere: exported programs, and those in a compiler's cache."""
-    assumptions.when_defined(operator, _written_or_derived)
 
 
 def at_meta(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:

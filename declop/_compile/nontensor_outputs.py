@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import graph_expectations, serialized_call, subclasses
+from .._dispatch import serialized_call, subclasses
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat
 from .._torch import compilers, library, patches, tracing
+from . import recording
 
 _last = threading.local()
 """`result` is what the fake gave last."""
@@ -97,7 +98,7 @@ def rules_for(operator: Operator, mode: type) -> list[Callable[[Operator, Any, F
 def _at_functional(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
     if subclasses.among(flat) or not compilers.may_look_inside_ops():
         return None
-    if graph_expectations.of(operator).check is not None:
+    if recording.may_give_placeholders(operator):
         patches.keep_in_graphs(torch.ops.declop.carried.default)
     with mode:
         parts = torch.ops.declop.carried.default(*_serialize(operator, flat))

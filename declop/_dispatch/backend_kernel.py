@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from .._lower.signature import Flat, tensors_in
+from .._lower.signature import Flat, pick, tensors_in
 from .._read.definition import Method
 from .._torch import autograd, keys, library
-from . import aliasing, fast_path, first_calls, graph_expectations, kernels
+from . import aliasing, check_outputs, fast_path, first_calls, kernels
 from .operator import Operator
 
 
@@ -26,6 +26,7 @@ def run(operator: Operator, backend: str, flat: Flat, method: Method | None = No
     """Run the kernel for a backend, so that neither autograd nor autocast acts inside it."""
     with keys.as_kernel(), autograd.modes(False, False), keys.without_autocast():
         method = method or kernels.choose(operator, backend, flat) or kernels.fallback(operator, backend)
+        before = check_outputs.placement(pick(flat, operator.signature.mutable))
         if fast_path.DEBUG:
             from . import debug_checks
 
@@ -37,4 +38,4 @@ def run(operator: Operator, backend: str, flat: Flat, method: Method | None = No
         else:
             returns = operator.run(method, flat)
         returns = aliasing.clone_if_aliased(returns, tensors_in(flat))
-        return graph_expectations.of(operator).enforce(operator, flat, returns)
+        return check_outputs.checked(operator, flat, returns, before)

@@ -13,7 +13,7 @@ import attrs
 import torch
 
 from .._compile import fake, functional_variant, invalidation, shape_annotations
-from .._dispatch import backend_kernel, forcing, graph_expectations, kernels
+from .._dispatch import backend_kernel, check_outputs, forcing, kernels
 from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._errors import DefinitionError, MissingRuleError, Place
@@ -42,7 +42,7 @@ class Attachment:
         """The op's own kernels, with those that the class overrides."""
         self._own_python = tables.python_rules(operator.qualname)
         self._composite = handlers.previous_rule(operator.qualname, _composite_key(operator.qualname))
-        self._has_fake = self._has_variant = self._keeps_strides = False
+        self._has_fake = self._has_variant = self._checks_outputs = False
         was_traced = tables.was_traced(self.overload)
         self._has_older_graphs = was_traced and is_signature_alone(operator)
         """Compiled code from before now, which has no guard on this class, is still right and is kept."""
@@ -131,9 +131,7 @@ class Attachment:
         wanted = [key for target, _, _ in self._written() if isinstance(target, str) for key in self._keys_for(target)]
         if self._supplies():
             wanted += [key for key in table.keys_of(operator) if self._lacks(key)]
-        if graph_expectations.of(operator).restride or (
-            operator.definition.has_body and forcing.may_be_forced(operator)
-        ):
+        if check_outputs.of(operator).is_traced or (operator.definition.has_body and forcing.may_be_forced(operator)):
             wanted += [key for key in self._backends() if self.has_own(key)]
         if library.IMPLICIT in self.own:  # it stops serving autograd for a backend that gets a kernel
             backends = [key for key in wanted if key in keys.BACKENDS and key not in self.own]
@@ -248,8 +246,8 @@ class Attachment:
 
     def _traced(self, rule: table.KeyRule, operator: Operator, flat: Flat) -> Flat:
         returns = rule(operator, keys.key_set("Meta"), flat)
-        if graph_expectations.of(operator).restride and not self._keeps_strides:
-            self._keeps_strides = True  # from now on, the op's own kernels must keep to the derived ones
+        if check_outputs.of(operator).is_traced and not self._checks_outputs:
+            self._checks_outputs = True  # from now on, the op's own kernels must keep to the class's fake
             self.update_keys()
         return returns
 
@@ -277,9 +275,7 @@ def _at_backend(key: str, theirs: table.KeyRule, operator: Operator, key_set: ke
     method = kernels.choose(operator, key, flat)
     if method is not None or forcing.forced_name(operator) == "forward":
         return backend_kernel.run(operator, key, flat, method)
-    returns = theirs(operator, key_set, flat)
-    restride = graph_expectations.of(operator).restride
-    return restride(operator, flat, returns) if restride else returns
+    return check_outputs.checked(operator, flat, theirs(operator, key_set, flat))
 
 
 def _composite_key(qualname: str) -> str:

@@ -26,10 +26,6 @@ def register(operator: Operator) -> None:
         from .._autograd import backward_op
 
         operator.backward_op = backward_op.make(operator)
-    if not all(column.is_tensor and not column.structural for column in operator.signature.returns):
-        from .._compile import fake
-
-        fake.prepare(operator)
     group = [member for member in (operator.backward_op, operator) if member is not None]
     origin = operator.cls.__module__, operator.cls.__qualname__
     with registry.lock:

@@ -173,10 +173,10 @@ def counting_flops(like: Any) -> Iterator[Callable[[], int]]:
 
 
 @contextlib.contextmanager
-def apart_from_modes(tensors: Iterable[Tensor] = ()) -> Iterator[Callable[[Tensor], Tensor]]:
+def apart_from_modes(tensors: Iterable[Tensor] = (), mode: Any = None) -> Iterator[Callable[[Tensor], Tensor]]:
     """Compute on fake tensors, unseen by the active modes. Yields the function that makes a stand-in for a tensor."""
-    fakes = (mode for tensor in tensors if (mode := T._subclasses.fake_tensor.maybe_get_fake_mode(tensor)))
-    mode = next(fakes, None) or tracing.new_fake_mode()
+    fakes = filter(None, map(T._subclasses.fake_tensor.maybe_get_fake_mode, tensors))
+    mode = mode or next(fakes, None) or tracing.new_fake_mode()
 
     def to_fake(tensor: Tensor) -> Tensor:
         return tracing.empty_like(tensor) if tensor.layout is torch.strided else mode.from_tensor(tensor)

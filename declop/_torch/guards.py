@@ -52,7 +52,14 @@ def tensor_guard(tensors: Sequence[Tensor], with_sizes: bool = False) -> Callabl
     """
     free = [[None] * tensor.dim() for tensor in tensors]
     sizes = [list(tensor.shape) for tensor in tensors] if with_sizes else free
-    check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=free).check
+    return layout_guard(tensors, sizes, free)
+
+
+def layout_guard(
+    tensors: Sequence[Tensor], sizes: Sequence[Sequence[int | None]], strides: Sequence[Sequence[int | None]]
+) -> Callable[..., bool]:
+    """A `tensor_guard` that also requires these sizes and strides, except where they are None."""
+    check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     return check
 
 

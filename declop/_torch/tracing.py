@@ -68,8 +68,18 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+PROGRAM_LOADER = "torch._export.serde.serialize"
+"""The module that reads exported programs and AOTInductor packages."""
+
+
 def may_have_loaded_programs() -> bool:
-    return "torch._export.serde.serialize" in sys.modules
+    return PROGRAM_LOADER in sys.modules
+
+
+def wait_for_collective(tensor: Tensor) -> Tensor:
+    """The plain result of a functional collective. Any other tensor stays as it is, as does one with a history."""
+    pending: Any = tensor
+    return pending.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" and not tensor.requires_grad else tensor
 
 
 def refuses_subclasses(mode: type) -> bool:
@@ -168,11 +178,6 @@ def surely(condition: Any) -> bool:
     if isinstance(condition, bool):
         return condition
     return bool(T.fx.experimental.symbolic_shapes.statically_known_true(condition))
-
-
-def surely_contiguous(tensor: Tensor) -> bool:
-    """False where it depends on data."""
-    return tensor.layout is not torch.strided or bool(T._prims_common.is_contiguous_or_false(tensor))
 
 
 def forbid_pointer(tensor: Tensor) -> None:
