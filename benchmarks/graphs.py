@@ -32,10 +32,6 @@ class Annotated(Op, namespace="bench"):
         return torch.add(x, y)
 
 
-class Transposed(calls.Add):
-    """An op of its own, since an op remembers whether a graph has relied on other strides than contiguous ones."""
-
-
 class Chain(torch.nn.Module):
     def __init__(self, op):
         super().__init__()
@@ -71,8 +67,7 @@ def rows():
     chains = {"declop": Chain(calls.Add()), "custom_op": Chain(calls.custom_add)}
     yield _compiled(f"{LENGTH} calls in a compiled graph", TARGET, x, y, **chains)
     audited = chains | {"declop": Chain(Annotated())}
-    yield _compiled("the same, with a fake from shape annotations", {}, x, y, **audited)
-    transposed = chains | {"declop": Chain(Transposed())}
-    yield _compiled("the same, with a transposed result", {}, torch.ones(2, 2).T, torch.ones(2, 2).T, **transposed)
+    yield _compiled("the same, with a fake from shape annotations", TARGET, x, y, **audited)
+    yield _compiled("the same, with a transposed result", TARGET, torch.ones(2, 2).T, torch.ones(2, 2).T, **chains)
     exported = {name: torch.export.export(chain, (x, y)).module() for name, chain in chains.items()}
     yield Row(f"{LENGTH} calls in an exported graph", sides(x, y, **exported), TARGET, calls=4)

@@ -12,6 +12,7 @@ from typing import Protocol
 
 import torch
 
+from .._compile import saved_before_write
 from .._dispatch import backend_kernel, fast_path, first_calls, kernel_checks, mutation
 from .._dispatch.operator import Operator
 from .._dtensor import sharding
@@ -109,7 +110,7 @@ def _record(
     if plan.new:
         copied = mutation.to_copy(operator, flat, is_dual)
         flat = mutation.apart_from_writes(operator, flat, plan.tensor_arguments if is_dual else plan.saved_or_read)
-        before = map_slots(torch.clone, flat, plan.new if is_dual else plan.read_before_write)
+        before = map_slots(saved_before_write.snapshot, flat, plan.new if is_dual else plan.read_before_write)
     returns, new = level.run(flat, copied)
     if is_dual:  # autograd copies each tangent into a tensor with the strides of its primal
         returns = map_slots(

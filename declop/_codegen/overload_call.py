@@ -196,6 +196,8 @@ class _OverloadWriter:
             if slot.python_default is not None:
                 default = name(slot.python_default, slot.name + "_default")
                 defaults += [f"if {variable.name} is None:", f"    {variable.name} = {default}"]
+        for index in signature.int_lists:
+            defaults += [f"if {self.slots[index].name} is None:", f"    {self.slots[index].name} = []"]
         lines, values = [], []
         for index, argument in enumerate(signature.arguments):
             value = argument.parameter.kind.rebuilding(self._names(argument), name)

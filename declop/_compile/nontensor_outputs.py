@@ -1,7 +1,8 @@
-"""Results that compilers cannot take from an op: floats, and wrapper subclasses made from plain tensors.
+"""Results that compilers cannot take from an op: floats, wrapper subclasses, and under AOTInductor any number.
 
 Beneath autograd, such a call becomes one to `declop::carried`, which runs the op and returns only plain tensors. The
-rest of the result is known from the fake, and is put together again around them.
+rest of the result is known from the fake, and is put together again around them. The same op serves a call whose
+arguments overlap (`overlapping_arguments.py`), and then returns the new values of the written tensors too.
 """
 
 from __future__ import annotations
@@ -13,20 +14,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import serialized_call, subclasses
+from .._dispatch import registry, serialized_call, subclasses
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat
+from .._lower.signature import Flat, fill, pick
 from .._torch import compilers, library, patches, tracing
-from . import recording
+from . import overlapping_arguments, recording
 
 _last = threading.local()
 """`result` is what the fake gave last."""
 
 
-def is_needed(operator: Operator) -> bool:
-    definition, returns = operator.definition, operator.signature.returns
+def _is_needed(operator: Operator, is_ahead_of_time: bool) -> bool:
+    definition = operator.definition
     is_unsupported = any(
-        column.base in ("float", "Scalar") or (column.cls and not column.is_python_only_subclass) for column in returns
+        column.base in ("float", "Scalar")
+        or (column.cls and not column.is_python_only_subclass)
+        or (is_ahead_of_time and not column.is_tensor)
+        for column in operator.signature.returns
     )
     return is_unsupported and not (definition.mutates or definition.is_random or definition.options.effects)
 
@@ -41,7 +45,7 @@ def fake(tensors: Sequence[Tensor], sizes: Sequence[int], call: str) -> list[Ten
     return _flatten(_last.result)
 
 
-def _serialize(operator: Operator, flat: Flat) -> tuple[list[Tensor], list[torch.SymInt], str]:
+def _serialize(operator: Operator, flat: Flat, *layout: object) -> tuple[list[Tensor], list[torch.SymInt], str]:
     tensors: list[Tensor] = []
 
     def write(tensor: Tensor) -> object:
@@ -49,12 +53,19 @@ def _serialize(operator: Operator, flat: Flat) -> tuple[list[Tensor], list[torch
         return {"tensor": len(tensors) - 1}
 
     args, kwargs = operator.signature.unbind(flat)
-    return tensors, *serialized_call.dumps([operator.qualname, args, list(kwargs.items())], Tensor, write)
+    return tensors, *serialized_call.dumps([operator.qualname, args, list(kwargs.items()), *layout], Tensor, write)
 
 
 def _call(tensors: Sequence[Tensor], sizes: Sequence[int], call: str) -> Any:
-    qualname, args, kwargs = serialized_call.loads(call, sizes, tensors.__getitem__)
-    return library.find(qualname)(*args, **dict(kwargs))
+    qualname, args, kwargs, *layout = serialized_call.loads(call, sizes, tensors.__getitem__)
+    overload = library.find(qualname)
+    if not layout:
+        return overload(*args, **dict(kwargs))
+    operator = registry.registrations[qualname].operator
+    given = operator.signature.bind(args, dict(kwargs))
+    flat = fill(given, overlapping_arguments.copies(tensors, *layout))
+    returns, written = operator.call(flat), pick(flat, operator.signature.mutable)
+    return (*returns, [tensor.clone(memory_format=torch.contiguous_format) for tensor in written])
 
 
 def _flatten(result: Any) -> list[Tensor]:
@@ -88,7 +99,7 @@ def _unflatten(value: Any, parts: Iterator[Tensor]) -> Any:
 
 
 def rules_for(operator: Operator, mode: type) -> list[Callable[[Operator, Any, Flat], Flat | None]]:
-    if issubclass(mode, compilers.FunctionalMode) and is_needed(operator):
+    if issubclass(mode, compilers.FunctionalMode) and _is_needed(operator, is_ahead_of_time=True):
         return [_at_functional]
     if tracing.refuses_subclasses(mode) and any(s.column.is_python_only_subclass for s in operator.signature.slots):
         return [lambda operator, _, flat: operator.call(flat)]
@@ -98,8 +109,25 @@ def rules_for(operator: Operator, mode: type) -> list[Callable[[Operator, Any, F
 def _at_functional(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
     if subclasses.among(flat) or not compilers.may_look_inside_ops():
         return None
+    if not _is_needed(operator, compilers.is_aot_inductor()):
+        return None
     if recording.may_give_placeholders(operator):
         patches.keep_in_graphs(torch.ops.declop.carried.default)
     with mode:
         parts = torch.ops.declop.carried.default(*_serialize(operator, flat))
         return operator.signature.from_dispatcher(_unflatten(vars(_last).pop("result"), iter(parts)))
+
+
+def with_overlap(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
+    """At the functionalizing mode, for an op that writes. `declop::carried` would hide a draw or an effect."""
+    if subclasses.among(flat) or operator.definition.is_random or operator.definition.options.effects:
+        return None
+    layout = overlapping_arguments.layout_of(operator, flat)
+    if layout is None:
+        return None
+    with mode:
+        parts = torch.ops.declop.carried.default(*_serialize(operator, flat, layout))
+        *returns, new = _unflatten(vars(_last).pop("result"), iter(parts))
+        for tensor, value in zip(pick(flat, operator.signature.mutable), new):
+            tensor.copy_(value)
+    return list(returns)

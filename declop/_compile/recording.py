@@ -7,6 +7,7 @@ from .._dispatch.operator import Operator
 from .._lower.signature import Flat, tensors_in
 from .._torch import patches
 from .._types.results import ENCODED_VALUES
+from . import overlapping_arguments
 
 
 def note_call(operator: Operator, flat: Flat, returns: Flat) -> None:
@@ -16,6 +17,16 @@ def note_call(operator: Operator, flat: Flat, returns: Flat) -> None:
     if returns and may_give_placeholders(operator) and (has_values or not tensors_in(returns)):
         # Nothing in the graph may use the node, but only running it shows whether those constants are right.
         patches.keep_in_graphs(operator.overload)
+    if any(slot.column.base in ("float", "Scalar") for slot in operator.signature.slots):
+        patches.inline_float_arguments()
+    if operator.signature.mutable:
+        patches.prepare_reinplacing(operator.overload, overlapping_arguments.may_overlap)
+        patches.lower_storage_offset()
+    if operator.definition.options.effects:
+        patches.keep_effects_in_control_flow(operator.overload)
+    forward = operator.forward_op
+    if forward is not None and (forward.definition.is_random or forward.definition.options.effects):
+        patches.never_merge(operator.overload)  # A backward kernel may draw, or have effects, as its op does.
 
 
 def may_give_placeholders(operator: Operator) -> bool:

@@ -81,9 +81,10 @@ def checked(operator: Operator, flat: Flat, returns: Flat, before: Any = None, k
     if expected is None:
         expected = actual
     elif expected != actual:
-        if not _fits(expected, actual):
+        if _fits(expected, actual):
+            finished = _with_strides(finished, expected)
+        elif operator.forward_op is None:  # Gradients have a check of their own, which lets sparse ones pass.
             raise _differs(operator, expected, actual)
-        finished = _with_strides(finished, expected)
     results = tensors_in(returns)
     if key is not None and all(new is old for new, old in zip(tensors_in(finished), results)):
         _remember(checks, key, tensors_in(flat) + results, tensors_in(expected, OutputMetadata))

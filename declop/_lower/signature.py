@@ -158,6 +158,8 @@ class Signature:
     _styles: list[tuple[str, Style]] = attrs.field(init=False)
     _positions: dict[str, int] = attrs.field(init=False)
     _python_defaults: list[int] = attrs.field(init=False)
+    int_lists: tuple[int, ...] = attrs.field(init=False)
+    """AOTInductor passes None for an empty one."""
     _needs: dict[tuple[bool, ...], Needs] = attrs.field(init=False, factory=dict)
 
     def __attrs_post_init__(self) -> None:
@@ -172,6 +174,7 @@ class Signature:
         self._styles = [(argument.parameter.name, argument.parameter.style) for argument in self.arguments]
         self._positions = {slot.name: index for index, slot in enumerate(self.slots)}
         self._python_defaults = [index for index, slot in enumerate(self.slots) if slot.python_default is not None]
+        self.int_lists = tuple(index for index, slot in enumerate(self.slots) if slot.column.type == "SymInt[]")
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Flat:
         """From what the dispatcher passes, which leaves out whatever equals its default."""
@@ -181,6 +184,9 @@ class Signature:
         for index in self._python_defaults:
             if flat[index] is None:
                 flat[index] = self.slots[index].python_default
+        for index in self.int_lists:
+            if flat[index] is None:
+                flat[index] = []
         return flat
 
     def unbind(self, flat: Flat) -> tuple[list[Any], dict[str, Any]]:

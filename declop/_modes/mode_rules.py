@@ -69,6 +69,7 @@ def _derived_rules(operator: Operator, kind: type) -> list[PythonRule]:
         (caches.note, issubclass(kind, compilers.FakeMode)),
         (decompose.at_functional, functionalizes),
         (inlining.inline, functionalizes and inlining.is_allowed(operator)),
+        (nontensor_outputs.with_overlap, functionalizes and bool(operator.signature.mutable)),
         (functional_variant.at_functional, functionalizes and functional_variant.is_needed(operator)),
         (impure.trace, impure.concerns(operator.definition, kind)),
         (selective_checkpoint.in_first_pass, must_repeat and compilers.is_checkpoint_mode(kind)),

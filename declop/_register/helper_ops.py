@@ -65,7 +65,11 @@ def _taped_backward(
 def _carried(tensors: list[Tensor], sizes: list[int], call: str, *, is_fake: bool) -> list[Tensor]:
     from .._compile import nontensor_outputs
 
-    return (nontensor_outputs.fake if is_fake else nontensor_outputs.run)(tensors, sizes, call)
+    return (nontensor_outputs.fake if is_fake else nontensor_outputs.run)(tensors, sizes or [], call)
+
+
+def _copy(tensor: Tensor, *waited_for: object, is_fake: bool) -> Tensor:
+    return tensor.clone()
 
 
 def _define(schema: str, function: Callable[..., Any], *tags: torch.Tag) -> library.Library:
@@ -81,6 +85,8 @@ def define() -> list[library.Library]:
     """The cache keeps the libraries alive, and with them the ops."""
     taped = _define(f"taped(Tensor[] tensors, {_CALL}) -> (Tensor, Tensor[])", _taped)
     taped.declare_effects()
+    in_order = _define("in_order(Tensor tensor, Tensor[] after) -> Tensor", _copy, torch.Tag.needs_exact_strides)
+    in_order.declare_effects()
     carried = "carried(Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]"
     return [
         _define("missing_rule(Tensor grad, str message) -> Tensor", _missing_rule),
@@ -88,4 +94,6 @@ def define() -> list[library.Library]:
         taped,
         _define(f"taped_backward(Tensor handle, Tensor[] grads, {_CALL}) -> Tensor[]", _taped_backward),
         _define(carried, _carried, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+        _define("snapshot(Tensor(a!) tensor) -> Tensor", _copy, torch.Tag.needs_exact_strides),
+        in_order,
     ]

@@ -27,6 +27,11 @@ def _is_loaded_subclass(kind: type, module: str, name: str) -> bool:
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
+def is_functional(tensor: Tensor) -> bool:
+    """Whether a compiler is tracing this tensor, and taking the writes out of the graph."""
+    return isinstance(tensor, FunctionalTensor)
+
+
 def is_proxy_mode(kind: type) -> bool:
     return _is_loaded_subclass(kind, "torch.fx.experimental.proxy_tensor", "ProxyTorchDispatchMode")
 
@@ -138,6 +143,11 @@ def may_look_inside_ops() -> bool:
     from torch._functorch import config
 
     return bool(config.decompose_custom_triton_ops)
+
+
+def is_aot_inductor() -> bool:
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return virtualized is not None and virtualized.V.aot_compilation is True
 
 
 @contextlib.contextmanager

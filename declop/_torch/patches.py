@@ -312,6 +312,24 @@ def hash_symints(is_allowed: Callable[[types.FrameType], bool]) -> None:
     T.SymInt.__hash__ = __hash__
 
 
+@_patch()
+def inline_float_arguments() -> None:
+    """Write the present value of each symbolic float into the node that Dynamo is tracing, and guard on it.
+
+    The dispatcher reads such a float as a constant. Inductor's caches overlook that, and would serve the same code for
+    the next value. A float that depends on data has no value yet, and stays as it is.
+    """
+    utils: Any = sys.modules.get("torch._dynamo.utils")
+    node = utils and utils.get_current_node()
+
+    def inline(source: Any) -> Any:
+        value = source.meta.get("example_value")
+        return float(value) if isinstance(value, torch.SymFloat) and value.node.hint is not None else source
+
+    if node:
+        node.args, node.kwargs = torch.fx.node.map_arg((node.args, node.kwargs), inline)
+
+
 _WRAPPERS = ("with_effects", "run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state")
 _wrapped_ops: set[object] = set()
 
@@ -375,6 +393,56 @@ def _constrained(lowering: Any, op: object, args: Any, kwargs: Any) -> tuple[Any
     start = [arg is op for arg in args].index(True)
     own = constrain(args[start:], node.args[start:])
     return (*args[:start], *own), {name: constrain(value, node.kwargs.get(name)) for name, value in kwargs.items()}
+
+
+_writing_ops: set[object] = set()
+
+
+@_patch()
+def prepare_reinplacing(overload: object, may_overlap: Callable[[Tensor, Tensor], bool]) -> None:
+    """Inductor lets an op write in place to memory that it also reads, and fails if the op is given nothing to write.
+
+    Nothing happens unless Inductor is loaded, and nothing changes for other ops than those given here.
+    """
+    _writing_ops.add(overload)
+    reinplace: Any = sys.modules.get("torch._inductor.fx_passes.reinplace")
+    plain = getattr(reinplace, "reinplace_inplaceable_ops_core", None)
+    if plain is not None and not hasattr(plain, "is_patched"):
+        from . import inductor_writes
+
+        @functools.wraps(plain)
+        def prepared(graph: Any, **options: object) -> None:
+            inductor_writes.prepare(graph, _writing_ops, may_overlap)
+            plain(graph, **options)
+
+        vars(prepared)["is_patched"] = True
+        reinplace.reinplace_inplaceable_ops_core = prepared
+
+
+@_patch()
+def lower_storage_offset() -> None:
+    """Inductor takes `sym_storage_offset` for 0, so an op would write to the wrong part of a dynamic tensor."""
+    lowerings = getattr(sys.modules.get("torch._inductor.lowering"), "lowerings", None)
+    if lowerings is not None:
+        from . import inductor_writes
+
+        lowerings[torch.ops.aten.sym_storage_offset.default] = inductor_writes.storage_offset
+
+
+_effectful_ops: set[object] = set()
+
+
+@_patch()
+def keep_effects_in_control_flow(overload: object) -> None:
+    """Functionalizing `torch.cond` or a loop drops the effects inside it, and those that came before it."""
+    from . import control_flow
+
+    _effectful_ops.add(overload)
+    mode = T._subclasses.functional_tensor.FunctionalTensorMode
+    for name in control_flow.NAMES:
+        rules = getattr(getattr(torch.ops.higher_order, name, None), "python_key_table", {})
+        if mode in rules and getattr(rules[mode], "func", None) is not control_flow.functionalize:
+            rules[mode] = functools.partial(control_flow.functionalize, rules[mode], _effectful_ops)
 
 
 _CODECACHE = "torch._inductor.codecache"

@@ -63,9 +63,13 @@ def test_the_callers_tensor_is_written():
     assert x.tolist() == [0, 1, 6, 3]
 
 
-def test_arguments_that_overlap_are_refused():
+def test_a_random_op_is_refused_arguments_that_overlap():
+    class Shake(Writing, random=True):
+        def forward(self, x: Mut[Tensor], y: Tensor) -> None:
+            x.add_(torch.rand_like(y) * y)
+
     with pytest.raises(Exception, match="x and y overlap") as caught:
-        compiled(lambda x: Pieces.apply(x[1:], x[:-1]))(torch.arange(4.0))
+        compiled(lambda x: Shake.apply(x[1:], x[:-1]))(torch.arange(4.0))
     assert isinstance(caught.value, ContractError) or "ContractError" in str(caught.value)
 
 

@@ -1,0 +1,90 @@
+"""Preparing Inductor's graph for the pass that turns `auto_functionalized` nodes into calls that write in place."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from . import T
+
+MayOverlap = Callable[[Tensor, Tensor], bool]
+
+
+def prepare(graph: Graph, overloads: Container[object], may_overlap: MayOverlap) -> None:
+    wrappers = T.ops.higher_order.auto_functionalized, T.ops.higher_order.auto_functionalized_v2
+    for node in list(graph.nodes):
+        if node.target in wrappers and node.args[0] in overloads:
+            if node.kwargs.get("_all_bases") == []:
+                _unwrap(node)
+            else:
+                _copy_what_is_read(node, may_overlap)
+
+
+def _written_arguments(overload: Any, kwargs: Any) -> dict[str, Any]:
+    """By name, from the keywords of a wrapper. The second wrapper holds bases, and how to make the views of them."""
+    wrapping = T._higher_order_ops.auto_functionalize
+    names, types = wrapping.get_mutable_args(overload)
+    if "_all_bases" not in kwargs:
+        return {name: kwargs[name] for name in names}
+    views = wrapping.read_view_information_from_args(names, types, dict(kwargs), kwargs["_all_bases"])
+
+    def view_of(info: Any) -> Any:
+        if isinstance(info, list):
+            return list(map(view_of, info))
+        return None if info is None else info.regenerate_view(kwargs["_all_bases"])
+
+    return {name: view_of(info) for name, info in views.items()}
+
+
+def _copy_what_is_read(node: Node, may_overlap: MayOverlap) -> None:
+    """Earlier passes drop clones and merge equal tensors, so a tensor that is read may now be one that is written."""
+    overload: Any = node.args[0]
+    with T._inductor.virtualized.V.fake_mode:
+        arguments = _written_arguments(overload, map_arg(node.kwargs, lambda source: source.meta.get("val")))
+        written = [value for value in T.utils._pytree.tree_leaves(arguments) if isinstance(value, Tensor)]
+
+        def apart(source: Node) -> Node:
+            value = source.meta.get("val")
+            if not isinstance(value, Tensor) or not any(may_overlap(value, tensor) for tensor in written):
+                return source
+            with node.graph.inserting_before(node):
+                copy = node.graph.call_function(torch.ops.aten.clone.default, (source,))
+            copy.meta["val"] = value.clone()
+            return copy
+
+        for argument in overload._schema.arguments:
+            if argument.name in node.kwargs and argument.name not in arguments:
+                node.update_kwarg(argument.name, map_arg(node.kwargs[argument.name], apart))
+
+
+def _unwrap(node: Node) -> None:
+    """A call that was given nothing to write is an ordinary one. Inductor fails on its wrapper."""
+    overload: Any = node.args[0]
+
+    def call(wrapped: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given, arguments = {**wrapped, **_written_arguments(overload, wrapped)}, overload._schema.arguments
+        keywords = {argument.name: given[argument.name] for argument in arguments if argument.kwarg_only}
+        return tuple(given[argument.name] for argument in arguments if not argument.kwarg_only), keywords
+
+    node.target, (node.args, node.kwargs) = overload, call(node.kwargs)
+    if "eager_input_vals" in node.meta:  # the strides that the kernel must get
+        node.meta["eager_input_vals"] = call(node.meta["eager_input_vals"][1])
+    if len(overload._schema.returns) < 2:
+        node.meta["val"] = node.meta["val"][0]
+        for user in [user for user in node.users if user.target is operator.getitem]:
+            user.replace_all_uses_with(node)
+            node.graph.erase_node(user)
+        if "unbacked_bindings" in node.meta:
+            node.meta["unbacked_bindings"] = {s: path[1:] for s, path in node.meta["unbacked_bindings"].items()}
+
+
+def storage_offset(tensor: object) -> object:
+    """The lowering of `sym_storage_offset`, which is the value that tracing found."""
+    offset = T._inductor.virtualized.V.graph.current_node.meta["val"]
+    return offset.node.expr if isinstance(offset, torch.SymInt) else offset

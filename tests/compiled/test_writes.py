@@ -1,0 +1,191 @@
+"""Compiled ops that write give the values, gradients and aliasing of eager mode."""
+
+import pytest
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+
+from declop import Mut, NoGrad, Op
+
+from ..stack.support import compiled, exported
+
+
+class Writes(Op, namespace="compiled_writes"):
+    pass
+
+
+class Derived(Writes):
+    def forward(self, x: Tensor, level: Mut[NoGrad[Tensor]]) -> Tensor:
+        y = x * level.clone()
+        level.mul_(10)
+        return y
+
+
+class Written(Derived):
+    def backward(self, grad, level):
+        return grad * level
+
+
+class Saving(Derived):
+    def save(self, level):
+        return level + 1
+
+    def backward(self, grad, saved):
+        return grad * (saved - 1)
+
+
+class Square(Writes):
+    def forward(self, x: Mut[Tensor]) -> None:
+        x.square_()
+
+    def backward(self, grad_x, x):
+        return 2 * x * grad_x
+
+
+def inductor(function, **options):
+    return torch.compile(function, fullgraph=True, **options)
+
+
+@pytest.mark.parametrize("compiler", [compiled, inductor])
+def test_backward_sees_a_buffer_as_it_was_before_each_write(compiler):
+    def step(x, first, second, third):
+        y = Written.apply(x, first) + Written.apply(x, first) + Derived.apply(x, second[1:]) + Saving.apply(x, third)
+        Square.apply(y)
+        return y
+
+    x, levels = torch.ones(2, requires_grad=True), [torch.tensor(v) for v in ([1.0, 2], [0.0, 3, 4], [5.0, 6])]
+    compiler(step)(x, *levels).sum().backward()
+    assert x.grad.tolist() == [2 * 19**2, 2 * 32**2]
+    assert [level.tolist() for level in levels] == [[100, 200], [0, 30, 40], [50, 60]]
+
+
+def test_backward_sees_an_input_with_a_history_as_it_was():
+    x = torch.tensor([2.0, 3.0], requires_grad=True)
+    y = x * 1
+    compiled(lambda y: Square.apply(y))(y)
+    y.sum().backward()
+    assert (y.tolist(), x.grad.tolist()) == ([4, 9], [4, 6])
+
+
+class Note(Writes):
+    def forward(self, x: Tensor, peak: Mut[NoGrad[Tensor]] | None = None, *, by: float = 1.0) -> Tensor:
+        if peak is not None:
+            peak.copy_(x.max())
+        return x + by * x.stride(0)
+
+
+class Both(Writes):
+    def forward(self, x: Tensor, peaks: Mut[list[Tensor]]) -> tuple[Tensor, Tensor]:
+        for peak in peaks:
+            peak.copy_(x.max())
+        return x + 1, x + 2
+
+
+class Clear(Writes):
+    def forward(self, x: Tensor, out: Mut[Tensor] | None) -> None:
+        if out is not None:
+            out.zero_()
+
+
+class Listed(Writes):
+    def forward(self, x: Tensor, out: Mut[Tensor] | None) -> list[Tensor]:
+        return [x * 2]
+
+
+class Positive(Writes):
+    def forward(self, x: Tensor, out: Mut[Tensor] | None) -> Tensor:
+        return x[x > 2]
+
+
+@pytest.mark.parametrize("compiler", [compiled, inductor])
+def test_a_written_argument_may_be_left_out(compiler):
+    def step(x):
+        Clear.apply(x, None)
+        notes = Note.apply(x), Note.apply((x + 1).T, by=2.0), Note.apply(x, peak := x.new_zeros(()))
+        return *notes, peak, *Both.apply(x, []), *Listed.apply(x, None), Positive.apply(x, None).sum()
+
+    x = torch.arange(6.0).view(2, 3)
+    assert_close(compiler(step)(x), step(x))
+
+
+class Bump(Writes):
+    def forward(self, a: Mut[Tensor], b: Tensor) -> Tensor:
+        a.add_(1)
+        return b * 2
+
+
+class BumpAll(Writes):
+    def forward(self, tensors: Mut[list[Tensor]]) -> tuple[Tensor, int]:
+        for tensor in tensors:
+            tensor.mul_(2).add_(1)
+        return tensors[0] + 0, len(tensors)
+
+
+class Shift(Writes):
+    def forward(self, source: Tensor, target: Mut[Tensor]) -> None:
+        for index in range(len(source)):
+            target.numpy()[index] = source.numpy()[index - 1]
+
+
+OVERLAPS = {
+    "same": lambda x: Bump.apply(x, x),
+    "shifted": lambda x: Bump.apply(x[1:], x[:-1]),
+    "transposed": lambda x: Bump.apply(x[:, 1], x.T),
+    "expanded": lambda x: Bump.apply(x[1], x[1].expand(2, -1)),
+    "reinterpreted": lambda x: Bump.apply(x[2:], x.view(torch.int16)[1:]),
+    "interleaved": lambda x: Bump.apply(x[::2], x[1::2]),
+    "intermediate": lambda x: Bump.apply(y := x + 1, y[1]) + y,
+    "all written": lambda x: BumpAll.apply([x[:3], x[2:]])[0],
+    "no result": lambda x: Shift.apply(x, x),
+}
+
+
+def assert_like_eager(run, function, rows=(4,)):
+    for count in rows:
+        ours, theirs = (torch.arange(3.0 * count).view(count, 3).clone() for _ in range(2))
+        assert_close((run(ours), ours), (function(theirs), theirs))
+
+
+@pytest.mark.parametrize("case", OVERLAPS)
+@pytest.mark.parametrize("how", ["static", "dynamic", "export"])
+def test_a_kernel_sees_its_writes_through_another_argument(case, how):
+    function = OVERLAPS[case]
+    if how == "export":
+        assert_like_eager(exported(function, torch.ones(4, 3)).run_decompositions().module(), function)
+    else:
+        assert_like_eager(compiled(function, dynamic=how == "dynamic"), function, (4, 5))
+
+
+def test_inputs_that_are_views_of_one_tensor():
+    x = torch.zeros(3)
+    assert compiled(lambda a, b: Bump.apply(a, b))(x[1:], x[:2]).tolist() == [0, 2]
+    assert x.tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_keeps_apart_what_is_apart_and_together_what_is_together(dynamic):
+    def step(x):
+        Shift.apply(x.clone(), x)
+        Shift.apply(x.clone()[1], x[1])
+        Shift.apply(x[0], x[2])
+        first, second = x + 1, x + 1
+        Shift.apply(first, second)
+        return second, Bump.apply(x[1:], x[:-1])
+
+    assert_like_eager(inductor(step, dynamic=dynamic), step, (4, 5) if dynamic else (4,))
+
+
+class Stride(Writes):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * x.stride(0)
+
+    def fake(self, x):
+        return x.new_empty(x.shape)
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="torch replaces the input by a dense result of `mul`")
+def test_an_input_with_gaps_keeps_its_strides_after_a_write():
+    def step(x):
+        return Stride.apply(x.mul_(2))
+
+    assert_close(compiled(step)(torch.ones(6)[::2]), step(torch.ones(6)[::2]))
