@@ -33,7 +33,7 @@ def fake(operator: Operator, flat: Flat) -> Flat:
             "it returns a float or a bool that depends on data, and a graph can get only tensors and ints from an op",
             "Return that value as a tensor with no dimensions",
         )
-    if tracing.is_recording():
+    if tracing.is_faking():
         recording.note_call(operator, flat, returns)
     return returns
 

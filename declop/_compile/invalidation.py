@@ -28,10 +28,6 @@ def note_unguarded(operator: Operator) -> None:
     note_traced(operator)
 
 
-def was_traced(operator: Operator) -> bool:
-    return operator in _guards
-
-
 def invalidate(operator: Operator) -> None:
     if operator in _unguarded:
         compilers.reset_dynamo()

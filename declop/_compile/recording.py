@@ -5,13 +5,16 @@ from __future__ import annotations
 from .._dispatch import check_outputs
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, tensors_in
-from .._torch import patches
+from .._torch import patches, tracing
 from .._types.results import ENCODED_VALUES
 from . import overlapping_arguments
 
 
 def note_call(operator: Operator, flat: Flat, returns: Flat) -> None:
-    """`returns` is what the fake has given the tracer."""
+    """`returns` is what the fake has given for fake tensors, with or without a tracer."""
+    check_outputs.of(operator).is_traced = True
+    if not tracing.is_recording():
+        return
     check_outputs.note_traced(operator, flat, returns)
     has_values = any(column is ENCODED_VALUES or not column.is_tensor for column in operator.signature.returns)
     if returns and may_give_placeholders(operator) and (has_values or not tensors_in(returns)):

@@ -50,7 +50,6 @@ def of(operator: Operator) -> OutputChecks:
 def note_traced(operator: Operator, flat: Flat, returns: Flat) -> None:
     """Say that a tracer has got these returns from the fake."""
     checks = of(operator)
-    checks.is_traced = True
     checks.passed.clear()
     checks.expected.note(operator, flat, returns)
 
@@ -89,6 +88,16 @@ def checked(operator: Operator, flat: Flat, returns: Flat, before: Any = None, k
     if key is not None and all(new is old for new, old in zip(tensors_in(finished), results)):
         _remember(checks, key, tensors_in(flat) + results, tensors_in(expected, OutputMetadata))
     return finished
+
+
+def checked_for_any_caller(operator: Operator, flat: Flat, returns: Flat) -> Flat:
+    """For an existing op's own kernel, which graphs may call from C++. Any call gets the strides of a derived fake."""
+    checks = of(operator)
+    if not checks.is_traced or operator.definition.fake is not None or callers.is_called_by_graph():
+        return checked(operator, flat, returns)
+    actual = describe(returns)
+    expected = checks.expected.find(operator, flat, lambda told: True)
+    return _with_strides(returns, expected) if expected != actual and _fits(expected, actual) else returns
 
 
 def _remember(checks: OutputChecks, key: Hashable, tensors: list[Tensor], results: list[OutputMetadata]) -> None:

@@ -275,7 +275,7 @@ def _at_backend(key: str, theirs: table.KeyRule, operator: Operator, key_set: ke
     method = kernels.choose(operator, key, flat)
     if method is not None or forcing.forced_name(operator) == "forward":
         return backend_kernel.run(operator, key, flat, method)
-    return check_outputs.checked(operator, flat, theirs(operator, key_set, flat))
+    return check_outputs.checked_for_any_caller(operator, flat, theirs(operator, key_set, flat))
 
 
 def _composite_key(qualname: str) -> str:

@@ -42,15 +42,9 @@ def functionalize(plain: Callable[..., Any], overloads: Container[object], mode:
 
 
 def _has_effects(value: object, overloads: Container[object]) -> bool:
-    modules = value.modules() if isinstance(value, GraphModule) else ()
-    nodes = (node for module in modules if isinstance(module, GraphModule) for node in module.graph.nodes)
-    return any(each in overloads for node in nodes for op in (node.target, *node.args) for each in _overloads_of(op))
-
-
-def _overloads_of(value: Any) -> list[object]:
-    if isinstance(value, T._ops.OpOverloadPacket):
-        return [getattr(value, name) for name in value.overloads()]
-    return [value] if isinstance(value, T._ops.OpOverload) else []
+    nodes = compilers.nodes_in(value) if isinstance(value, GraphModule) else ()
+    ops = (op for node in nodes for op in (node.target, *node.args))
+    return any(overload in overloads for op in ops for overload in compilers.overloads_of(op))
 
 
 def _with_own_token(subgraph: GraphModule) -> Callable[..., Any]:
