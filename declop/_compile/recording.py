@@ -1,0 +1,38 @@
+"""What must be arranged when a tracer writes a call into a graph, so that the graph will run it as eager mode does."""
+
+from __future__ import annotations
+
+from .._dispatch import check_outputs
+from .._dispatch.operator import Operator
+from .._lower.signature import Flat, tensors_in
+from .._torch import patches, tracing
+from .._types.results import ENCODED_VALUES
+from . import overlapping_arguments
+
+
+def note_call(operator: Operator, flat: Flat, returns: Flat) -> None:
+    """`returns` is what the fake has given for fake tensors, with or without a tracer."""
+    check_outputs.of(operator).is_traced = True
+    if not tracing.is_recording():
+        return
+    check_outputs.note_traced(operator, flat, returns)
+    has_values = any(column is ENCODED_VALUES or not column.is_tensor for column in operator.signature.returns)
+    if returns and may_give_placeholders(operator) and (has_values or not tensors_in(returns)):
+        # Nothing in the graph may use the node, but only running it shows whether those constants are right.
+        patches.keep_in_graphs(operator.overload)
+    if any(slot.column.base in ("float", "Scalar") for slot in operator.signature.slots):
+        patches.inline_float_arguments()
+    if operator.signature.mutable:
+        patches.prepare_reinplacing(operator.overload, overlapping_arguments.may_overlap)
+        patches.lower_storage_offset()
+    if operator.definition.options.effects:
+        patches.keep_effects_in_control_flow(operator.overload)
+    forward = operator.forward_op
+    if forward is not None and (forward.definition.is_random or forward.definition.options.effects):
+        patches.never_merge(operator.overload)  # A backward kernel may draw, or have effects, as its op does.
+
+
+def may_give_placeholders(operator: Operator) -> bool:
+    """A fake that is `forward` itself gives true values, unless `forward` gives something else on each run."""
+    definition = operator.definition
+    return definition.fake is not None or definition.is_random or definition.options.effects
