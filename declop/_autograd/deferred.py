@@ -12,13 +12,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._dispatch import aliasing
+from .._dispatch import aliasing, first_calls
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._torch import keys, tracing, transforms
 from . import derived, serialized_backward
 from .call_record import CallRecord
 from .function import Gradients
+from .rerun_checks import FirstRun
 
 
 def run_derived_backward(
@@ -26,7 +27,15 @@ def run_derived_backward(
 ) -> list[Tensor]:
     """The kernel of `declop::derived_backward`."""
     record, output_grads = serialized_backward.deserialize(operator, None, grads, sizes, text)
-    return unless_all_zero(lambda: derived.gradients(record, saved, output_grads), record, grads, saved)
+
+    def run() -> Gradients:
+        if first_calls.of(operator).is_endless:  # The graph keeps no results, so one more run stands in for the first.
+            arguments = derived.saved_arguments(record, saved, derived.REVERSE)
+            outputs = derived.ForwardAsFunction(operator, record.flat, derived.REVERSE)(*arguments)
+            record.first_run = FirstRun(operator, record.flat, outputs, is_first_call=False)
+        return derived.gradients(record, saved, output_grads)
+
+    return unless_all_zero(run, record, grads, saved)
 
 
 def unless_all_zero(

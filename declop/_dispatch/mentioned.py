@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import pickle
-import random
 import sys
 import types
 from collections.abc import Iterable
@@ -18,7 +16,6 @@ import torch
 from torch import Tensor
 
 from .._read.code import closure_of, functions_in, names_in
-from .._torch import tracing
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "declop", "numpy", "scipy", "triton", "attr", "attrs"}
 _GENERATORS = {"Generator", "Random", "RandomState"}
@@ -76,19 +73,6 @@ class Mentioned:
         """Whether there is a source of random numbers other than torch's default one."""
         kinds = {type(value).__name__ for value in self.objects.values()}
         return not (self.names.isdisjoint(_RANDOM_NAMES) and kinds.isdisjoint(_GENERATORS))
-
-    def generator_states(self) -> list[object]:
-        """Those of Python's and NumPy's global generators, and of the generators that are mentioned."""
-        numpy = sys.modules.get("numpy.random")
-        states: list[object] = [random.getstate(), numpy and pickle.dumps(numpy.get_state())]
-        for value in self.objects.values():
-            if type(value) is random.Random:
-                states.append(value.getstate())
-            elif type(value) is torch.Generator:
-                states.append(tracing.as_bytes(value.get_state()))
-            elif numpy and type(value) in (numpy.Generator, numpy.RandomState):
-                states.append(pickle.dumps(value))
-        return states
 
     def has_compiled_code(self) -> bool:
         functions = (value for value in self.objects.values() if type(value) is types.FunctionType)

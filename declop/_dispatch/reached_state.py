@@ -14,6 +14,8 @@ import functools
 import gc
 import importlib.util
 import itertools
+import pickle
+import random
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -119,6 +121,8 @@ class ReachedState:
         self._seen: dict[int, object] = {}
         self._pending: collections.deque[object] = collections.deque()
         self._importing: contextlib.ExitStack | None = None
+        self._generators: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = []
+        """For each of Python's and NumPy's: how to get its state, how to set it, and what it was."""
 
     @tracing.skip_dynamo
     def on_call(self, frame: types.FrameType, event: str, argument: object) -> Any:
@@ -211,6 +215,8 @@ class ReachedState:
 
     def _open(self, value: Any) -> None:
         kind = type(value)
+        if access := _generator_access(value):
+            self._generators.append((*access, access[0]()))
         if issubclass(kind, type):
             if is_authors(value.__module__):
                 self._namespaces.append((value, _class_attributes(value), set()))
@@ -261,6 +267,13 @@ class ReachedState:
     def changed_variables(self) -> list[ReachedVariable]:
         return [variable for variable in self._variables.values() if variable.get() is not variable.before]
 
+    def undo_draws(self) -> bool:
+        """Put back the generators that are not torch's. Tells whether one had moved."""
+        moved = [(put, state) for get, put, state in self._generators if pickle.dumps(get()) != pickle.dumps(state)]
+        for put, state in moved[::-1]:
+            put(state)
+        return bool(moved)
+
     def remove_fakes(self) -> None:
         """If the method has stored a fake tensor, undo all that it has stored: a length may describe that tensor."""
         variables, has_leaked = self.changed_variables(), False
@@ -282,6 +295,23 @@ class ReachedState:
         for entries, added, _ in caches:
             for key in added:
                 del entries[key]
+
+
+def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """The functions that get and set the state of a generator, or of a module's global one."""
+    if value is random or type(value) is random.Random:
+        return value.getstate, value.setstate
+    numpy = sys.modules.get("numpy.random")
+    if numpy is None:
+        return None
+    if value is numpy or value is sys.modules["numpy"]:
+        return numpy.get_state, numpy.set_state
+    if type(value) is numpy.RandomState:
+        return value.get_state, value.set_state
+    if type(value) is numpy.Generator:
+        bits = value.bit_generator
+        return lambda: bits.state, functools.partial(setattr, bits, "state")
+    return None
 
 
 def _imports(code: types.CodeType, home: dict[str, Any]) -> list[str]:

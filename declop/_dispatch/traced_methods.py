@@ -6,6 +6,7 @@ not look inside an op. So, around each such run:
 - Real tensors that the method uses become constants of the graph.
 - Dynamo gets a guard on each variable that the method has read.
 - Fake tensors that the method has stored, as in a table that is filled on first use, are taken out again.
+- A draw from Python's or NumPy's generators is undone. It would be a constant of the graph, so it fails the trace.
 """
 
 from __future__ import annotations
@@ -51,6 +52,7 @@ def traced(title: str, function: object, flat: Flat) -> Iterator[None]:
             yield
     finally:
         sys.settrace(debugger)
+        drew = outer is None and state.undo_draws()
         if outer is None:
             # What a method rebinds is its own state, such as a count of calls, unless that was a first use.
             own = [variable for variable in state.changed_variables() if variable.before is not None]
@@ -59,6 +61,8 @@ def traced(title: str, function: object, flat: Flat) -> Iterator[None]:
                 if variable not in own and variable.name not in state.names.counters:
                     subject = f"{variable.name}, which {title} reads"
                     compilers.recompile_unless(_is_unchanged(variable, is_recorded), subject, (key, is_recorded))
+    if drew and is_recorded:
+        raise LeftTorch("it draws from a generator that is not torch's, and a graph would repeat that draw")
     for tensor in lifted.baked_in.values():
         compilers.recompile_unless(_is_unwritten(tensor), f"the values of a tensor that {title} reads", id(tensor))
 
