@@ -6,6 +6,7 @@ It is neither complete nor exact. It only picks the few ops that are worth one o
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import sys
 import types
@@ -39,7 +40,8 @@ class Mentioned:
             value = pending.popleft()
             if id(value) not in self.objects:
                 self.objects[id(value)] = value
-                pending += self._inside(cls, value)
+                with contextlib.suppress(Exception):  # Proxies and lazy objects fail in their own ways.
+                    pending += self._inside(cls, value)
 
     def _inside(self, cls: type, value: Any) -> Iterable[object]:
         kind = type(value)
@@ -54,6 +56,8 @@ class Mentioned:
         if issubclass(kind, types.ModuleType | type):  # another op makes its own checks
             is_open = _is_authors(vars(value).get("__module__") or value.__name__) and "_declop" not in vars(value)
             return [member for name, member in list(vars(value).items()) if name in self.names] if is_open else ()
+        if issubclass(kind, torch.jit.ScriptModule):  # It has no Python code, and its tensors are kept in C++.
+            return [*value.parameters(), *value.buffers()]
         if issubclass(kind, torch.nn.Module):
             return [kind.forward, *(member for member in vars(value).values() if not _is_empty(member))]
         if kind is types.MethodType or kind is types.BuiltinMethodType:
