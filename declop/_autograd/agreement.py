@@ -13,21 +13,39 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
+from types import FunctionType
 
 import torch
 from torch import Tensor
 
 from .._dispatch import first_calls, numerics
+from .._dispatch.mentioned import Mentioned
+from .._dispatch.operator import Operator, cached_per_operator
+from .._dispatch.reached_state import is_authors
 from .._errors import MissingRuleError
 from .._lower.signature import map_distinct, tensors_in
-from .._read.definition import Rule
+from .._read.code import has_while_loop
+from .._read.definition import Function, Rule
 from .._torch import autograd, keys, tracing, transforms
 from . import deferred, derived, written_backward, written_jvp
 from .call_record import CallRecord
 from .function import Gradients, vjp
 
-_LARGE = 64
-"""The size of the fixed gradient. A rule that clips its gradient must not pass for a linear one."""
+_DETACHING = {"detach", "data", "no_grad", "set_grad_enabled"}
+
+
+@cached_per_operator
+def _probe_size(operator: Operator, function: Function) -> int:
+    """A large fixed gradient keeps a rule that clips from passing for a linear one. But a rule that iterates until it
+    meets an absolute tolerance might never meet it."""
+    functions = (each for each in Mentioned(operator.cls, [function]).objects.values() if type(each) is FunctionType)
+    authors = (each for each in functions if is_authors(each.__module__))
+    return 1 if any(has_while_loop(each.__code__) for each in authors) else 64
+
+
+@cached_per_operator
+def _may_detach(operator: Operator) -> bool:
+    return not Mentioned(operator.cls, [operator.definition.forward.function]).names.isdisjoint(_DETACHING)
 
 
 @contextlib.contextmanager
@@ -79,6 +97,8 @@ def check_forward(
     assert record.plan.rule is not None
     with _plain([*saved, *arguments]) as tensors:
         fails = _forward_disagrees(record, record.plan.rule, tensors[: len(saved)], tensors[len(saved) :], purpose)
+        if purpose.what == derived.HIGHER.what and isinstance(fails, Tensor) and _may_detach(record.operator):
+            fails = fails | _second_derivative_is_lost(record, tensors[len(saved) :], purpose)
         return _require(fails, _disagrees(record, record.plan.rule, purpose))
 
 
@@ -121,7 +141,7 @@ def _forward_disagrees(
 ) -> Tensor | bool:
     if not record.wanted() or any(meta.shape is None for meta in record.wanted() + record.outputs()):
         return False
-    grads = output_probes(record, _LARGE)
+    grads = output_probes(record, _probe_size(record.operator, rule.function))
     if all(grad is None for grad in grads):
         return False
     expected = derived.gradients_of(record, arguments, grads, purpose)
@@ -133,24 +153,72 @@ def _forward_disagrees(
     )
     if may_reverse and (along := numerics.dot(ours, theirs)) < 0:
         theirs = [grad * along / numerics.dot(theirs, theirs) for grad in theirs]
-    tolerance = _tolerance(record)
+    tolerance, epsilon = _tolerance(record), numerics.epsilon(record.wanted() + record.outputs())
     # A gradient that is zero in theory is rounding error in practice, on the scale of the other gradients.
-    floor = tolerance * (0.1 * numerics.norm(ours) + tolerance**2 * numerics.norm(tensors_in(grads)))
+    rounding = min(tolerance**3, 16 * epsilon) * numerics.norm(tensors_in(grads))
+    floor = 0.1 * tolerance * numerics.norm(ours) + rounding
     flags = [numerics.norm([a - b]) > tolerance * numerics.norm([a]) + floor for a, b in zip(ours, theirs)]
+    if not may_reverse and (sizes := [a.abs().max() for a in ours if a.numel()]):
+        floor = epsilon**0.6 * sum(sizes) + rounding
+        flags += [_far_apart(a, b, floor).any() for a, b in zip(ours, theirs) if a.numel()]
+    return _any(flags)
+
+
+def _far_apart(first: Tensor, second: Tensor, floor: Tensor | float) -> Tensor:
+    """For each element. This finds a wrong one that a norm would hide among larger ones, or among many."""
+    sizes = torch.maximum(first.abs(), second.abs())
+    return (first - second).abs() > 0.25 * sizes + 0.05 * sizes.median() + floor
+
+
+def _any(flags: Sequence[Tensor]) -> Tensor:
     return torch.stack([flag.to(flags[0].device) for flag in flags]).any()
+
+
+def _second_derivative_is_lost(record: CallRecord, arguments: list[Tensor], purpose: derived.Purpose) -> Tensor | bool:
+    """A `forward` that detaches may have the right first derivative and a wrong second one, as a solver does that ends
+    with one Newton step. So finite differences of the first are compared with the second, where two steps agree."""
+    metas, grads = record.metas(record.plan.tensor_arguments), output_probes(record)
+    moving = {id(tensor): tensor for tensor, meta in zip(arguments, metas) if meta.requires_grad}
+    points, epsilon = list(moving.values()), numerics.epsilon(record.wanted() + record.outputs())
+    if epsilon > 1e-6 or any(point.layout is not torch.strided or point.is_nested for point in points):
+        return False
+    function = derived.ForwardAsFunction(record.operator, record.flat, purpose)
+
+    def first_derivative(*given: Tensor) -> list[Tensor]:
+        moved = dict(zip(moving, given))
+        found = vjp(
+            lambda *own: function(*(dict(zip(moved, own)).get(id(t), t) for t in arguments)), given, wanted, grads
+        )
+        return [torch.zeros_like(point) if grad is None else grad for point, grad in zip(given, found)]
+
+    def difference(step: float) -> list[Tensor]:
+        ahead, behind = (first_derivative(*(p + s * d for p, d in zip(points, directions))) for s in (step, -step))
+        return [numerics.widened(a - b) / (2 * step) for a, b in zip(ahead, behind)]
+
+    wanted, directions = [True] * len(points), [point * numerics.probe(point, 3).real for point in points]
+    second = vjp(first_derivative, points, wanted, directions)
+    try:
+        long, short = difference(epsilon ** (1 / 3)), difference(epsilon ** (1 / 3) / 3)
+    except RuntimeError:  # the step has left the domain of forward
+        return False
+    floor = 0.01 * sum(grad.abs().max() for grad in first_derivative(*points) if grad.numel())
+    flags = [
+        (_far_apart(a, 0 * a if own is None else numerics.widened(own), floor) & ((a - b).abs() < 0.01 * a.abs())).any()
+        for a, b, own in zip(long, short, second)
+        if a.numel()
+    ]
+    return bool(flags) and _any(flags)
 
 
 def _compare_jvp(
     record: CallRecord, rule: Rule, saved: list[Tensor], arguments: list[Tensor], grads: Gradients, expected: Gradients
 ) -> Tensor | bool:
     """`<u, J t> == <Jᵀ u, t>`, with a tangent `t` near `Jᵀ u`, so that the sums do not cancel."""
-    totals = iter(_by_tensor(record, arguments, expected))
+    totals, size = iter(_by_tensor(record, arguments, expected)), _probe_size(record.operator, rule.function)
     tensors, chosen = dict(zip(record.metas(record.plan.tensor_arguments), arguments)), dict[int, Tensor]()
     for meta in record.wanted():
         if id(tensors[meta]) not in chosen:
-            chosen[id(tensors[meta])] = (next(totals) / _LARGE + numerics.probe(meta, len(chosen) + 5) / 4).to(
-                meta.dtype
-            )
+            chosen[id(tensors[meta])] = (next(totals) / size + numerics.probe(meta, len(chosen) + 5) / 4).to(meta.dtype)
     inputs = record.metas(record.plan.inputs)
     tangents = [chosen[id(tensors[meta])] if meta.requires_grad else meta.zeros() for meta in inputs]
     theirs = numerics.dot(expected, [tangent for meta, tangent in zip(inputs, tangents) if meta.requires_grad])
@@ -161,7 +229,8 @@ def _compare_jvp(
 def _differ(first: Tensor, second: Tensor, left: Gradients, right: Gradients, tolerance: float) -> Tensor | bool:
     """Of two inner products, the first of which is that of `left` and `right`."""
     terms = numerics.norm(a * b for a, b in zip(left, right) if a is not None and b is not None)
-    floor = tolerance**3 * numerics.norm(a for a in left if a is not None)
+    present = tensors_in(left)
+    floor = min(tolerance**3, 16 * numerics.epsilon([*present, *tensors_in(right)])) * numerics.norm(present)
     differs: Tensor | bool = abs(first - second) > tolerance * (abs(first) + terms) + floor
     return differs
 
@@ -175,7 +244,7 @@ def check_tangents(
     found = [meta.zeros() if tangent is None else tangent for meta, tangent in zip(record.outputs(), found)]
     with _plain([*saved, *tangents, *tensors_in(found)]) as tensors:
         saved, tangents, found = tensors[: len(saved)], tensors[len(saved) : -len(found)], tensors[-len(found) :]
-        grads = output_probes(record, _LARGE)
+        grads = output_probes(record, _probe_size(record.operator, rule.function))
         ours = written_backward.as_function_of_grads(record, rule, saved, grads)(*tensors_in(grads))
         fails = _differ(numerics.dot(grads, found), numerics.dot(ours, tangents), grads, found, _tolerance(record))
         return _require(fails, _disagrees(record, rule, derived.FORWARD))
@@ -183,13 +252,14 @@ def check_tangents(
 
 def _disagrees(record: CallRecord, rule: Rule, purpose: derived.Purpose) -> MissingRuleError:
     reason = f"{rule.name} cannot give it, and the derivative of forward cannot stand in, since the two disagree"
+    reason += " (at a kink, they must choose the same side)"
     return purpose.error(record.operator, reason)
 
 
 def check_linear(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> Tensor | None:
     """That autograd sees `backward` as the linear function of its gradient that it should be."""
     with _plain(saved) as tensors:
-        probes = output_probes(record, _LARGE)
+        probes = output_probes(record, _probe_size(record.operator, rule.function))
         grads, tangents = [g for g in probes if g is not None], [numerics.probe(m, 7) for m in record.wanted()]
         function = written_backward.as_function_of_grads(record, rule, tensors, probes)
         transposed = vjp(function, grads, [True] * len(grads), tangents)

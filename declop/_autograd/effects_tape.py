@@ -1,5 +1,7 @@
 """An `effects` op that has no `backward`, in a compiled graph that needs its gradients.
 
+(So too an op with `recompute=False` whose `forward` cannot be traced.)
+
 A trace of `forward` would leave its effects out of the graph, and a second run would repeat them. So one opaque op runs
 `forward` under autograd, and another runs the backward pass of that. A *handle* tensor leads from the one to the other.
 """
@@ -42,7 +44,8 @@ def run_forward(operator: Operator, tensors: list[Tensor], sizes: list[int], tex
         inputs = [tensor.requires_grad_() for tensor, want in zip(tensors_in(flat), wanted) if want]
         flat = map_slots(torch.clone, flat, operator.signature.mutable)
         returns = impure_autograd.run_under_autograd(operator, flat)
-        assert returns is not None
+        if returns is None:
+            raise derived.REVERSE.error(operator, "forward is not differentiable torch code")
         handle = torch.tensor(next(_numbers), device="cpu")
         _tapes[int(handle)] = inputs, derived.outputs_of(operator, returns, flat)
         weakref.finalize(handle.untyped_storage(), _tapes.pop, int(handle))

@@ -40,7 +40,7 @@ def jvp(call: CallRecord, outputs: Sequence[Tensor], tangents: Gradients) -> Gra
         else:
             found = _from_forward(call, derived.FORWARD)
     # A rule may reach a dual tensor that is no argument, and a tangent can have no tangent at its own level.
-    found = [tangent if tangent is None else autograd.unpack_dual(tangent)[0] for tangent in found]
+    found = [t if t is None or transforms.is_legacy_batched(t) else autograd.unpack_dual(t)[0] for t in found]
     # A later write to a result also writes its tangent, which must therefore be nobody else's.
     return [tangent.to(output.dtype, copy=True) for output, tangent in zip(outputs, _or_zeros(found, outputs))]
 

@@ -13,7 +13,7 @@ from .._read.code import may_fall_off_its_end
 from .._read.definition import Rule, Source
 from .._torch import autograd, guards, keys, tracing
 from .._types.leaves import Nothing
-from . import serialized_backward
+from . import requires_grad, serialized_backward
 from .call_record import CallRecord, TensorMeta, cloned
 from .check_grads import in_result_structure, match_grads
 from .function import Gradients, TensorFunction
@@ -37,10 +37,11 @@ def run_rule(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gra
     if rule.derived_slots:
         first.insert(0, [meta.requires_grad for meta in record.metas(rule.derived_slots)])
     call = record.with_tensors(saved)
-    if not (fast_path.DEBUG or record.is_first_call):
-        return match_grads(record, rule, call.call(rule, *first, grads=with_grads))
-    with _checking_writes(record, rule, _read_only(record, rule, saved, grads)):
-        value = call.call(rule, *first, grads=with_grads)
+    with requires_grad.as_in_eager_mode(record, rule, saved):
+        if not (fast_path.DEBUG or record.is_first_call):
+            return match_grads(record, rule, call.call(rule, *first, grads=with_grads))
+        with _checking_writes(record, rule, _read_only(record, rule, saved, grads)):
+            value = call.call(rule, *first, grads=with_grads)
     if value is None and may_fall_off_its_end(rule.function):
         message = f"{record.operator.title}.{rule.name} has ended without a `return`, which makes every gradient zero."
         first_calls.of(record.operator).warn("no return", rule.place, f"{message}\nReturn the gradients, or None.")

@@ -15,7 +15,7 @@ from .._dispatch import registry
 from .._dispatch.operator import Operator
 from .._errors import DeclopError, DefinitionError
 from .._torch import tracing
-from .._torch.functions import set_code
+from .._torch.patches import set_code
 from .source import Module
 
 # Each class has copies of the stubs, in whose globals this is its own. They are no closures, since Dynamo would

@@ -24,7 +24,8 @@ _ESCAPES = {getattr(Tensor, name): name for name in (*_MEMORY_ESCAPES, "tolist",
 _OPAQUE = re.compile(
     r"numpy\(\)|to numpy|data pointer|have storage|export tensors that require|out=\.\.\. arguments|"
     r"derivative for .* is not implemented|forward AD with|meta tensor|Meta' backend|with Meta tensors|"
-    r"register_meta function|Attempting to use FunctionalTensor on its own|already associated to a python object"
+    r"register_meta function|Attempting to use FunctionalTensor on its own|already associated to a python object|"
+    r"attempting to call Tensor.requires_grad_"
 )
 
 

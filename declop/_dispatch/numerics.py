@@ -16,11 +16,11 @@ from .._torch import autograd, tracing, transforms
 
 
 def probe(like: Any, seed: int = 0) -> Tensor:
-    """A fixed tensor with the shape, dtype and device of another. Its values look random, and lie in [-1, 1]."""
+    """A fixed tensor with the shape, dtype and device of another. Its values look random, and are about 1 in size."""
     steps = (torch.arange(math.prod(like.shape), device=like.device) + 11 * seed + 3) % 4093
     angles = (steps * steps * 31 + steps * 17) % 1009 * (2 * math.pi / 1009)
     values = torch.complex(angles.cos(), (3 * angles).sin()) if like.dtype.is_complex else angles.cos()
-    return values.to(like.dtype).reshape(like.shape)
+    return ((values + values.sgn()) / 2).to(like.dtype).reshape(like.shape)
 
 
 def epsilon(tensors: Iterable[Any]) -> float:

@@ -94,6 +94,14 @@ def may_fall_off_its_end(function: Function) -> bool:
     )
 
 
+def has_while_loop(code: types.CodeType) -> bool:
+    """Whether the code jumps back to anything but the head of a `for` loop."""
+    steps = {step.offset: step for step in dis.get_instructions(code)}
+    jumps = (step for step in steps.values() if step.opcode in (*dis.hasjrel, *dis.hasjabs))
+    targets = (steps[step.argval] for step in jumps if step.argval <= step.offset)
+    return any(target.opname not in ("FOR_ITER", "EXTENDED_ARG") for target in targets)
+
+
 def is_empty(function: Function) -> bool:
     """Whether the body is `...`, `pass` or a docstring."""
     code = getattr(unwrapped(function), "__code__", None)

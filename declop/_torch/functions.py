@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -36,9 +34,3 @@ def bare(
             setattr(function, word, inspect.getattr_static(function, word))
     made: Callable[..., Any] = apply
     return made
-
-
-def set_code(function: types.FunctionType, code: types.CodeType) -> None:
-    """Dynamo remembers the parameters of a function for good, so it is made to forget them."""
-    function.__code__ = code
-    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._autograd import plain_code, single_run
 from .._autograd.autograd_kernel import differentiate
 from .._dispatch import autocast, kernels, mutation
 from .._dispatch.operator import Operator
@@ -59,11 +60,29 @@ def at_transforms(torch_kernel: library.Handler, operator: Operator, key_set: ke
             return differentiate(operator, flat, _Wrapped(operator, level), maybe_dual)
         finally:
             vmap.awaiting.operator = before
+    if _is_plain_code(operator, flat) and (returns := _as_plain_code(operator, flat)) is not None:
+        return returns
     if level.kind == "Functionalize" and signature.mutable:
         return _functionalized(operator, _Wrapped(operator, level), flat)
     if level.kind == "Vmap" and operator.definition.is_random and not operator.is_foreign("FuncTorchBatched"):
         return vmap.at_batched(operator, key_set, flat)  # even if no argument is batched
     return operator.call_handler(torch_kernel, key_set, flat)
+
+
+def _is_plain_code(operator: Operator, flat: Flat) -> bool:
+    """With `recompute=False`, `forward` may use tensors of this transform that are no arguments."""
+    definition = operator.definition
+    is_pure = not (definition.is_random or definition.options.effects or definition.mutates)
+    return is_pure and definition.vmap is None and single_run.skips_recompute(operator, flat)
+
+
+def _as_plain_code(operator: Operator, flat: Flat) -> Flat | None:
+    try:
+        return plain_code.run(operator, flat)
+    except RuntimeError as error:
+        if "vmap" not in str(error):
+            raise
+        return None  # a loop may do
 
 
 def _autograd_is_replaced(operator: Operator, flat: Flat) -> bool:

@@ -277,3 +277,91 @@ def test_a_backward_that_forgets_the_gradient_is_reported_with_its_class():
 
             def backward(self, x):
                 return x.cos()
+
+
+@pytest.mark.parametrize("method", ["backward", "backward_cpu"])
+def test_a_rule_may_ask_whether_an_argument_requires_grad(method):
+    def rule(self, grad, x, y):
+        return grad * y if x.requires_grad else None, grad * x if y.requires_grad else None
+
+    class Product(Op):
+        def forward(self, x: Tensor, y: Tensor) -> Tensor:
+            return x * y
+
+        locals()[method] = rule
+
+    def f(x):
+        return Product.apply(x, X)
+
+    for jacobian in (func.jacrev, func.jacfwd):
+        assert_close(jacobian(f)(X + 1), X.diag())
+    x = leaf(1.0, 2.0)
+    assert_close(grad(torch.compile(f, backend="aot_eager", fullgraph=True)(x), x), X)
+
+
+@pytest.mark.parametrize(
+    "slopes", [torch.tensor([1e-12, 1e-12]), torch.tensor([1e3, 1]), torch.ones(100_000)], ids=["tiny", "steep", "many"]
+)
+def test_one_wrong_element_keeps_forward_from_standing_in(slopes):
+    class Sqrt(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return torch.cat([x[:-1].sqrt(), bisect(x[-1:])]) * slopes
+
+        def backward_cpu(self, grad, x):
+            return grad * slopes / (2 * x.sqrt())
+
+    x = torch.full(slopes.shape, 4.0, dtype=torch.float64)
+    with pytest.raises(MissingRuleError, match="the two disagree"):
+        func.jvp(Sqrt.apply, (x,), (x,))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_forward_that_detaches_gives_second_derivatives_only_if_they_are_right(dtype):
+    class OneNewtonStep(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            z = x.detach().sqrt()
+            return z - (z * z - x) / (2 * z)
+
+        def backward_cpu(self, grad, x):
+            return grad / (2 * x.sqrt())
+
+    class Softmax(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return (x - x.detach().max()).softmax(0)
+
+        def backward_cpu(self, grad, x):
+            return (grad - (grad * x.softmax(0)).sum()) * x.softmax(0)
+
+    with pytest.raises(MissingRuleError, match="no higher derivative"):
+        func.hessian(OneNewtonStep.apply)(X.to(dtype))
+    assert_close(func.hessian(Softmax.apply)(X.to(dtype)), func.hessian(lambda x: x.softmax(0))(X.to(dtype)))
+
+
+def test_a_backward_that_iterates_is_given_no_large_gradient():
+    class Square(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * x
+
+        def backward(self, grad, x):
+            z, steps = torch.zeros_like(grad), 0
+            while (rest := grad - z / (2 * x)).norm() > 1e-6:
+                z, steps = z + rest, steps + 1
+                assert steps < 1000
+            return z
+
+    x = torch.tensor([1.0, 2.0, 3.0])
+    assert_close(func.jvp(Square.apply, (x,), (torch.ones(3),))[1], 2 * x, rtol=1e-5, atol=0)
+
+
+def test_forward_mode_of_a_backward_that_calls_autograd():
+    class Square(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * x
+
+        def backward(self, grad, x):
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                return torch.autograd.grad(x * x, x, grad)[0]
+
+    assert_close(func.jacfwd(Square.apply)(X), 2 * X.diag())
+    assert torch.autograd.gradcheck(Square.apply, leaf(), check_forward_ad=True, check_batched_forward_grad=True)

@@ -209,6 +209,15 @@ def dual(fn, randomness):
     return inside(forward_ad.dual_level, run)
 
 
+@use(weight=0.5, mode="f", selective=True, cuts_graph=True)
+def duals_batched(fn, randomness):
+    def run(*args):
+        restricted, origin = on_a_plane(fn, args)
+        return (torch.autograd.functional.jacobian(restricted, origin, vectorize=True, strategy="forward-mode"),)
+
+    return run
+
+
 # Batching.
 
 
