@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._dispatch import check_outputs
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, tensors_in
-from .._torch import patches, tracing
+from .._torch import compilers, patches, tracing
 from .._types.results import ENCODED_VALUES
 from . import overlapping_arguments
 
@@ -22,6 +22,8 @@ def note_call(operator: Operator, flat: Flat, returns: Flat) -> None:
         patches.keep_in_graphs(operator.overload)
     if any(slot.column.base in ("float", "Scalar") for slot in operator.signature.slots):
         patches.inline_float_arguments()
+    if compilers.is_aot_inductor():
+        patches.check_calls_in_packages()
     if operator.signature.mutable:
         patches.prepare_reinplacing(operator.overload, overlapping_arguments.may_overlap)
         patches.lower_storage_offset()

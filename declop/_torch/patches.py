@@ -429,6 +429,25 @@ def lower_storage_offset() -> None:
         lowerings[torch.ops.aten.sym_storage_offset.default] = inductor_writes.storage_offset
 
 
+@_patch("before 2.13")
+@functools.cache
+def check_calls_in_packages() -> None:
+    """An AOTInductor package only logs the error of a custom op, and goes on with results that were never written."""
+    if VERSION >= (2, 13):
+        return
+    wrapper = importlib.import_module("torch._inductor.codegen.cpp_wrapper_cpu").CppWrapperCpu
+    plain = wrapper.generate_fallback_kernel_with_runtime_lookup_aot
+
+    @functools.wraps(plain)
+    def generate(self: Any, *args: object, **kwargs: object) -> None:
+        plain(self, *args, **kwargs)
+        line = self.lines[-1]
+        if isinstance(line, str) and line.startswith("aoti_torch_proxy_executor_call_function("):
+            self.lines[-1] = f"AOTI_TORCH_ERROR_CODE_CHECK({line.removesuffix(';')});"
+
+    wrapper.generate_fallback_kernel_with_runtime_lookup_aot = generate
+
+
 _effectful_ops: set[object] = set()
 
 

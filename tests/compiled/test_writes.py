@@ -162,17 +162,29 @@ def test_inputs_that_are_views_of_one_tensor():
     assert x.tolist() == [0, 1, 1]
 
 
+def shifting(x):
+    Shift.apply(x.clone(), x)
+    Shift.apply(x.clone()[1], x[1])
+    Shift.apply(x[0], x[2])
+    first, second = x + 1, x + 1
+    Shift.apply(first, second)
+    return second
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inductor_keeps_apart_what_is_apart_and_together_what_is_together(dynamic):
     def step(x):
-        Shift.apply(x.clone(), x)
-        Shift.apply(x.clone()[1], x[1])
-        Shift.apply(x[0], x[2])
-        first, second = x + 1, x + 1
-        Shift.apply(first, second)
-        return second, Bump.apply(x[1:], x[:-1])
+        return shifting(x), Bump.apply((y := x * 2)[1:], y[:-1]), y
 
     assert_like_eager(inductor(step, dynamic=dynamic), step, (4, 5) if dynamic else (4,))
+
+
+@pytest.mark.xfail(torch.__version__ < (2, 12), strict=True, raises=AssertionError, reason="so it is for custom_op")
+def test_inductor_reads_an_input_between_two_writes_to_it():
+    def step(x):
+        return shifting(x), Bump.apply(x[1:], x[:-1])
+
+    assert_like_eager(inductor(step), step)
 
 
 class Stride(Writes):
