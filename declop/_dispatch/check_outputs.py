@@ -95,8 +95,14 @@ def checked_for_any_caller(operator: Operator, flat: Flat, returns: Flat) -> Fla
     checks = of(operator)
     if not checks.is_traced or operator.definition.fake is not None or callers.is_called_by_graph():
         return checked(operator, flat, returns)
+    return with_derived_strides(operator, flat, returns)
+
+
+def with_derived_strides(operator: Operator, flat: Flat, returns: Flat) -> Flat:
+    if operator.definition.fake is not None or not returns:
+        return returns
     actual = describe(returns)
-    expected = checks.expected.find(operator, flat, lambda told: True)
+    expected = of(operator).expected.find(operator, flat, lambda told: True)
     return _with_strides(returns, expected) if expected != actual and _fits(expected, actual) else returns
 
 

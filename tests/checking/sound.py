@@ -517,4 +517,20 @@ class Cube(Op, existing="sound_library::cube"):
         yield (torch.randn(4, 3),)
 
 
+class BackwardBranchesOnData(Sound):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.sum()
+
+    def backward(self, grad, x):
+        return torch.ones_like(x) if grad == 1 else grad.expand_as(x)
+
+
+class BackwardInNumPy(Sound):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.sin()
+
+    def backward(self, grad, x):
+        return torch.from_numpy(grad.numpy() * np.cos(x.numpy(force=True)))
+
+
 OPS = [*Sound.__subclasses__(), Twice, Cube]

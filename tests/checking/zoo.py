@@ -694,18 +694,11 @@ class GradientFromEmpty(Broken):
 
 
 @fails("compile")
-class BackwardBranchesOnData(Broken):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.sum()
-
-    def backward(self, grad, x):
-        return torch.ones_like(x) if grad == 1 else grad.expand_as(x)
-
-
-@fails("compile")
-class BackwardInNumPy(Broken):
+class WrongOnlyWhenTraced(Broken):
     def forward(self, x: Tensor) -> Tensor:
         return x.sin()
 
     def backward(self, grad, x):
-        return torch.from_numpy(grad.numpy() * np.cos(x.numpy(force=True)))
+        if type(grad) is Tensor:
+            return torch.from_numpy(grad.numpy() * np.cos(x.numpy(force=True)))
+        return grad * x.sin()

@@ -93,7 +93,11 @@ def _orders(trial: Trial, path: GradPath, gradient: Gradient) -> Iterator[Findin
     reference = trial.plain_forward if has_reference(trial, path) else None
     problem = Problem(trial, call, reference, values_of(trial, path, call, names), trial.inputs, names, chosen)
     first = ReverseCheck(problem)
-    failure = _failed(path, fault) if (fault := first.run()) else _one_at_a_time(trial, path, gradient)
+    fault = first.run()
+    if fault and not fault.in_forward and path.rule is None and trial.definition.jvp:
+        yield Skipped("it is derived from jvp, which differs from the derivative of forward", path.name)
+        return
+    failure = _failed(path, fault) if fault else _one_at_a_time(trial, path, gradient)
     if failure is not None:
         yield failure
         return

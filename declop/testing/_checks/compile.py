@@ -91,8 +91,8 @@ def _gradients(trial: Trial) -> Finding | None:
         return None
     if blamed := trial.blamed(mutation, determinism).get(path.name):
         return Skipped(f"{path.name} fails the check {blamed}", "gradients")
-    limits = f"the compiler traces {path.name} on fake tensors, so it cannot read data, branch on it or leave torch"
-    cause = f"{limits}. Opaque code belongs in backward_cpu or backward_cuda"
+    cause = f"{path.name} does something else on the fake tensors that a compiler traces it with. Opaque code belongs "
+    cause += "in backward_cpu or backward_cuda"
     try:
         compiled = gradient._replace(call=trial.caller(path.impl, op=_compiled(trial, trial.op)))
         actual = trial.on_copies(compiled.run)(trial.inputs)

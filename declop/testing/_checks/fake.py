@@ -12,6 +12,7 @@ from ..._compare import named
 from ..._compare.forms import differs_from_fake
 from ..._compare.named import Inputs, Outputs
 from ..._compare.tensors import is_dense
+from ..._dispatch import check_outputs
 from ..._functions import use
 from ..._torch import checking
 from .._errors import first_line, lacks_rule, raised
@@ -69,12 +70,14 @@ def fake_outputs(trial: Trial, inputs: Inputs, symbolic: bool = False, needs: Se
 
 
 def _real(trial: Trial, impl: Impl, inputs: Inputs, needs: Sequence[bool]) -> Outputs:
-    """The results through the dispatcher, since that may restride them to match a derived fake."""
+    """The results as a graph gets them, which is with the strides of a derived fake."""
 
     def run(own: Inputs) -> Outputs:
         trial.seed()
         with torch.no_grad(), contextlib.nullcontext() if impl.method is None else use(trial.op, impl.name):
-            return named.returned(trial.signature, trial.operator.call(trial.flat_of(own, needs)))
+            flat = trial.flat_of(own, needs)
+            returns = trial.operator.call(flat)
+        return named.returned(trial.signature, check_outputs.with_derived_strides(trial.operator, flat, returns))
 
     return trial.guarded(run, inputs)
 
