@@ -18,7 +18,7 @@ from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, tracing, transforms
-from . import derived, jvp, single_run
+from . import derived, jvp, lost_numbers, single_run
 from .backward import Backward
 from .call_record import CallRecord
 from .function import function_for
@@ -97,7 +97,8 @@ def differentiate(operator: Operator, given: Flat, level: AutogradLevel, maybe_d
         further_in, flat, given = flat[signature.needs] or needs, flat.copy(), given.copy()
         flat[signature.needs] = given[signature.needs] = [here or bool(there) for here, there in zip(needs, further_in)]
 
-    if plan.outputs and (returns := single_run.if_needed(plan, given, flat, needs, is_reverse, is_dual)) is not None:
+    run_once = functools.partial(single_run.if_needed, plan, given, flat, needs, is_reverse, is_dual)
+    if plan.outputs and (returns := lost_numbers.check_single_run(operator, given, run_once)) is not None:
         return returns
     return _record(plan, given, flat, level, needs, is_dual)
 

@@ -3,13 +3,14 @@
 A derived derivative differentiates the second run. That is wrong if the two runs differ, which is an error. It is
 probably not what the author wants, which is a warning, if `forward` also changes a tensor outside its arguments, uses a
 parameter that it was not given, or computes with values that have left torch through `.item()` or NumPy.
+
+The runs that a check adds to those two are undone: see `_dispatch/extra_runs.py`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,15 +18,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection, first_calls, kernel_checks, numerics
+from .._dispatch import escape_detection, extra_runs, first_calls, kernel_checks, numerics
+from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator
-from .._errors import Place
+from .._dispatch.reached_state import ReachedVariable
 from .._lower.signature import Flat, tensors_in
-from .._torch import autograd, guards, tracing, transforms
+from .._torch import autograd, guards, memory, tracing, transforms
 from .._types import tree
+from . import lost_numbers
 
 _SAMPLED = 65536
-_REPLAYABLE = ("item", "tolist", "numpy", "__array__", "__float__", "__complex__")
+_TO_NUMPY = ("numpy", "__array__")
+"""These demand `detach()`, so before them it does not show that the author wants a constant."""
 
 Rerun = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -39,16 +43,30 @@ def _is_dense(tensor: Tensor) -> bool:
     return guards.is_plain(inner) and inner.layout is torch.strided and not (inner.is_nested or inner.is_meta)
 
 
+def _storages(values: object) -> set[int | None]:
+    tensors = (leaf for leaf in tree.leaves(values) if isinstance(leaf, Tensor))
+    return {memory.storage_identity(transforms.innermost(tensor)) for tensor in tensors if _is_dense(tensor)}
+
+
+def _copy(value: object) -> object:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+Escaped = tuple[str, object]
+"""The name of a function, and a copy of what it gave. That is None where no derivative was dropped."""
+
+
 class _RerunMode(escape_detection.EscapeMode):
     """Notes the tensors that code was neither given nor made, and the values that leave torch."""
 
-    def __init__(self, given: Sequence[Tensor], replayed: Sequence[tuple[str, object]] = ()) -> None:
+    def __init__(self, given: Sequence[Tensor], replayed: Sequence[Escaped] = ()) -> None:
         super().__init__()
         self.own = weakref.WeakValueDictionary({id(tensor): tensor for tensor in given})
         self.outside: list[tuple[weakref.ref[Tensor], Tensor]] = []
         """Each with a copy of its values from before."""
-        self.escaped: list[tuple[str, object]] = []
-        self.place: Place | None = None
+        self.new_storages: set[int | None] = set()
+        self.escaped: list[Escaped] = []
+        self.first_escape: lost_numbers.Escape | None = None
         self.replayed = replayed
         """What an earlier run's values were when they left torch. This run gets those in place of its own."""
 
@@ -63,21 +81,42 @@ class _RerunMode(escape_detection.EscapeMode):
                         self.outside.append((weakref.ref(tensor), _sampled([tensor])[0]))
         self.value_escape, earlier = None, self.value_escape
         result = super().__torch_function__(func, types, args, kwargs)
-        name, self.value_escape = self.value_escape, self.value_escape or earlier
+        method, self.value_escape = self.value_escape, self.value_escape or earlier
+        if method in _TO_NUMPY:
+            result = self._leaving(f"Tensor.{method}", result, True)
+        elif name := lost_numbers.reads_numbers(func):
+            result = self._leaving(name, result, lost_numbers.drops_derivative(func, args, kwargs, result))
         self.own.update((id(leaf), leaf) for leaf in tree.leaves(result) if isinstance(leaf, Tensor))
-        if name is not None and name in _REPLAYABLE:
-            index, self.place = len(self.escaped), self.place or _calling_line()
-            self.escaped.append((name, copy.deepcopy(result)))
-            if index < len(self.replayed) and self.replayed[index][0] == name:
-                return copy.deepcopy(self.replayed[index][1])
+        self.new_storages |= _storages(result) - _storages((args, kwargs))
         return result
 
+    def _leaving(self, name: str, result: object, drops_derivative: bool) -> object:
+        index = len(self.escaped)
+        with autograd.unseen_by_modes():
+            self.escaped.append((name, _copy(result) if drops_derivative else None))
+        if drops_derivative and self.first_escape is None:
+            self.first_escape = lost_numbers.Escape.here(name)
+        if index < len(self.replayed) and self.replayed[index][0] == name and self.replayed[index][1] is not None:
+            return _copy(self.replayed[index][1])
+        return result
 
-def _calling_line() -> Place:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("declop.", "torch.", "numpy.")):
-        frame = frame.f_back
-    return Place(frame.f_code.co_filename, frame.f_lineno)
+    def has_made(self, tensor: Tensor) -> bool:
+        """A Parameter is made out of sight of a mode, but its memory is not."""
+        return not self.new_storages.isdisjoint(_storages(tensor))
+
+    def written(self, variables: Sequence[ReachedVariable]) -> list[Tensor]:
+        """The tensors from outside that the code has used, and that have other values now or have been replaced."""
+        replacements = {
+            id(variable.before): variable.get() for variable in variables if variable.get() is not variable.before
+        }
+        found = []
+        for ref, old in self.outside:
+            tensor = replacements.get(id(ref()), ref())
+            if isinstance(tensor, Tensor) and _is_dense(tensor):
+                new = _sampled([tensor])[0].to(old.device)
+                if new.shape != old.shape or numerics.is_true((new != old) & (new == new)):
+                    found.append(tensor)
+        return found
 
 
 class FirstRun:
@@ -87,9 +126,20 @@ class FirstRun:
         self.operator, self.state = operator, first_calls.of(operator)
         with autograd.modes(False, False), autograd.unseen_by_modes():
             self.outputs = _sampled(outputs)
+        self.objects = kernel_checks.objects_in(flat)
         # Under a function mode, compiled code inside forward would be compiled again.
-        self.is_thorough = is_first_call and not kernel_checks.mentioned_in_call(operator, flat).has_compiled_code()
+        self.is_thorough = is_first_call and not self._mentioned().has_compiled_code()
         self.mode: _RerunMode | None = None
+        self.variables: list[ReachedVariable] = []
+        """Those that held a tensor before the second run."""
+        self.has_drawn = False
+        """A generator that the op mentions has moved during the second run."""
+
+    def _mentioned(self) -> Mentioned:
+        return kernel_checks.mentioned_with(self.operator, self.objects)
+
+    def _undone(self) -> contextlib.AbstractContextManager[None]:
+        return extra_runs.undone(self.operator.definition.forward.function, *self.objects)
 
     @staticmethod
     def can_check(flat: Flat, outputs: Sequence[Tensor]) -> bool:
@@ -99,28 +149,23 @@ class FirstRun:
     def watching(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         """Put this around the second run."""
         self.mode = _RerunMode(tensors) if self.is_thorough else None
+        self.variables = self._mentioned().tensor_variables() if self.is_thorough else []
+        states = self.state.generator_states()
         with tracing.function_modes_enabled(), self.mode or contextlib.nullcontext():
             yield
+        self.has_drawn = states != self.state.generator_states()
 
     def compare(self, rerun: Rerun, tensors: Sequence[Tensor], outputs: Sequence[Tensor], what: str) -> None:
         """Given the second run's arguments and outputs."""
         operator = self.operator
-        if self.is_thorough and operator.python_call is None and not transforms.active():
+        if self.mode is not None and operator.python_call is None and not transforms.active():
             for tensor in autograd.leaves_behind(outputs, tensors):
-                if isinstance(tensor, torch.nn.Parameter):  # any other leaf may be one that forward has made
+                # Any other leaf may be one that forward has made.
+                if isinstance(tensor, torch.nn.Parameter) and not self.mode.has_made(tensor):
                     kernel_checks.warn_of_free_parameter(operator, operator.definition.forward, tensor)
         with autograd.modes(False, False), autograd.unseen_by_modes():
-            second = _sampled(outputs)
-            if numerics.are_close(self.outputs, second):
+            if self._is_repeated(rerun, tensors, _sampled(outputs)):
                 return
-            # The first run may have been a kernel's, and had grad mode off. A third run tells whether that is all.
-            has_kernels = (
-                bool(operator.kernels) or operator.definition.identity.existing or operator.has_foreign_kernel()
-            )
-            if has_kernels or not self.state.is_endless:
-                third = _sampled(rerun(tensors))
-                if numerics.are_close(third, self.outputs) or (has_kernels and numerics.are_close(third, second)):
-                    return
         self.state.keep_comparing()
         raise operator.missing(
             what,
@@ -129,14 +174,41 @@ class FirstRun:
             "Pass random=True or recompute=False as a class keyword, so that it runs once",
         )
 
+    def _is_repeated(self, rerun: Rerun, tensors: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+        operator = self.operator
+        if numerics.are_close(self.outputs, second):
+            return not (self.has_drawn and self._depends_on_draw(rerun, tensors))
+        # The first run may have been a kernel's, and had grad mode off. A third run tells whether that is all.
+        has_kernels = bool(operator.kernels) or operator.definition.identity.existing or operator.has_foreign_kernel()
+        if self.state.is_endless and not has_kernels:
+            return False
+        with self._undone():
+            third = _sampled(rerun(tensors))
+        return numerics.are_close(third, self.outputs) or (has_kernels and numerics.are_close(third, second))
+
+    def _depends_on_draw(self, rerun: Rerun, tensors: Sequence[Tensor]) -> bool:
+        """Both runs gave the same results, but a draw that is multiplied by zero still shows in the gradient. It may
+        also be seeded, or only decide what to log, or be another thread's. Two runs without zeros tell."""
+        if self.state.draws_matter or self.state.is_next_check():
+            moved = {id(t): torch.where(t == 0, 0.5, t) for t in tensors if autograd.is_inexact(t)}
+            arguments = [moved.get(id(tensor), tensor) for tensor in tensors]
+            with contextlib.suppress(Exception), self._undone():  # They may be outside of forward's domain.
+                self.state.draws_matter = not numerics.are_close(_sampled(rerun(arguments)), _sampled(rerun(arguments)))
+        return self.state.draws_matter
+
     def finish(self, rerun: Rerun, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> None:
         """Call this once the second run's graph is gone, so that only tensors from outside are still alive."""
         mode, self.mode, self.is_thorough = self.mode, None, False
+        variables, self.variables = self.variables, []
         if mode is None:
             return
+
+        def undone_run(arguments: Sequence[Tensor]) -> list[Tensor]:
+            with self._undone():
+                return [output.clone() for output in rerun(arguments)]
+
         with autograd.modes(False, False), autograd.unseen_by_modes():
-            alive = [(tensor, before) for ref, before in mode.outside if (tensor := ref()) is not None]
-            changed = [t for t, old in alive if numerics.is_true(((new := _sampled([t])[0]) != old) & (new == new))]
+            changed = mode.written(variables)
             title, forward = self.operator.title, self.operator.definition.forward
             if changed:
                 self.state.warn(
@@ -146,17 +218,12 @@ class FirstRun:
                     "arguments. Its derivative runs it again, which has now changed that tensor a second time.\n"
                     "Pass the tensor as a Mut[NoGrad[Tensor]] argument, or pass recompute=False as a class keyword.",
                 )
-            elif mode.place and _depends_on_escaped(rerun, tensors, wanted, mode.escaped):
-                self.state.warn(
-                    "escape",
-                    mode.place,
-                    f"{title}.forward computes with values that leave torch through Tensor.{mode.escaped[0][0]}(), so "
-                    "that part of its derivative is lost.\nKeep the work in torch ops, or write `backward`.",
-                )
+            elif mode.first_escape and _depends_on_escaped(undone_run, tensors, wanted, mode.escaped):
+                mode.first_escape.warn(self.operator)
 
 
 def _depends_on_escaped(
-    rerun: Rerun, tensors: Sequence[Tensor], wanted: Sequence[bool], escaped: Sequence[tuple[str, object]]
+    rerun: Rerun, tensors: Sequence[Tensor], wanted: Sequence[bool], escaped: Sequence[Escaped]
 ) -> bool:
     """Whether the outputs change smoothly with the values that left torch, as the wanted arguments change.
 

@@ -2,19 +2,23 @@
 
 Most such mistakes are made on every call. So only an op's first recorded calls are checked, and these go through the
 general rules. Later ones take the generated code and pay nothing. A call counts as a first one again when other tensors
-require gradients than before, or when it is given an `Opaque` object that the op has not met.
+require gradients than before, when it is given an `Opaque` object that the op has not met, or when a module that it
+uses has been frozen, unfrozen, or put in another mode.
 
-The checks themselves are in `kernel_checks` (the first run), and in `_autograd/rerun_checks.py` (the second).
+The checks themselves are in `kernel_checks` (the first run), in `_autograd/rerun_checks.py` (the second), and in
+`_autograd/lost_numbers.py` (the only run of an op that runs once).
 """
 
 from __future__ import annotations
 
+import pickle
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import Place, warn
+from .._torch import tracing
 from .._types.handles import OpaqueKind
 from .mentioned import Mentioned
 from .operator import Operator
@@ -24,6 +28,33 @@ _PATTERNS, _OBJECTS = 8, 64
 """So many patterns of `requires_grad`, and so many Opaque objects, get first calls of their own."""
 
 
+class _ModuleFlags:
+    """`training` of some modules, and `requires_grad` of their parameters. It keeps none of them alive."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        parameters = {id(each): each for module in modules for each in nn.Module.parameters(module, recurse=False)}
+        self._flags: list[tuple[Callable[[], object], str]] = [(weakref.ref(each), "training") for each in modules]
+        self._flags += [(weakref.ref(each), "requires_grad") for each in parameters.values()]
+        self._seen: list[list[object]] = []
+        self.are_new()
+
+    def are_new(self) -> bool:
+        flags: list[object] = [getattr(owner(), name, None) for owner, name in self._flags]
+        if flags in self._seen or len(self._seen) >= _PATTERNS:
+            return False
+        self._seen.append(flags)
+        return True
+
+
+def _flags_in(mentioned: Mentioned) -> _ModuleFlags | None:
+    """None unless some module has parameters or buffers, since nothing else could be lost or updated twice."""
+    try:
+        modules = mentioned.modules()
+        return _ModuleFlags(modules) if modules and mentioned.tensors() else None
+    except Exception:  # A module may be half built, or a proxy.
+        return None
+
+
 class FirstCalls:
     def __init__(self, operator: Operator) -> None:
         definition = operator.definition
@@ -31,19 +62,25 @@ class FirstCalls:
         mentioned = Mentioned(operator.cls, functions)
         kinds = (kind for parameter in definition.parameters + definition.fields for kind in parameter.kind.walk())
         has_objects = any(isinstance(kind, OpaqueKind) for kind in kinds)
+        self._cls = operator.cls
+        self._mentioned_flags = _flags_in(mentioned) if operator.python_call is None else None
         self.may_hold_parameters = operator.python_call is None and (
-            has_objects or not definition.options.recompute or bool(mentioned.parameters())
+            has_objects or not definition.options.recompute or bool(self._mentioned_flags or mentioned.parameters())
         )
         """A call may use a tensor that requires a gradient although none of its arguments does."""
         self.remaining = _CALLS
         self.is_endless = not definition.is_random and mentioned.has_generator()
         """A generator may be used on some calls only, as by dropout in training, so every rerun is compared."""
+        self._generators = mentioned.generators() if self.is_endless else {}
+        self.draws_matter = False
+        """When it was last tried, the results depended on what one of those generators gave."""
         self.checks_kernel = False
         """The next run of a kernel on real tensors goes through `kernel_checks`."""
         self.listeners: list[Callable[[], None]] = []
         """Called when calls start or stop being checked."""
         self._patterns: set[Hashable] = set()
-        self._objects: set[int] = set()
+        self._objects: dict[int, _ModuleFlags | None] = {}
+        self._single_runs: list[Hashable] = []
         self._warned: set[str] = set()
         self._occasions = 0
 
@@ -59,6 +96,22 @@ class FirstCalls:
         if not self.is_endless:
             self.is_endless = True
             self._notify()
+
+    def meet_generators(self, mentioned: Mentioned) -> None:
+        self._generators.update(mentioned.generators())
+        self.keep_comparing()
+
+    def generator_states(self) -> bytes:
+        return pickle.dumps([get() for get in list(self._generators.values())])
+
+    def is_first_single_run(self, tensors: Sequence[Tensor]) -> bool:
+        """Count a call whose `forward` runs once, under autograd, and tell whether it is to be checked."""
+        pattern, runs = tuple([tensor.requires_grad for tensor in tensors]), self._single_runs
+        is_due = len(runs) < _CALLS or (pattern not in runs and len(runs) < _PATTERNS)
+        if not is_due or tracing.has_no_data(tensors):
+            return False
+        runs.append(pattern)
+        return True
 
     def count(self) -> None:
         self._set_remaining(self.remaining - 1)
@@ -81,9 +134,15 @@ class FirstCalls:
     def meet_objects(self, *objects: object) -> bool:
         """Whether the call is to be checked."""
         for value in objects:
-            if id(value) not in self._objects and len(self._objects) < _OBJECTS:
-                self._objects.add(id(value))
+            if id(value) in self._objects:
+                flags = self._objects[id(value)]
+                if flags is not None and flags.are_new():
+                    self._set_remaining(max(self.remaining, 1))
+            elif len(self._objects) < _OBJECTS:
+                self._objects[id(value)] = _flags_in(Mentioned(self._cls, [value]))
                 self._set_remaining(max(self.remaining, 1))
+        if self._mentioned_flags is not None and self._mentioned_flags.are_new():
+            self._set_remaining(max(self.remaining, 1))
         return self.remaining > 0
 
     def warn(self, cause: str, place: Place, message: str) -> None:

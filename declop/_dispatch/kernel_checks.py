@@ -4,38 +4,49 @@
 - `x.requires_grad`, `x.grad` and attributes of `x` belong to one Python object. Under `torch.func` and in compiled code
   a kernel gets another object with the same values, and may then compute something else.
 
-`is_first_call` looks for signs of these. Only if it finds one does `run_kernel` try whether it matters.
+`is_first_call` looks for signs of these. Only if it finds one does `run_kernel` try whether it matters. An op
+that draws or has effects is never run twice for that, and any other op's extra run is undone.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
 from .._read.definition import Method
 from .._torch import autograd, guards, tracing, transforms
-from .._types import handles
-from . import first_calls, numerics, random_state
+from .._types import handles, tree
+from . import extra_runs, first_calls, numerics, random_state
 from .mentioned import Mentioned
 from .operator import Operator
 
 _AUTOGRAD_STATE = {"requires_grad", "grad_fn", "is_leaf"}
 
 
+def objects_in(flat: Flat) -> list[object]:
+    """The Opaque objects of a call."""
+    return [token.value for token in handles.keep_alive(flat)]
+
+
 def mentioned_in_call(operator: Operator, flat: Flat) -> Mentioned:
-    """What the kernels mention, and the Opaque objects of this call."""
-    objects = [token.value for token in handles.keep_alive(flat)]
+    return mentioned_with(operator, objects_in(flat))
+
+
+def mentioned_with(operator: Operator, objects: Iterable[object]) -> Mentioned:
+    """What the kernels mention, and the Opaque objects of a call."""
     methods = [operator.definition.forward, *(kernel.method for kernel in operator.kernels)]
     return Mentioned(operator.cls, [*(method.function for method in methods), *objects])
 
 
-def _free_parameters(mentioned: Mentioned, flat: Flat) -> list[Tensor]:
+def _not_given(tensors: Iterable[Tensor], flat: Flat) -> list[Tensor]:
     given = {id(layer) for tensor in tensors_in(flat) for layer in transforms.layers(tensor)}
-    return [tensor for tensor in mentioned.parameters() if id(tensor) not in given]
+    return [tensor for tensor in tensors if id(tensor) not in given]
 
 
 def _reads_autograd_state(mentioned: Mentioned, tensors: Sequence[Tensor]) -> bool:
@@ -48,26 +59,37 @@ def is_first_call(operator: Operator, flat: Flat, is_recorded: bool) -> bool:
     state, tensors = first_calls.of(operator), tensors_in(flat)
     if is_recorded:
         state.meet_tensors(tensors)
-    if not state.meet_objects(*(token.value for token in handles.keep_alive(flat) if not operator.python_call)):
+    if not state.meet_objects(*(() if operator.python_call else objects_in(flat))):
         return False
     with tracing.real_tensors():
-        _look_for_signs(operator, flat, is_recorded)
+        mentioned = mentioned_in_call(operator, flat)
+        _look_for_signs(operator, mentioned, flat, is_recorded)
     if tracing.has_no_data(tensors):
         return False
+    if operator.python_call is None and (autograd.in_dual_level() or "Jvp" in transforms.kinds()):
+        _look_for_tangents(operator, mentioned, flat)
     state.count()
     return True
 
 
-def _look_for_signs(operator: Operator, flat: Flat, is_recorded: bool) -> None:
-    state, mentioned = first_calls.of(operator), mentioned_in_call(operator, flat)
+def _look_for_tangents(operator: Operator, mentioned: Mentioned, flat: Flat) -> None:
+    for tensor in _not_given(filter(guards.is_plain, mentioned.tensors()), flat):
+        # The op may mention a tensor of a transform that has ended, which torch refuses to touch.
+        with contextlib.suppress(RuntimeError), autograd.unseen_by_modes():
+            if autograd.has_tangent(tensor):
+                warn_of_free_parameter(operator, operator.definition.forward, tensor)
+
+
+def _look_for_signs(operator: Operator, mentioned: Mentioned, flat: Flat, is_recorded: bool) -> None:
+    state = first_calls.of(operator)
     tensors = [transforms.innermost(tensor) for tensor in tensors_in(flat)]
     if not operator.definition.is_random and mentioned.has_generator():
-        state.keep_comparing()
+        state.meet_generators(mentioned)
     if operator.python_call is not None:
         return
     if is_recorded:
         _check_attributes(operator, mentioned, tensors)
-    free = _free_parameters(mentioned, flat)
+    free = _not_given(mentioned.parameters(), flat)
     if any(len(transforms.layers(tensor)) > 1 for tensor in free):
         warn_of_free_parameter(operator, operator.definition.forward, free[0])
     elif (free or (is_recorded and _reads_autograd_state(mentioned, tensors))) and not state.checks_kernel:
@@ -110,22 +132,43 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
     operator.changed()
     mentioned = mentioned_in_call(operator, flat)
     if _reads_autograd_state(mentioned, tensors):
-        return operator.run(method, flat) if definition.options.effects else _run_both_ways(operator, method, flat)
+        runs_once = definition.is_random or definition.options.effects
+        return operator.run(method, flat) if runs_once else _run_both_ways(operator, method, flat)
     rules = filter(None, [definition.backward, *definition.backward_kernels.values()])
     accumulates = "backward" in Mentioned(operator.cls, [rule.function for rule in rules]).names
-    if not (accumulates or definition.mutates or definition.options.effects):
-        with (
-            contextlib.suppress(RuntimeError),
-            random_state.restored(tensors, always=False),
-        ):  # it may need grad mode off
-            return _run_in_grad_mode(operator, method, flat)
-    return operator.run(method, flat)
+    if accumulates or definition.mutates or definition.options.effects:
+        return operator.run(method, flat)
+    return _run_in_grad_mode(operator, method, flat)
+
+
+class _NoGradFallbackMode(TorchFunctionMode):
+    """A kernel is written for grad mode off. Where a torch function refuses to run with it on, as `numpy()` and `out=`
+    do, that one call is made again with it off. So the kernel itself need not start again."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        with contextlib.suppress(RuntimeError, TypeError):
+            return func(*args, **(kwargs or {}))
+        with torch.no_grad():
+            args, kwargs = tree.map_leaves(_without_history, (args, kwargs or {}))
+            return func(*args, **kwargs)
+
+
+def _without_history(value: object) -> object:
+    return value.detach() if isinstance(value, Tensor) and value.grad_fn is not None else value
 
 
 def _run_in_grad_mode(operator: Operator, method: Method, flat: Flat) -> Flat:
     """With the arguments detached, a result can require a gradient only by way of another tensor."""
-    with autograd.modes(True, False), autograd.without_saved_tensor_hooks():
-        returns = operator.run(method, map_distinct(Tensor.detach, flat))
+    detached = map_distinct(Tensor.detach, flat)
+    with (
+        autograd.modes(True, False),
+        autograd.without_saved_tensor_hooks(),
+        tracing.function_modes_enabled(),
+        _NoGradFallbackMode(),
+    ):
+        returns = operator.run(method, detached)
     outputs = pick(returns, operator.signature.differentiable_returns)
     for tensor in autograd.leaves_behind(outputs, tensors_in(flat)):
         if any(tensor is other for other in mentioned_in_call(operator, flat).parameters()):
@@ -140,8 +183,13 @@ def _run_both_ways(operator: Operator, method: Method, flat: Flat) -> Flat:
     for tensor, alias in zip(pick(flat, signature.differentiable), pick(other, signature.differentiable)):
         alias.requires_grad_(autograd.is_inexact(tensor) and not (tensor.requires_grad or tensor.is_inference()))
     expected = None
-    with contextlib.suppress(Exception), random_state.restored(tensors, tensors_in(flat, torch.Generator)):
-        expected = tensors_in(operator.run(method, other)) + pick(other, signature.mutable)
+    with (
+        contextlib.suppress(Exception),
+        random_state.restored(tensors, tensors_in(flat, torch.Generator)),
+        extra_runs.undone(method.function, *objects_in(flat)),
+    ):
+        found = tensors_in(operator.run(method, other)) + pick(other, signature.mutable)
+        expected = [tensor.clone() for tensor in found]  # A result may be a tensor that is about to be restored.
     returns = operator.run(method, flat)
     actual = tensors_in(returns) + pick(flat, signature.mutable)
     if expected is not None and not numerics.are_close(actual, expected):

@@ -10,13 +10,15 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._read.code import closure_of, functions_in, names_in
+from . import random_state
+from .reached_state import ReachedVariable, generator_access
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "declop", "numpy", "scipy", "triton", "attr", "attrs"}
 _GENERATORS = {"Generator", "Random", "RandomState"}
@@ -35,6 +37,8 @@ class Mentioned:
         self.names: set[str] = set()
         """The attributes, globals and strings in the author's code."""
         self.objects: dict[int, Any] = {}
+        self._namespaces: list[tuple[Any, Iterable[str]]] = []
+        """Dicts and closure cells, each with the names in it that may be assigned to."""
         pending = collections.deque(roots)
         while pending and len(self.objects) < _LIMIT:
             value = pending.popleft()
@@ -50,7 +54,10 @@ class Mentioned:
             self.names |= names
             homes = [value.__globals__, *(vars(base) for base in cls.__mro__ if _is_authors(base.__module__))]
             found = [home[name] for home in homes for name in names if name in home and not name.startswith("__")]
+            self._namespaces += [(value.__globals__, names), *((cell, [""]) for cell in value.__closure__ or ())]
             return [*found, *closure_of(value), value.__defaults__]
+        if kind is dict or kind is collections.OrderedDict:
+            self._namespaces.append((value, value))
         if issubclass(kind, dict | list | tuple):
             return list(value.values() if issubclass(kind, dict) else value)[:_LIMIT]
         if issubclass(kind, types.ModuleType | type):  # another op makes its own checks
@@ -59,6 +66,7 @@ class Mentioned:
         if issubclass(kind, torch.jit.ScriptModule):  # It has no Python code, and its tensors are kept in C++.
             return [*value.parameters(), *value.buffers()]
         if issubclass(kind, torch.nn.Module):
+            self._namespaces.append((vars(value), vars(value)))
             return [kind.forward, *(member for member in vars(value).values() if not _is_empty(member))]
         if kind is types.MethodType or kind is types.BuiltinMethodType:
             return value.__self__, getattr(value, "__func__", None)
@@ -66,12 +74,35 @@ class Mentioned:
             return value.func, value.args, value.keywords
         holds_data = (_is_authors(kind.__module__) and not issubclass(kind, Tensor)) or kind is types.SimpleNamespace
         if holds_data:
-            return [*getattr(value, "__dict__", {}).values(), kind, vars(kind).get("__call__")]
+            attributes = getattr(value, "__dict__", {})
+            self._namespaces.append((attributes, attributes))
+            return [*attributes.values(), kind, vars(kind).get("__call__")]
         return functions_in(value)
+
+    def _instances(self, cls: type) -> list[Any]:
+        return [value for value in self.objects.values() if issubclass(type(value), cls)]
+
+    def tensors(self) -> list[Tensor]:
+        return self._instances(Tensor)
 
     def parameters(self) -> list[Tensor]:
         """The tensors that require a gradient."""
-        return [value for value in self.objects.values() if issubclass(type(value), Tensor) and value.requires_grad]
+        return [tensor for tensor in self.tensors() if tensor.requires_grad]
+
+    def modules(self) -> list[torch.nn.Module]:
+        return self._instances(torch.nn.Module)
+
+    def tensor_variables(self) -> list[ReachedVariable]:
+        """The variables, attributes and items that hold a tensor now."""
+        variables = (ReachedVariable(owner, name) for owner, names in self._namespaces for name in list(names)[:_LIMIT])
+        return [variable for variable in variables if issubclass(type(variable.before), Tensor)]
+
+    def generators(self) -> dict[int, Callable[[], object]]:
+        """For each generator of Python or NumPy, and each `torch.Generator`, a function that gives its state."""
+        found = {key: access[0] for key, value in self.objects.items() if (access := generator_access(value))}
+        for generator in self._instances(torch.Generator):
+            found[id(generator)] = functools.partial(random_state.current, (), [generator])
+        return found
 
     def has_generator(self) -> bool:
         """Whether there is a source of random numbers other than torch's default one."""

@@ -97,8 +97,10 @@ class ReachedVariable:
 
     def restore(self) -> None:
         base: Any = type if isinstance(self.owner, type) else object
-        if isinstance(self.owner, dict):
-            self.owner.pop(self.name, None) if self.before is UNSET else self.owner.update({self.name: self.before})
+        if isinstance(self.owner, dict) and self.before is UNSET:
+            self.owner.pop(self.name, None)
+        elif isinstance(self.owner, dict):
+            self.owner[self.name] = self.before
         elif self.before is UNSET:
             base.__delattr__(self.owner, self.attribute)
         else:
@@ -215,7 +217,7 @@ class ReachedState:
 
     def _open(self, value: Any) -> None:
         kind = type(value)
-        if access := _generator_access(value):
+        if access := generator_access(value):
             self._generators.append((*access, access[0]()))
         if issubclass(kind, type):
             if is_authors(value.__module__):
@@ -274,30 +276,33 @@ class ReachedState:
             put(state)
         return bool(moved)
 
+    def _changed_containers(self) -> list[tuple[Any, list[Any]]]:
+        return [(c, before) for c, before in self._containers if list(map(id, _contents(c))) != list(map(id, before))]
+
+    def undo_stores(self) -> None:
+        """Put back every variable and container."""
+        for variable in self.changed_variables():
+            variable.restore()
+        for container, before in self._changed_containers():
+            _refill(container, before)
+
     def remove_fakes(self) -> None:
         """If the method has stored a fake tensor, undo all that it has stored: a length may describe that tensor."""
         variables, has_leaked = self.changed_variables(), False
-        containers = []
-        for container, before in self._containers:
-            now = _contents(container)
-            if list(map(id, now)) != list(map(id, before)):
-                containers.append((container, before))
-                # A list of symbolic sizes is a log, and nothing will compute with it.
-                has_leaked |= _holds_fake(_added(now, before), isinstance(container, dict))
+        for container, before in self._changed_containers():
+            # A list of symbolic sizes is a log, and nothing will compute with it.
+            has_leaked |= _holds_fake(_added(_contents(container), before), isinstance(container, dict))
         caches = [(entries, _added(entries, keys), cache) for cache, entries, keys in self._caches]
         has_leaked |= any(added and _holds_fake(gc.get_referents(cache)) for _, added, cache in caches)
         if not (has_leaked or _holds_fake([variable.get() for variable in variables])):
             return
-        for variable in variables:
-            variable.restore()
-        for container, before in containers:
-            _refill(container, before)
+        self.undo_stores()
         for entries, added, _ in caches:
             for key in added:
                 del entries[key]
 
 
-def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+def generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
     """The functions that get and set the state of a generator, or of a module's global one."""
     if value is random or type(value) is random.Random:
         return value.getstate, value.setstate
@@ -355,7 +360,8 @@ def _refill(container: Any, contents: list[Any]) -> None:
     for key in _added(container, contents[:half]):
         if not isinstance(container[key], types.ModuleType):  # a package has imported it
             del container[key]
-    container.update(zip(contents[:half], contents[half:]))
+    for key, value in zip(contents[:half], contents[half:]):  # The `update` of a Counter would add.
+        container[key] = value
 
 
 def _holds_fake(value: Any, or_symbol: bool = True, depth: int = 6) -> bool:

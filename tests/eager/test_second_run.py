@@ -209,7 +209,7 @@ def test_a_parameter_that_is_used_as_a_constant_is_not_reported():
 
 LOST = {
     "item": lambda x: x * math.exp(x[0].item()),
-    "float": lambda x: x * float(x.detach().sum()),
+    "float": lambda x: x * float(x.sum()),
     "tolist": lambda x: x * torch.tensor(x.tolist(), dtype=x.dtype).sin(),
     "numpy": lambda x: x * through_numpy(np.sin, x),
 }
@@ -227,7 +227,8 @@ HARMLESS = {
 def test_a_derivative_that_is_lost_outside_torch_is_reported_at_its_line(body, dtype):
     with pytest.warns(DeclopWarning, match=r"leave torch through Tensor\.\w+\(\)") as caught:
         reverse(op_of(LOST[body]), leaf().to(dtype))
-    assert [each.filename.rpartition("tests")[2][1:6] for each in caught] == ["eager"]
+    own = [each for each in caught if each.category is DeclopWarning]  # torch, too, warns about float()
+    assert [each.filename.rpartition("tests")[2][1:6] for each in own] == ["eager"]
 
 
 def test_it_is_reported_when_that_argument_first_needs_a_gradient():

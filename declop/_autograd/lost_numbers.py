@@ -1,0 +1,133 @@
+"""Noticing that `forward` turns a tensor which autograd follows into Python numbers, and computes with those.
+
+An op with a derived derivative can be run again to see whether that loses anything: see `rerun_checks`. One that runs
+only once cannot. There, the numbers themselves are followed from where they leave torch to the op's results.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._dispatch import first_calls, kernel_checks
+from .._dispatch.operator import Operator
+from .._errors import Place
+from .._lower.signature import Flat, pick, tensors_in
+from .._torch import autograd, tracing
+from .._types import tree
+
+_GIVE_NUMBERS = {getattr(Tensor, name): f"Tensor.{name}" for name in ("item", "tolist", "__float__", "__complex__")}
+_FACTORIES = ("tensor", "as_tensor", "asarray", "scalar_tensor", "linspace", "logspace", "arange", "full")
+_TAKE_NUMBERS = {getattr(torch, name): f"torch.{name}" for name in _FACTORIES}
+"""These accept a tensor in the place of a number, and read its value."""
+_TAKE_TEMPLATE_AND_NUMBERS: dict[Any, str] = {
+    Tensor.new_tensor: "Tensor.new_tensor",
+    Tensor.new_full: "Tensor.new_full",
+    torch.full_like: "torch.full_like",
+}
+
+
+class Escape(NamedTuple):
+    """The function through which values left torch, and the author's line that called it."""
+
+    function: str
+    place: Place
+
+    @staticmethod
+    def here(function: str) -> Escape:
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("declop.", "torch.", "numpy.")):
+            frame = frame.f_back
+        return Escape(function, Place(frame.f_code.co_filename, frame.f_lineno))
+
+    def warn(self, operator: Operator) -> None:
+        remedy = "Keep the work in torch ops, or write `backward`."
+        if self.function not in ("Tensor.numpy", "Tensor.__array__"):
+            remedy += " If the values are meant as constants, call detach() first."
+        first_calls.of(operator).warn(
+            "escape",
+            self.place,
+            f"{operator.title}.forward computes with values that leave torch through {self.function}(), so that part "
+            f"of its derivative is lost.\n{remedy}",
+        )
+
+
+def reads_numbers(func: Any) -> str | None:
+    """The name of a function that may take the values of a tensor as plain numbers."""
+    return _GIVE_NUMBERS.get(func) or _TAKE_NUMBERS.get(func) or _TAKE_TEMPLATE_AND_NUMBERS.get(func)
+
+
+def drops_derivative(func: Any, args: Any, kwargs: Any, result: object) -> bool:
+    """For a call of such a function. A tensor that the author has detached, or reads under `no_grad`, has none."""
+    sources = tree.leaves((args[1:] if func in _TAKE_TEMPLATE_AND_NUMBERS else args, kwargs))
+    if isinstance(result, Tensor) and (not autograd.is_inexact(result) or _is_followed(result)):
+        return False
+    return any(isinstance(source, Tensor) and _is_followed(source) for source in sources)
+
+
+def _is_followed(tensor: Tensor) -> bool:
+    with autograd.unseen_by_modes():
+        if torch.is_grad_enabled():
+            return autograd.is_tracked(tensor)
+        return autograd.is_forward_enabled() and autograd.has_tangent(tensor)
+
+
+class _NumberFlowMode(TorchFunctionMode):
+    """Knows a number by its identity, so it loses sight of one that Python has computed with."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: dict[int, tuple[object, Escape]] = {}
+        self.tensors: Any = WeakIdKeyDictionary()
+        """For each tensor that was computed from such a number, where that left torch."""
+
+    def escape_behind(self, values: object) -> Escape | None:
+        for leaf in tree.leaves(values):
+            if id(leaf) in self.numbers:
+                return self.numbers[id(leaf)][1]
+            if isinstance(leaf, Tensor) and leaf in self.tensors:
+                escape: Escape = self.tensors[leaf]
+                return escape
+        return None
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_dynamo_compiling() or func is Tensor.detach:
+            return result
+        escape = self.escape_behind((args, kwargs)) if self.numbers or self.tensors else None
+        if (name := reads_numbers(func)) and drops_derivative(func, args, kwargs, result):
+            escape = Escape.here(name)
+        if escape is not None:
+            for leaf in tree.leaves(args[0] if func is Tensor.__setitem__ else result):
+                if isinstance(leaf, float | complex):
+                    self.numbers[id(leaf)] = leaf, escape
+                elif isinstance(leaf, Tensor) and autograd.is_inexact(leaf):
+                    self.tensors[leaf] = escape
+        return result
+
+
+def check_single_run(operator: Operator, flat: Flat, run: Callable[[], Flat | None]) -> Flat | None:
+    """Call `run`, which may run `forward` as plain code, and watch it if this is one of the op's first calls."""
+    definition, tensors = operator.definition, tensors_in(flat)
+    if (
+        not (definition.is_random or definition.options.effects or not definition.options.recompute)
+        or definition.has_written_derivative
+        or operator.python_call is not None
+        or not first_calls.of(operator).is_first_single_run(tensors)
+        or kernel_checks.mentioned_in_call(operator, flat).has_compiled_code()  # a mode would compile it again
+    ):
+        return run()
+    mode, signature = _NumberFlowMode(), operator.signature
+    with tracing.function_modes_enabled(), mode:
+        returns = run()
+    if returns is not None:
+        written = pick(flat, [slot for slot in signature.mutable if slot in signature.differentiable])
+        if escape := mode.escape_behind(pick(returns, signature.differentiable_returns) + written):
+            escape.warn(operator)
+    return returns

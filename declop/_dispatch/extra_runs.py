@@ -1,0 +1,70 @@
+"""Undoing a run of a method that was made only for a check, so that the check does not change what the op does.
+
+Variables, containers, generators, tensors and arrays that the method reaches are put back. What it prints or writes to
+a file cannot be; an op for which that matters has `effects=True`, and is never given an extra run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import tracing
+from .reached_state import ReachedState
+
+
+class _UndoableState(ReachedState):
+    """It also copies tensors and arrays. An object that cannot be inspected or restored is left alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: list[tuple[Any, Any]] = []
+
+    @tracing.skip_dynamo
+    def on_call(self, frame: types.FrameType, event: str, argument: object) -> Any:
+        with contextlib.suppress(Exception):  # It would be raised inside the author's code.
+            return super().on_call(frame, event, argument)
+        return None
+
+    def _open(self, value: Any) -> None:
+        with contextlib.suppress(Exception):
+            super()._open(value)
+            if type(value) is Tensor:  # Parameters are left out: they are large, and it is buffers that methods write.
+                with tracing.real_tensors():
+                    self._copies.append((value, value.detach().clone()))
+            elif type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.flags.writeable:
+                self._copies.append((value, value.copy()))
+
+    def undo(self) -> None:
+        with contextlib.suppress(Exception):
+            self.undo_draws()
+            self.undo_stores()
+        for value, before in self._copies:
+            with contextlib.suppress(Exception), tracing.real_tensors():
+                if not isinstance(value, Tensor):
+                    value[...] = before
+                elif not torch.equal(value, before):
+                    value.data = value.data.copy_(before) if value.shape == before.shape else before
+
+
+@contextlib.contextmanager
+def undone(*roots: object) -> Iterator[None]:
+    """The roots are the function that the block runs, and the objects that it is given."""
+    state, debugger = _UndoableState(), sys.gettrace()
+    sys.settrace(None)
+    try:
+        with contextlib.suppress(Exception):
+            state.add(roots)
+        # `traced_methods` would take the bound method for that of a trace, and leave its guards to this state.
+        sys.settrace(functools.partial(state.on_call))
+        yield
+    finally:
+        sys.settrace(debugger)
+        state.undo()
