@@ -61,6 +61,8 @@ def at_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
 
 def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     backend = fast_path.direct_backend(operator, key_set)
+    if not operator.is_current:  # Another thread has redefined it. The dispatcher would mix the two definitions.
+        backend = keys.plain_backend(key_set)
     if backend is not None and tensors_in(flat):
         if operator.signature.mutable:
             autograd.bump_versions(pick(flat, operator.signature.mutable))
@@ -111,7 +113,10 @@ def _record(
     if plan.new:
         copied = mutation.to_copy(operator, flat, is_dual)
         flat = mutation.apart_from_writes(operator, flat, plan.tensor_arguments if is_dual else plan.saved_or_read)
-        before = map_slots(saved_before_write.snapshot, flat, plan.new if is_dual else plan.read_before_write)
+        if is_dual:  # a snapshot would have no tangent
+            before = map_slots(torch.clone, flat, plan.new)
+        else:
+            before = map_slots(saved_before_write.snapshot, flat, plan.read_before_write)
     returns, new = level.run(flat, copied)
     if is_dual:  # autograd copies each tangent into a tensor with the strides of its primal
         returns = map_slots(

@@ -111,7 +111,8 @@ class Backward:
 
     def _written(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
         is_kernel, tensors = rule is not self.operator.definition.backward, [*saved, *present]
-        if not (is_kernel or autograd.in_dual_level() or sharding.concerns(tensors)) and deferred.can_wait(present):
+        is_traced = type(present[0]) is not Tensor and deferred.can_wait(present)
+        if is_traced and not (is_kernel or autograd.in_dual_level() or sharding.concerns(tensors)):
             return self._traced(rule, saved, grads)
         if not may_differentiate(tensors):
             is_plain = is_kernel or type(present[0]) is Tensor

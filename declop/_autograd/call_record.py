@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat, map_slots, pick, spread, tensors_in
+from .._lower.signature import Flat, map_slots, spread, tensors_in
 from .._read.definition import Rule, RuleParameter, Source
 from .._torch import transforms
 from .._types import tree
@@ -89,7 +89,7 @@ class CallRecord:
         return self.values[self.plan.returns.start :]
 
     def metas(self, positions: Sequence[int]) -> list[TensorMeta]:
-        return pick(self.values, positions, TensorMeta)
+        return tensors_in(map(self.values.__getitem__, positions), TensorMeta)
 
     def wanted(self) -> list[TensorMeta]:
         """The inputs that get gradients."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._dispatch.operator import Operator, cached_per_operator
 from .._errors import ContractError, suggest
 from .._lower.signature import Binding, Flat
 from .._read.definition import Rule, Style
@@ -146,8 +147,34 @@ def _stands_alone(value: Any, named: Mapping[str, object] | None, name: str, exp
     return not (isinstance(value, tuple) and len(value) == 1 and is_flat and tree.children(value[0]) is not None)
 
 
+@cached_per_operator
+def _plain_slots(operator: Operator) -> list[int] | None:
+    """The slots of the differentiable arguments, if each of those is one tensor."""
+    arguments = [argument for argument in operator.signature.arguments if argument.parameter.kind.differentiable]
+    is_plain = all(argument.parameter.kind.exact is Tensor for argument in arguments)
+    return [argument.slots[0] for argument in arguments] if is_plain else None
+
+
+def _as_they_are(record: CallRecord, value: Any) -> list[Tensor | None] | None:
+    """The usual case: a tuple of gradients that need nothing done to them."""
+    slots, grads, found = _plain_slots(record.operator), value if type(value) is tuple else (value,), []
+    if slots is None or len(slots) != len(grads):
+        return None
+    for slot, grad in zip(slots, grads):
+        meta = record.values[slot]
+        if grad is not None and type(grad) is not Tensor:
+            return None
+        if isinstance(meta, TensorMeta) and meta.requires_grad:
+            if grad is not None and (grad.dtype is not meta.dtype or meta.shape is None or grad.shape != meta.shape):
+                return None
+            found.append(grad)
+    return found
+
+
 def match_grads(record: CallRecord, rule: Rule, value: Any) -> Sequence[Tensor | None]:
     """What `backward` returned, as a gradient for each input that wants one."""
+    if (found := _as_they_are(record, value)) is not None:
+        return found
     title, flat = record.operator.title, record.values
     arguments = [argument for argument in record.operator.signature.arguments if argument.parameter.kind.differentiable]
     matcher, named = Matcher(title, rule, "gradient", record.wanted()), by_argument(title, rule, value, arguments, flat)

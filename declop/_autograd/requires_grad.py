@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,8 @@ from .._dispatch.operator import Operator, cached_per_operator
 from .._read.definition import Function, Rule
 from .._torch import tracing
 from .call_record import CallRecord
+
+_UNCHANGED = contextlib.nullcontext()
 
 
 class _RequiresGradMode(TorchFunctionMode):
@@ -35,10 +38,15 @@ def _asks(operator: Operator, function: Function) -> bool:
     return "requires_grad" in Mentioned(operator.cls, [function]).names
 
 
+def as_in_eager_mode(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> AbstractContextManager[None]:
+    if not _asks(record.operator, rule.function):
+        return _UNCHANGED
+    return _claiming([saved[meta.saved_index] for meta in record.wanted() if meta.saved_index is not None])
+
+
 @contextlib.contextmanager
-def as_in_eager_mode(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> Iterator[None]:
-    wanted = [saved[meta.saved_index] for meta in record.wanted() if meta.saved_index is not None]
-    if all(tensor.requires_grad for tensor in wanted) or not _asks(record.operator, rule.function):
+def _claiming(wanted: Sequence[Tensor]) -> Iterator[None]:
+    if all(tensor.requires_grad for tensor in wanted):
         yield
     else:
         with tracing.function_modes_enabled(), _RequiresGradMode(wanted):

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from .._autograd import check_grads, compiled_autograd
+from .._autograd.backward import Backward
 from .._autograd.call_record import CallRecord, TensorMeta
 from .._autograd.function import Gradients
 from .._autograd.saved_tensors import FromSave, make_record
@@ -91,8 +92,6 @@ def _spread(record: CallRecord, metas: Iterable[TensorMeta], found: Gradients) -
 
 
 def _run(record: CallRecord, saved: Sequence[Tensor | None], grads: Gradients) -> Gradients:
-    from .._autograd.backward import Backward
-
     if all(grad is None for grad in grads):
         return _spread(record, (), ())
     complete, tensors, grads = _complete(record, saved, grads)

@@ -105,7 +105,8 @@ def generate(operator: Operator, name: str) -> Callable[..., Any]:
     allowed = fast_path.may_skip_dispatcher if name == "overload_fast_path" else fast_path.may_generate_kernels
     if not allowed(operator) or operator.forward_op or fast_path.graphs_may_hold_tangents(operator):
         return declines
-    module = vars(operator.cls)["_declop_functions"].module
+    installed = vars(operator.cls).get("_declop_functions")  # Another thread may still be in the class statement.
+    module = installed.module if installed else Module(operator.qualname)
     cached_dispatch.add_cache(operator, module)
     writer = _OverloadWriter(operator, module)
     return writer.overload_fast_path() if name == "overload_fast_path" else writer.dispatcher_kernel()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -26,7 +25,8 @@ class Variable(NamedTuple):
 
     def prefixed(self, word: str) -> Variable:
         """The variable that holds something about each of its entries, such as `_d_grad_x` for `x`."""
-        return Variable(f"_d_{word}_" + re.sub("^_d_", "of_", self.name), self.column)
+        name = f"of_{self.name[3:]}" if self.name.startswith("_d_") else self.name
+        return Variable(f"_d_{word}_{name}", self.column)
 
     def each(self, template: str) -> str:
         """Source for the slot with each tensor put into the template. None stays None."""

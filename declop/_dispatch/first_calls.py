@@ -152,11 +152,12 @@ class FirstCalls:
             warn(place, message)
 
 
-_known: weakref.WeakKeyDictionary[Operator, FirstCalls] = weakref.WeakKeyDictionary()
-
-
 def of(operator: Operator) -> FirstCalls:
-    return _known.get(operator) or _known.setdefault(operator, FirstCalls(operator))
+    if operator.first_calls is None:
+        made = FirstCalls(operator)
+        operator.first_calls = operator.first_calls or made  # another thread may have been quicker
+    state: FirstCalls = operator.first_calls
+    return state
 
 
 def compares_reruns(operator: Operator, is_first_call: bool = False) -> bool:

@@ -47,6 +47,9 @@ class Operator:
         self.retired: str | None = None
         """Why this definition can no longer be called."""
 
+        self.first_calls: Any = None
+        """Made by `first_calls.of`."""
+
         self._cached: dict[Hashable, Any] = {}
         self._listeners: list[Callable[[], None]] = []
 

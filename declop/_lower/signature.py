@@ -108,7 +108,7 @@ def map_distinct(function: Callable[[Any], Any], slots: Sequence[Any], only: Ite
 
 
 def pick(slots: Sequence[Any], only: Iterable[int], kind: type = Tensor) -> list[Any]:
-    return tensors_in([slots[index] for index in only], kind)
+    return tensors_in(map(slots.__getitem__, only), kind)
 
 
 def fill(slots: Sequence[Any], values: Iterable[Any], only: Iterable[int] | None = None, kind: type = Tensor) -> Flat:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -155,7 +156,7 @@ class Definition:
     def mutates(self) -> bool:
         return any(parameter.kind.mutable for parameter in self.parameters)
 
-    @property
+    @functools.cached_property
     def is_random(self) -> bool:
         """Whether it may draw random numbers, from torch's generator or from one that it is given."""
         kinds = (kind for parameter in self.parameters + self.fields for kind in parameter.kind.walk())

@@ -476,6 +476,8 @@ def extend_cache_keys(describe: Callable[[Any, object], object]) -> None:
     graphs, and be missing where a backward graph is compiled on another thread.
     """
     details: Any = getattr(sys.modules.get(_CODECACHE), "FxGraphHashDetails", None)
+    if hasattr(details, "declop_describe"):
+        return
     with _lock:
         if details is None:
             await_cache_import(describe)

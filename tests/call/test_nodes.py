@@ -75,7 +75,8 @@ class Partial(Base):
 
 
 def products(op):
-    return lambda x, w: torch.cat(op([x, w, x * w], [w, None, x]))
+    # Without a written `backward`, a tensor that comes twice takes the general node.
+    return lambda x, w: torch.cat(op([x, w, x * w], [w.clone(), None, x.clone()]))
 
 
 def plainly(op):

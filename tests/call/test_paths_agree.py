@@ -345,7 +345,9 @@ PLAIN = Written, ByName, Misshapen, Complex, Reordered, Kernel, Cast, Chosen, Hi
 CALLS = {
     **{cls.__name__: cls.apply for cls in (*PLAIN, Signed, Saves, SavesAndNames, SavesForKernel, Logs)},
     **{
-        cls.__name__: lambda x, y, k, cls=cls: cls.apply([x, y, x][: 1 + (k == 1)], y, [None, x], [k])[0]
+        cls.__name__: lambda x, y, k, cls=cls: cls.apply([x, y, x][: 1 + (k == 1)], y, [None, x if k else x * 1], [k])[
+            0
+        ]
         for cls in (Lists, ListsByKernel, ListsDerived)
     },
     "Structured": structured,

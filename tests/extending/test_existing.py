@@ -266,8 +266,9 @@ class TestDifferentiableOp:
     def test_a_rule_that_it_has_needs_override(self, name, method):
         def forward(self, x: Tensor) -> Tensor: ...
 
+        rule = (lambda self, x: x) if method == "fake" else (lambda self, first: first)
         with pytest.raises(DefinitionError, match="override=True"):
-            type(Op)("Own", (Op,), {"forward": forward, method: lambda self, x: x}, existing=name)
+            type(Op)("Own", (Op,), {"forward": forward, method: rule}, existing=name)
 
     def test_override_replaces_only_what_is_written(self, name):
         class Own(Op, existing=name, override=True):
