@@ -159,9 +159,11 @@ class FirstRun:
         """Given the second run's arguments and outputs."""
         operator = self.operator
         if self.mode is not None and operator.python_call is None and not transforms.active():
+            mentioned = self._mentioned().parameters()
             for tensor in autograd.leaves_behind(outputs, tensors):
                 # Any other leaf may be one that forward has made.
-                if isinstance(tensor, torch.nn.Parameter) and not self.mode.has_made(tensor):
+                is_known = isinstance(tensor, torch.nn.Parameter) or any(tensor is each for each in mentioned)
+                if is_known and not self.mode.has_made(tensor):
                     kernel_checks.warn_of_free_parameter(operator, operator.definition.forward, tensor)
         with autograd.modes(False, False), autograd.unseen_by_modes():
             if self._is_repeated(rerun, tensors, _sampled(outputs)):

@@ -83,3 +83,17 @@ def test_an_argument_that_goes_through_numpy_raises():
 
 def test_explain_says_that_it_runs_once(layer):
     assert "run once, under autograd" in explain(layer)
+
+
+def test_beside_a_kernel_it_warns_of_a_captured_tensor():
+    weight = leaf()
+
+    class Scale(Op, recompute=False):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * weight
+
+        def cpu(self, x):
+            return torch.from_numpy(x.numpy() * weight.detach().numpy())
+
+    with pytest.warns(DeclopWarning, match="not among its arguments"):
+        Scale.apply(leaf()).sum().backward()

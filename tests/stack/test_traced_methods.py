@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, func, nn
 
 import declop
-from declop import MissingRuleError, Op, Opaque
+from declop import Op, Opaque
 from declop._compile import inlining
 from declop._op import operator_of
 
@@ -342,7 +342,7 @@ def test_a_write_to_a_constant_is_neither_made_by_tracing_nor_lost(mode):
     assert count == 1
 
 
-def test_a_backward_pass_into_an_opaque_module_is_refused_and_leaves_no_gradient():
+def test_a_backward_pass_into_an_opaque_module_gives_its_parameters_their_gradients():
     class Recompute(Op):
         def forward(self, net: Opaque[nn.Module], x: Tensor) -> Tensor:
             return net(x)
@@ -353,9 +353,9 @@ def test_a_backward_pass_into_an_opaque_module_is_refused_and_leaves_no_gradient
             return x.grad
 
     net = nn.Linear(1, 1)
-    with pytest.raises(MissingRuleError, match="gradient of a parameter"):
-        gradient(compiled(lambda x: Recompute.apply(net, x)))
-    assert net.weight.grad is None
+    x = torch.tensor([3.0], requires_grad=True)
+    compiled(lambda x: Recompute.apply(net, x))(x).backward()
+    assert x.grad == net.weight and net.weight.grad == 3 and type(net.weight.grad) is Tensor
 
 
 def by_autograd(x):

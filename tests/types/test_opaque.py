@@ -64,7 +64,7 @@ def test_an_object_lives_as_long_as_a_backward_pass_needs_it(path):
 
 
 def test_compiled_code_tells_objects_apart():
-    counter, x, layer = CompileCounter(), t(), torch.nn.Linear(3, 3, dtype=torch.float64)
+    counter, x, layer = CompileCounter(), t(), torch.nn.Linear(3, 3, dtype=torch.float64).requires_grad_(False)
     fast = compiled(Apply.apply, counter)
     adders = [lambda x, k=k: x + k for k in (1, 2)]
     functions = [torch.sin, *adders, layer, layer.forward, functools.partial(torch.mul, other=3)]
