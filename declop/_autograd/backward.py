@@ -12,7 +12,6 @@ differentiable in turn:
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -100,13 +99,14 @@ class Backward:
             return derived.gradients(self.record, saved, grads)
         # A second trace of forward would make up other data-dependent sizes than those that the first one did.
         if all(tracing.hint(size) is not None for grad in present if not grad.is_nested for size in grad.shape):
-            from .._dispatch.traced_methods import traced
-
             # The engine runs the `backward` of any autograd Function in forward, after forward has returned.
-            method = traced(self.operator.title, self.operator.definition.forward.function, self.record.values)
-            untraceable = contextlib.suppress(MissingRuleError, escape_detection.LeftTorch)
-            with untraceable, method, escape_detection.StaticShapeMode():
-                return derived.gradients(self.record, saved, grads)
+            forward, tensors = self.operator.definition.forward.function, [*saved, *present]
+            try:
+                with opaque_backward.trial_trace(self.record, forward, tensors), escape_detection.StaticShapeMode():
+                    return derived.gradients(self.record, saved, grads)
+            except Exception as error:
+                if not opaque_backward.may_avoid(error):
+                    raise
         return deferred.derived_later(self.record, saved, grads)
 
     def _written(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
@@ -130,12 +130,21 @@ class Backward:
         return self._with_anchors(found, saved) if self.record.takes_untracked else found
 
     def _traced(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+        tensors = [*saved, *(grad for grad in grads if grad is not None)]
         try:
-            if error := opaque_backward.why_untraceable(self.record, rule):
-                raise error
-            return self._run_watched(rule, saved, grads)[0]
-        except MissingRuleError:
-            if self.record.plan.takes_saved and self.operator.definition.saved is None:  # a graph cannot carry that
+            if obstacle := opaque_backward.why_untraceable(self.record, rule):
+                raise obstacle
+            with opaque_backward.trial_trace(self.record, rule.function, tensors):
+                return self._run_watched(rule, saved, grads)[0]
+        except escape_detection.LeftTorch as error:
+            if not opaque_backward.is_possible(self.record):
+                reason, remedy = (
+                    f"backward cannot be traced ({error})",
+                    "Name the values that it needs in place of `saved`",
+                )
+                raise self.operator.missing("cannot be differentiated here", reason, remedy) from error
+        except Exception as error:
+            if not (opaque_backward.may_avoid(error) and opaque_backward.is_possible(self.record)):
                 raise
         return opaque_backward.in_graph(self.record, saved, grads)
 

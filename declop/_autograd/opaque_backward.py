@@ -1,25 +1,26 @@
 """A written `backward` that a compiler cannot trace faithfully. The graph holds one op that runs it eagerly.
 
-That is so where tracing it fails, as for NumPy or a branch on data. It is also so where it runs autograd on parameters
-that it reaches by itself: their fake counterparts are other tensors, so a trace would give them no gradient, or leave
-a fake one in their `grad`.
+That is so where tracing it fails, as for NumPy or a branch on data, and where `unfaithful_traces` objects to the trace.
+It is also so where it runs autograd on parameters that it reaches by itself: their fake counterparts are other tensors,
+so a trace would give them no gradient, or leave a fake one in their `grad`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator
-from .._errors import MissingRuleError
+from .._errors import DeclopError, MissingRuleError
 from .._read.definition import Rule
 from .._torch import guards, tracing
 from .._types import handles
 from . import deferred, serialized_backward, written_backward
-from .call_record import CallRecord
+from .call_record import CallRecord, TensorMeta
 from .function import Gradients
 
 
@@ -38,6 +39,37 @@ def why_untraceable(record: CallRecord, rule: Rule) -> MissingRuleError | None:
     return record.operator.missing(
         "cannot be differentiated here", reason, "Name the values that it needs in place of `saved`"
     )
+
+
+def is_possible(record: CallRecord) -> bool:
+    """A graph cannot carry whatever `save` may return, unless that is annotated."""
+    return not (record.plan.takes_saved and record.operator.definition.saved is None)
+
+
+def may_avoid(error: Exception) -> bool:
+    """Whether eager mode may be free of this error from a trace. If it is not, the opaque op raises it again."""
+    return isinstance(error, MissingRuleError) or not isinstance(error, DeclopError | Warning)
+
+
+def trial_trace(record: CallRecord, function: object, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+    """Around a backward pass that is being traced. It raises `LeftTorch` where an opaque op should take over."""
+    from .._dispatch import reached_state, traced_methods, unfaithful_traces
+
+    # Where no opaque op can take over, a mere doubt would turn code that works into an error.
+    has_choice = is_possible(record) and not any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
+    values = [item for value in record.values for item in (value if isinstance(value, list | tuple) else [value])]
+    sizes = [size for value in (*values, *tensors) if isinstance(value, Tensor | TensorMeta) for size in _shape(value)]
+    is_symbolic = any(isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) for value in values + sizes)
+
+    def objection(state: reached_state.ReachedState) -> str | None:
+        doubt = unfaithful_traces.why_doubtful(state, is_symbolic) if has_choice else None
+        return unfaithful_traces.why_wrong(state) or doubt
+
+    return traced_methods.traced(record.operator.title, function, record.values, objection)
+
+
+def _shape(value: Tensor | TensorMeta) -> Sequence[object]:
+    return () if isinstance(value, Tensor) and value.is_nested else value.shape or ()
 
 
 def in_graph(record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> list[Tensor]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import dis
 import functools
 import gc
@@ -24,13 +25,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._read.code import functions_in
-from .._torch import tracing
+from .._read.code import closure_of, functions_in
+from .._torch import guards, tracing
 
 UNSET = object()
 _LIBRARIES = {*sys.stdlib_module_names, "declop", "attr", "attrs", "typing_extensions", "numpy", "triton"}
 _LIBRARIES |= {"torch", "functorch", "torchgen", "sympy", "mpmath", "optree"}
 _HOLDS_DATA = ("SimpleNamespace", "Namespace", "_local")
+_WRAPS_DICT = ("WeakKeyDictionary", "WeakValueDictionary", "WeakIdKeyDictionary", "UserDict")
+_TESTS_PRESENCE = {"getattr", "hasattr", "get", "__contains__"}
 _LRU_CACHE = type(functools.cache(bool))
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _ITEMS, _OBJECTS = 256, 4096
@@ -54,10 +57,14 @@ class CodeNames(NamedTuple):
     imports: set[str]
 
 
+def instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> CodeNames:
+def names_in(code: types.CodeType) -> CodeNames:
     found = CodeNames(set(), set(), set(), set(), set())
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = instructions(code)
     for index, step in enumerate(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"):
             found.loaded.add(step.argval)
@@ -67,12 +74,14 @@ def _names_in(code: types.CodeType) -> CodeNames:
             found.stored.add(step.argval)
             if any(last.opname == "INPLACE_ADD" or last.argrepr == "+=" for last in steps[index - 2 : index]):
                 found.counters.add(step.argval)
+        elif step.opname == "CONTAINS_OP":
+            found.attributes.add("__contains__")
         elif step.opname == "IMPORT_NAME":
             name, members = "." * steps[index - 2].argval + step.argval, steps[index - 1].argval or ()
             found.imports.update([name], (f"{name}.{member}" if step.argval else name + member for member in members))
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            for own, inner in zip(found, _names_in(constant)):
+            for own, inner in zip(found, names_in(constant)):
                 own |= inner
         found.attributes.update(c for c in (constant if type(constant) is tuple else [constant]) if type(c) is str)
     return found
@@ -113,6 +122,14 @@ class ReachedState:
     def __init__(self) -> None:
         self.names = CodeNames(set(), set(), set(), set(), set())
         self.read: dict[tuple[int, str], ReachedVariable] = {}
+        self.recorded: dict[int, types.CodeType] = {}
+        """The code whose torch ops went into a graph, unlike that of a fake."""
+        self.before_recording: Callable[[], None] | None = None
+        """Called as each new piece of that code starts. It may raise, to keep that code from running."""
+        self.has_unguarded_value = False
+        """Whether it has reached an object whose contents change with no sign that a guard could test."""
+        self.has_lost_write = False
+        """Whether it has written to the fake that stood for a real tensor."""
         self._variables: dict[tuple[int, str], ReachedVariable] = {}
         self._namespaces: list[tuple[Any, set[str], set[str]]] = []
         """Each owner of attributes, the names that it inherits, and those that were looked up in it."""
@@ -142,6 +159,10 @@ class ReachedState:
             self.names.attributes.update(value for value in values if type(value) is str)
             self._start(code, frame.f_globals)
             self.add(v if issubclass(type(v), type | types.ModuleType) else type(v) for v in values)
+            if id(code) not in self.recorded and tracing.records_ops():
+                self.recorded[id(code)] = code
+                if self.before_recording:
+                    self.before_recording()
         return None
 
     @tracing.skip_dynamo
@@ -167,7 +188,7 @@ class ReachedState:
         if id(code) in self._started:
             return
         self._started[id(code)] = code
-        names = _names_in(code)
+        names = names_in(code)
         for own, new in zip(self.names, names):
             own |= new
         if id(code) not in self._functions:  # Something else has called it by name, as `Module` calls `forward`.
@@ -183,7 +204,7 @@ class ReachedState:
 
     def _add_closure(self, function: types.FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self._watch(cell, name, name in _names_in(function.__code__).loaded)
+            self._watch(cell, name, name in names_in(function.__code__).loaded)
         self._pending += [function.__defaults__, function.__kwdefaults__]
 
     def _watch(self, owner: Any, name: str, is_read: bool) -> None:
@@ -207,9 +228,8 @@ class ReachedState:
                 present = owner if isinstance(owner, dict) else vars(owner) if isinstance(owner, type) else ()
                 for name in self.names.attributes - done:
                     done.add(name)
-                    is_plumbing = name.startswith(("__", "_declop")) and name not in ("__call__", "__getitem__")
                     if name in present or name in inherited or isinstance(owner, type):
-                        self._watch(owner, name, (name in present or name in inherited) and not is_plumbing)
+                        self._watch(owner, name, (name in present or name in inherited) and not _is_plumbing(name))
                 for name in self.names.stored if isinstance(owner, type) else self.names.stored & inherited:
                     self._watch(owner, name, False)
             if not self._pending:
@@ -219,6 +239,8 @@ class ReachedState:
         kind = type(value)
         if access := generator_access(value):
             self._generators.append((*access, access[0]()))
+        if kind is contextvars.ContextVar or issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
+            self.has_unguarded_value = True
         if issubclass(kind, type):
             if is_authors(value.__module__):
                 self._namespaces.append((value, _class_attributes(value), set()))
@@ -232,6 +254,8 @@ class ReachedState:
                 self._pending += itertools.islice(value.values() if isinstance(value, dict) else value, _ITEMS)
         elif not issubclass(kind, Tensor):
             self._open_object(value)
+        elif guards.is_plain(value):
+            self._add_container(vars(value))
 
     def _open_object(self, value: Any) -> None:
         kind = type(value)
@@ -242,6 +266,11 @@ class ReachedState:
         elif kind is _LRU_CACHE:  # It shows its dict to the garbage collector alone.
             entries = [part for part in gc.get_referents(value) if type(part) is dict and part is not vars(value)][-1]
             self._caches.append((value, entries, list(entries)))
+            self._pending += _cached_values(value, entries)
+        elif kind in (staticmethod, classmethod):
+            self._pending.append(value.__func__)
+        elif kind.__name__ in _WRAPS_DICT:
+            self._pending.append(_attributes(value).get("data"))
         elif kind in (types.MethodType, types.BuiltinMethodType):
             self._pending.append(value.__self__)
         elif issubclass(kind, functools.partial):
@@ -266,6 +295,26 @@ class ReachedState:
     def has_seen(self, value: object) -> bool:
         return id(value) in self._seen
 
+    def add_cached_values(self) -> None:
+        """For those that were computed during the run."""
+        self.add([value for cache, entries, _ in self._caches for value in _cached_values(cache, entries)])
+
+    def absent_names(self) -> list[tuple[Any, frozenset[str]]]:
+        """Each dict, and that of each class, that was reached, with the names that the code may have missed there."""
+        if _TESTS_PRESENCE.isdisjoint(self.names.loaded | self.names.attributes):
+            return []
+        names = frozenset(name for name in self.names.attributes - self.names.stored if not _is_plumbing(name))
+        owners = [vars(owner) if isinstance(owner, type) else owner for owner, _, _ in self._namespaces]
+        dicts = [owner for owner in owners if isinstance(owner, dict | types.MappingProxyType)]
+        return [(owner, frozenset(name for name in names if name not in owner)) for owner in dicts]
+
+    def has_stored(self) -> bool:
+        """Filling a `functools.cache` does not count: its function gives the same whenever it is called."""
+        return bool(self.changed_variables() or self._changed_containers())
+
+    def has_replaced_tensor(self) -> bool:
+        return any(isinstance(variable.before, Tensor) for variable in self.changed_variables())
+
     def changed_variables(self) -> list[ReachedVariable]:
         return [variable for variable in self._variables.values() if variable.get() is not variable.before]
 
@@ -287,8 +336,8 @@ class ReachedState:
             _refill(container, before)
 
     def remove_fakes(self) -> None:
-        """If the method has stored a fake tensor, undo all that it has stored: a length may describe that tensor."""
-        variables, has_leaked = self.changed_variables(), False
+        """If the method has stored or filled a fake tensor, undo all that it has stored: a flag may describe that."""
+        variables, has_leaked = self.changed_variables(), self.has_lost_write
         for container, before in self._changed_containers():
             # A list of symbolic sizes is a log, and nothing will compute with it.
             has_leaked |= _holds_fake(_added(_contents(container), before), isinstance(container, dict))
@@ -321,10 +370,20 @@ def generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], obj
 
 def _imports(code: types.CodeType, home: dict[str, Any]) -> list[str]:
     found = []
-    for name in sorted(_names_in(code).imports):
+    for name in sorted(names_in(code).imports):
         with contextlib.suppress(ImportError):
             found.append(importlib.util.resolve_name(name, home.get("__package__")))
     return found
+
+
+def _is_plumbing(name: str) -> bool:
+    return name.startswith(("__", "_declop")) and name not in ("__call__", "__getitem__")
+
+
+def _cached_values(cache: Any, entries: dict[Any, Any]) -> list[Any]:
+    """A cache with a `maxsize` keeps them outside its dict."""
+    outside = (part for part in gc.get_referents(cache) if part is not entries and part is not vars(cache))
+    return [*itertools.islice(entries.values(), _ITEMS), *itertools.islice(outside, _ITEMS)]
 
 
 def _holds_data(kind: type) -> bool:
@@ -372,6 +431,10 @@ def _holds_fake(value: Any, or_symbol: bool = True, depth: int = 6) -> bool:
         return or_symbol
     if issubclass(kind, (dict, *_SEQUENCES)):
         parts = _contents(value)
+    elif kind is types.FunctionType:
+        parts = [*closure_of(value), value.__defaults__, value.__kwdefaults__]
+    elif kind is functools.partial:
+        parts = [value.func, value.args, value.keywords]
     elif (is_authors(kind.__module__) or _holds_data(kind)) and not issubclass(kind, type):
         parts = [part for part in gc.get_referents(value) if part is not kind]
     else:

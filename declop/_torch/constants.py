@@ -78,10 +78,12 @@ class LiftConstants(TorchFunctionMode):
         if condition and self.refusal:
             raise self.refusal(reason)
 
+    def has_written(self) -> bool:
+        return any(tracing.version_of(lifted) != version for lifted, version in self._lifted)
+
     def check_writes(self) -> None:
         """A graph would write only to its own copy."""
-        is_written = any(tracing.version_of(lifted) != version for lifted, version in self._lifted)
-        self._refuse_if(is_written, "it writes to a tensor that is not among its arguments")
+        self._refuse_if(self.has_written(), "it writes to a tensor that is not among its arguments")
 
 
 @contextlib.contextmanager

@@ -699,6 +699,4 @@ class WrongOnlyWhenTraced(Broken):
         return x.sin()
 
     def backward(self, grad, x):
-        if type(grad) is Tensor:
-            return torch.from_numpy(grad.numpy() * np.cos(x.numpy(force=True)))
-        return grad * x.sin()
+        return grad * (x.sin() if torch.compiler.is_compiling() else x.cos())

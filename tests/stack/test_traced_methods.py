@@ -6,6 +6,7 @@ import sys
 import textwrap
 import types
 import typing
+import weakref
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from ..support import Passing
 from .support import compiled, exported
 
 LIBRARY = """
-import dataclasses, typing, torch
+import dataclasses, functools, typing, torch
 from torch import Tensor
 from declop import Op
 import reached_settings
@@ -44,6 +45,8 @@ class Function(torch.autograd.Function):
 
 VALUE, SLOPE, TENSOR, OPTIONS = 2, 2, torch.tensor([2.0]), {{"level": 2}}
 (closed, rebind), slotted, defaults, layer = closing(2), Slotted(), Defaults(), torch.nn.LeakyReLU(2)
+
+cached, bounded = functools.cache(lambda: Slotted()), functools.lru_cache(1)(lambda: Slotted())
 
 @torch.no_grad()
 def helper(): return VALUE
@@ -85,11 +88,18 @@ NUMBERS = {
     "shadowed by an instance": ("x * defaults.level", "defaults.level = 3"),
     "slot": ("x * slotted.level", "slotted.level = 3"),
     "item": ("x * OPTIONS['level']", "OPTIONS['level'] = 3"),
+    "absent attribute": ("x * getattr(defaults, 'extra', 2)", "defaults.extra = 3"),
+    "absent class attribute": ("x * (2 + hasattr(defaults, 'extra'))", "Defaults.extra = 1"),
+    "absent item": ("x * OPTIONS.get('extra', 2)", "OPTIONS['extra'] = 3"),
+    "absent key": ("x * (2 + ('extra' in OPTIONS))", "OPTIONS['extra'] = 1"),
+    "cached object": ("x * cached().level", "cached().level = 3"),
+    "object in a bounded cache": ("x * bounded().level", "bounded().level = 3"),
     "value of a tensor": ("x * TENSOR.item()", "TENSOR.add_(1)"),
 }
 TENSORS = {
     "tensor": ("x * TENSOR", "TENSOR = torch.tensor([3.0])"),
     "written tensor": ("x * TENSOR", "TENSOR.add_(1)"),
+    "tensor written through data": ("x * (TENSOR * 1)", "TENSOR.data.add_(1)"),
     "attribute of a layer": ("-layer(-x)", "layer.negative_slope = 3"),
 }
 
@@ -226,7 +236,58 @@ class InSlot:
         return self.table[0][:size]
 
 
+def in_cached_methods(name):
+    class Tables:
+        static = staticmethod(functools.lru_cache(4)(make_table))
+        of_class = classmethod(functools.cache(lambda cls, size: make_table(size)))
+
+    return (lambda size: Tables.static(size)) if name == "static" else (lambda size: Tables.of_class(size))
+
+
+def in_tensor():
+    weight = torch.ones(1)
+
+    def get(size):
+        if not hasattr(weight, "packed"):
+            weight.packed = make_table(8)
+        return weight.packed[:size]
+
+    return get
+
+
+def in_cached_closure():
+    @functools.cache
+    def plan(size):
+        table = make_table(size)
+        return lambda: table
+
+    return lambda size: plan(size)()
+
+
+def in_weak_dict():
+    key, tables = nn.Module(), weakref.WeakKeyDictionary()
+    return lambda size: tables.setdefault(key, make_table(8))[:size]
+
+
+def preallocated():
+    table, state = torch.zeros(8), types.SimpleNamespace(is_ready=False)
+
+    def get(size):
+        if not state.is_ready:
+            table.copy_(make_table(8))
+            state.is_ready = True
+        return table[:size]
+
+    return get
+
+
 TABLES = {
+    "staticmethod": lambda: in_cached_methods("static"),
+    "classmethod": lambda: in_cached_methods("class"),
+    "attribute of a tensor": in_tensor,
+    "cached closure": in_cached_closure,
+    "weak dict": in_weak_dict,
+    "preallocated": preallocated,
     "cache": lambda: functools.cache(make_table),
     "lru_cache": lambda: functools.lru_cache(maxsize=2)(make_table),
     "dict": in_dict,
