@@ -7,8 +7,8 @@ so a trace would give them no gradient, or leave a fake one in their `grad`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator
 from .._errors import DeclopError, MissingRuleError
 from .._read.definition import Rule
-from .._torch import guards, tracing
+from .._torch import discarded_effects, guards, tracing
 from .._types import handles
 from . import deferred, serialized_backward, written_backward
 from .call_record import CallRecord, TensorMeta
@@ -51,7 +51,8 @@ def may_avoid(error: Exception) -> bool:
     return isinstance(error, MissingRuleError) or not isinstance(error, DeclopError | Warning)
 
 
-def trial_trace(record: CallRecord, function: object, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def trial_trace(record: CallRecord, function: object, tensors: Sequence[Tensor]) -> Iterator[None]:
     """Around a backward pass that is being traced. It raises `LeftTorch` where an opaque op should take over."""
     from .._dispatch import reached_state, traced_methods, unfaithful_traces
 
@@ -65,7 +66,8 @@ def trial_trace(record: CallRecord, function: object, tensors: Sequence[Tensor])
         doubt = unfaithful_traces.why_doubtful(state, is_symbolic) if has_choice else None
         return unfaithful_traces.why_wrong(state) or doubt
 
-    return traced_methods.traced(record.operator.title, function, record.values, objection)
+    with discarded_effects.on_error(), traced_methods.traced(record.operator.title, function, record.values, objection):
+        yield
 
 
 def _shape(value: Tensor | TensorMeta) -> Sequence[object]:

@@ -316,7 +316,9 @@ class ReachedState:
         return any(isinstance(variable.before, Tensor) for variable in self.changed_variables())
 
     def changed_variables(self) -> list[ReachedVariable]:
-        return [variable for variable in self._variables.values() if variable.get() is not variable.before]
+        """Not those that declop itself sets on the class of an op, as on its first call."""
+        changed = (variable for variable in self._variables.values() if variable.get() is not variable.before)
+        return [variable for variable in changed if not variable.name.startswith("_declop")]
 
     def undo_draws(self) -> bool:
         """Put back the generators that are not torch's. Tells whether one had moved."""

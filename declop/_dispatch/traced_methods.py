@@ -59,7 +59,7 @@ def traced(
         if may_reject and objection and (reason := objection(state)):
             raise LeftTorch(reason)
 
-    if may_reject:  # The sooner the better: ops that can raise, such as `cholesky`, stay in a graph though unused.
+    if may_reject:  # Code that would reseed a real generator, or take a branch that eager mode does not, never runs.
         state.before_recording = check
     sys.settrace(None)
     try:

@@ -153,6 +153,32 @@ def test_a_backward_keeps_state_from_call_to_call(start):
     assert len(log) == 4
 
 
+@pytest.mark.parametrize("inductor", [False, True])
+@pytest.mark.parametrize("ending", ["plain", "store", "branch on data"])
+def test_an_effect_in_a_backward_happens_once(ending, inductor):
+    seen, stored, graphs = [], [], []
+
+    class Log(Op, effects=True):
+        def forward(self, x: Tensor) -> Tensor:
+            seen.append(x.tolist())
+            return x * 2
+
+        def fake(self, x):
+            return torch.empty_like(x)
+
+    def rule(grad):
+        grad = Log.apply(Log.apply(grad))
+        if ending == "store":
+            stored.append(None)
+        return -grad if ending == "branch on data" and grad.sum() < 0 else grad
+
+    function = with_backward(rule)
+    with torch._inductor.config.patch(fallback_by_default=True):
+        found = gradient(torch.compile(function, fullgraph=True) if inductor else compiled(function, graphs))
+    assert found.tolist() == [4, 4, 4] and seen == [[1, 1, 1], [2, 2, 2]]
+    assert inductor or is_opaque(graphs) == (ending != "plain")
+
+
 def test_errors_of_a_backward_still_surface():
     with pytest.raises(ZeroDivisionError):
         gradient(compiled(with_backward(lambda grad: grad * (1 // 0))))
