@@ -11,6 +11,7 @@ The checks themselves are in `kernel_checks` (the first run), in `_autograd/reru
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -80,6 +81,7 @@ class FirstCalls:
         """Called when calls start or stop being checked."""
         self._patterns: set[Hashable] = set()
         self._objects: dict[int, _ModuleFlags | None] = {}
+        self._objects_met = 0
         self._single_runs: list[Hashable] = []
         self._warned: set[str] = set()
         self._occasions = 0
@@ -138,7 +140,10 @@ class FirstCalls:
                 flags = self._objects[id(value)]
                 if flags is not None and flags.are_new():
                     self._set_remaining(max(self.remaining, 1))
-            elif len(self._objects) < _OBJECTS:
+            elif self._objects_met < _OBJECTS:
+                self._objects_met += 1
+                with contextlib.suppress(TypeError):  # another object may get the same id later
+                    weakref.finalize(value, self._objects.pop, id(value), None)
                 self._objects[id(value)] = _flags_in(Mentioned(self._cls, [value]))
                 self._set_remaining(max(self.remaining, 1))
         if self._mentioned_flags is not None and self._mentioned_flags.are_new():

@@ -55,7 +55,8 @@ class HigherOrderNode(higher_order.SubgraphOperator):
         if decompose.is_wanted(operator):
             return tuple(decompose.expand(operator, autocast.cast(operator, self._flat(args, kwargs))))
         if higher_order.wants_nodes(tensors_in(values)):  # a higher-order operator has no fallback for lazy views
-            return self.record(*map_slots(lambda tensor: tensor.resolve_conj().resolve_neg(), args), **kwargs)
+            plain = map_slots(lambda t: t.resolve_conj().resolve_neg() if t.is_conj() or t.is_neg() else t, args)
+            return self.record(*plain, **kwargs)
         return tuple(running.run(operator, self._flat(args, kwargs)))
 
     def emit(self, graphs: Sequence[Callable[..., Any]], operands: Flat, closed: Sequence[Any], text: str) -> Flat:

@@ -160,16 +160,13 @@ def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-_UNPACKING_KEYS = C.DispatchKey.ADInplaceOrView, C.DispatchKey.AutogradFunctionality
-
-
 def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """The primal and the tangent. Unlike torch's public function, this sees the tangent in compiled code too."""
     is_inference = tensor.is_inference() or torch.is_inference_mode_enabled()
     if tensor.layout is not torch.strided or tensor.is_nested or not is_inexact(tensor) or is_inference:
         return tensor, None
-    if all(map(C._dispatch_tls_is_dispatch_key_excluded, _UNPACKING_KEYS)):  # as in a mode; torch would fail an assert
-        return tensor, None
+    if C._dispatch_tls_is_dispatch_key_excluded(C.DispatchKey.AutogradFunctionality) and not transforms.active():
+        return tensor, None  # beneath autograd, where torch would fail an assertion
     primal, tangent = T._unpack_dual(tensor, 0)
     return (tensor, None) if tangent is None else (primal, tangent)
 

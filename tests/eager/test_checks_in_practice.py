@@ -18,6 +18,7 @@ from .tools import grad, leaf
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_torchscript_module_runs_and_its_parameters_are_reported():
     run, x = runner(), leaf(-1.0, 2.0)
     assert grad(run(x, torch.jit.script(nn.ReLU())), x).tolist() == [0, 1]
