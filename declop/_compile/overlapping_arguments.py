@@ -3,6 +3,7 @@
 In eager mode the kernel sees its own writes through that argument. A functional graph has only values, and so would
 give it two separate tensors. Such a call goes into the graph as `declop::carried`, with the layout of its arguments.
 That op copies them into new memory that is shared in the same way, runs the kernel there, and returns the new values.
+It also serves a write to a view of an input that has a storage offset, which torch would put in the wrong place.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from torch import Tensor
 from .._dispatch import aliasing
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, pick
-from .._torch import memory, tracing
+from .._torch import inductor_writes, memory, tracing
 
 _ALIGNMENT = 64
 """In bytes. A copy starts at the same distance from such a boundary as the original."""
@@ -44,14 +45,15 @@ def may_overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def layout_of(operator: Operator, flat: Flat) -> list[Any] | None:
-    """None if nothing overlaps. Else the tensors to copy, by storage, each as `[position, offset, strides]`."""
+    """None if no copy is needed. Else the tensors to copy, by storage, each as `[position, offset, strides]`."""
     mutable = operator.signature.mutable
     tensors = [(tensor, slot in mutable) for slot in range(len(flat)) for tensor in pick(flat, [slot])]
     groups: dict[int, list[int]] = {}
     for index, (tensor, _) in enumerate(tensors):
         groups.setdefault(memory.storage_identity(tensor) or id(tensor), []).append(index)
     copied = [group for group in groups.values() if any(tensors[index][1] for index in group)]
-    if not any(_overlaps([tensors[index] for index in group]) for group in copied):
+    is_misplaced = any(map(inductor_writes.is_view_of_offset_base, pick(flat, mutable)))
+    if not is_misplaced and not any(_overlaps([tensors[index] for index in group]) for group in copied):
         return None
     return [[[at, tensors[at][0].storage_offset(), tensors[at][0].stride()] for at in group] for group in copied]
 

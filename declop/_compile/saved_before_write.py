@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._torch import compilers
+from .._torch import compilers, inductor_writes, patches
+from . import overlapping_arguments
 
 
 def snapshot(tensor: Tensor) -> Tensor:
@@ -17,7 +18,11 @@ def snapshot(tensor: Tensor) -> Tensor:
     is_parameter = tensor.is_leaf and tensor.requires_grad  # Nothing may write to one.
     if not compilers.is_functional(tensor) or is_parameter or not compilers.may_look_inside_ops():
         return tensor.clone()
+    patches.prepare_reinplacing(torch.ops.declop.snapshot.default, overlapping_arguments.may_overlap)
     tracked = tensor.clone() if tensor.requires_grad else None
     with torch.no_grad():
-        value: Tensor = torch.ops.declop.snapshot.default(tensor)
+        source = tensor.clone() if inductor_writes.is_view_of_offset_base(tensor) else tensor
+        value: Tensor = torch.ops.declop.snapshot.default(source)
+        if source is not tensor:
+            tensor.copy_(source)
         return value if tracked is None else tracked.copy_(value)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from . import T
+from . import T, compilers, tracing
 
 MayOverlap = Callable[[Tensor, Tensor], bool]
 
@@ -23,6 +23,7 @@ def prepare(graph: Graph, overloads: Container[object], may_overlap: MayOverlap)
             if node.kwargs.get("_all_bases") == []:
                 _unwrap(node)
             else:
+                _restore_offsets(node)
                 _copy_what_is_read(node, may_overlap)
 
 
@@ -42,6 +43,33 @@ def _written_arguments(overload: Any, kwargs: Any) -> dict[str, Any]:
     return {name: view_of(info) for name, info in views.items()}
 
 
+def _insert_before(node: Node, op: Any, *args: Any) -> Node:
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(op, args)
+    new.meta["val"] = op(*map_arg(args, lambda source: source.meta["val"]))
+    return new
+
+
+def _restore_offsets(node: Node) -> None:
+    """Earlier passes replace a copy by its source, even if that is a view which starts elsewhere in its storage.
+
+    The wrapper finds what to write by the storage offsets that were traced, so such a base is copied after all.
+    """
+    bases: Any = node.kwargs.get("_all_bases")
+    if not bases:
+        return
+    recorded = node.meta.get("eager_input_vals")
+    traced = recorded[1]["_all_bases"] if recorded else node.meta["val"][-len(bases) :]
+
+    def restored(base: Node, expected: Tensor) -> Node:
+        if tracing.surely(base.meta["val"].storage_offset() == expected.storage_offset()):
+            return base
+        return _insert_before(node, torch.ops.aten.clone.default, base)
+
+    with T._inductor.virtualized.V.fake_mode:
+        node.update_kwarg("_all_bases", list(map(restored, bases, traced)))
+
+
 def _copy_what_is_read(node: Node, may_overlap: MayOverlap) -> None:
     """Earlier passes drop clones and merge equal tensors, so a tensor that is read may now be one that is written."""
     overload: Any = node.args[0]
@@ -53,10 +81,7 @@ def _copy_what_is_read(node: Node, may_overlap: MayOverlap) -> None:
             value = source.meta.get("val")
             if not isinstance(value, Tensor) or not any(may_overlap(value, tensor) for tensor in written):
                 return source
-            with node.graph.inserting_before(node):
-                copy = node.graph.call_function(torch.ops.aten.clone.default, (source,))
-            copy.meta["val"] = value.clone()
-            return copy
+            return _insert_before(node, torch.ops.aten.clone.default, source)
 
         for argument in overload._schema.arguments:
             if argument.name in node.kwargs and argument.name not in arguments:
@@ -82,6 +107,12 @@ def _unwrap(node: Node) -> None:
             node.graph.erase_node(user)
         if "unbacked_bindings" in node.meta:
             node.meta["unbacked_bindings"] = {s: path[1:] for s, path in node.meta["unbacked_bindings"].items()}
+
+
+def is_view_of_offset_base(tensor: Tensor) -> bool:
+    """The wrapper would write to the wrong part of such a view: it takes its base to start where the storage does."""
+    base = T._higher_order_ops.auto_functionalize.get_base(tensor) if compilers.is_functional(tensor) else None
+    return base is not None and not tracing.surely(base.storage_offset() == 0)
 
 
 def storage_offset(tensor: object) -> object:

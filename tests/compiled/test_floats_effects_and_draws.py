@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops import while_loop
 
-from declop import Mut, Op
+from declop import ContractError, Mut, Op
 
 from ..stack.support import compiled, exported
 
@@ -101,15 +101,47 @@ def test_an_effect_in_a_loop_runs_on_each_turn(compiler):
     assert logged(run, torch.zeros(1)) == ([3], [("turn", 0), ("turn", 1), ("turn", 2)])
 
 
-def test_a_branch_with_an_effect_trains():
-    def loud(x):
-        Log.apply(x, "loud")
+class Heard(Base):
+    def forward(self, x: Tensor) -> Tensor:
         return x * x
 
+    def backward(self, grad, x):
+        Log.apply(grad, "backward")
+        return 2 * x * grad
+
+
+def loud(x):
+    Log.apply(x, "forward")
+    return Heard.apply(x)
+
+
+def nested(x):
+    return torch.cond(x.sum() > 1, loud, torch.neg, (x,)).square()
+
+
+@pytest.mark.parametrize(("branch", "grad", "heard"), [(loud, 6, 2), (nested, 108, 36)])
+def test_a_branch_that_trains_has_each_effect_once(branch, grad, heard):
     x = torch.full((2,), 3.0, requires_grad=True)
-    run = compiled(lambda x: torch.cond(x.sum() > 0, loud, torch.neg, (x,)))
-    assert logged(run, x) == ([9, 9], [("loud", 6)])
-    assert torch.autograd.grad(run(x).sum(), x)[0].tolist() == [6, 6]
+    run = compiled(lambda x: torch.cond(x.sum() > 0, branch, torch.neg, (x,)))
+    found = logged(lambda: torch.autograd.grad(run(x).sum(), x)[0])
+    assert found == ([grad, grad], [("forward", 6), ("backward", heard)])
+
+
+class Read(Base, effects=True):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + len(LOG)
+
+
+class ReadWithRule(Read):
+    def backward(self, grad):
+        return grad
+
+
+@pytest.mark.parametrize("op", [Read, ReadWithRule])
+def test_a_branch_whose_gradient_needs_the_result_of_an_effect_is_refused(op):
+    run = compiled(lambda x: torch.cond(x.sum() > 0, lambda x: op.apply(x).sin(), torch.neg, (x,)))
+    with pytest.raises(Exception, match=rf"{ContractError.__name__}: compiled_impure::read\w* has effects=True"):
+        run(torch.ones(2, requires_grad=True))
 
 
 def test_equal_calls_of_a_random_backward_kernel_draw_apart():

@@ -67,6 +67,64 @@ def test_backward_sees_an_input_with_a_history_as_it_was():
     assert (y.tolist(), x.grad.tolist()) == ([4, 9], [4, 6])
 
 
+VIEWS = [lambda y: y[1:], lambda y: y[2], lambda y: y[1::2, 1:], lambda y: y.T, lambda y: y[1:].T]
+
+
+@pytest.mark.xfail(torch.__version__ < (2, 12), strict=False, raises=RuntimeError, reason="Inductor writes invalid C++")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_trains_through_writes_to_views(dynamic):
+    def step(x):
+        results = [x * (index + 1) for index in range(len(VIEWS))]
+        for y, view in zip(results, VIEWS):
+            Square.apply(view(y))
+        Square.apply(results[0])
+        return torch.stack(results)
+
+    x = torch.linspace(0.5, 1.5, 12).view(4, 3).clone().requires_grad_()
+    actual, expected = inductor(step, dynamic=dynamic)(x), step(x)
+    assert_close(actual, expected)
+    assert_close(torch.autograd.grad(actual.sum(), x), torch.autograd.grad(expected.sum(), x))
+
+
+def test_inductor_writes_to_a_clone_of_a_view():
+    def step(x):
+        first, second = (x + 1)[1:].clone(), (x + 2)[1:].clone()
+        Square.apply(first)
+        Square.apply(second[1:, ::2])
+        return first + second
+
+    assert_like_eager(inductor(step), step)
+
+
+class SquareLoudly(Square, effects=True):
+    pass
+
+
+class SquareRandomly(Square, random=True):
+    pass
+
+
+@pytest.mark.parametrize("op", [Square, SquareLoudly, SquareRandomly])
+@pytest.mark.parametrize("compiler", [compiled, inductor])
+def test_a_write_to_a_view_of_an_input_that_has_an_offset(compiler, op):
+    def step(x):
+        op.apply(x[1:])
+        op.apply(x[::2])
+        return x + 1
+
+    ours, theirs = torch.arange(7.0), torch.arange(7.0)
+    assert_close((compiler(step)(ours[2:]), ours), (step(theirs[2:]), theirs))
+    with torch.inference_mode():
+        assert_close((compiler(step)(ours[2:]), ours), (step(theirs[2:]), theirs))
+
+
+@pytest.mark.parametrize("compiler", [compiled, inductor])
+def test_backward_sees_a_view_of_an_input_that_has_an_offset(compiler):
+    x, levels = torch.ones(2, requires_grad=True), torch.arange(6.0)
+    compiler(lambda x, level: Written.apply(x, level[1:3]))(x, levels[1:]).sum().backward()
+    assert (x.grad.tolist(), levels.tolist()) == ([2, 3], [0, 1, 20, 30, 4, 5])
+
+
 class Note(Writes):
     def forward(self, x: Tensor, peak: Mut[NoGrad[Tensor]] | None = None, *, by: float = 1.0) -> Tensor:
         if peak is not None:
@@ -160,6 +218,13 @@ def test_inputs_that_are_views_of_one_tensor():
     x = torch.zeros(3)
     assert compiled(lambda a, b: Bump.apply(a, b))(x[1:], x[:2]).tolist() == [0, 2]
     assert x.tolist() == [0, 1, 1]
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="an exported program has no guard on overlap")
+def test_inputs_of_a_decomposed_program_that_overlap():
+    x = torch.zeros(3)
+    program = exported(lambda a, b: Bump.apply(a, b), torch.ones(2), torch.ones(2)).run_decompositions()
+    assert program.module()(x[1:], x[:2]).tolist() == [0, 2]
 
 
 def shifting(x):
