@@ -17,8 +17,8 @@ from torch import Tensor
 
 from .._dispatch import aliasing
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat, pick
-from .._torch import inductor_writes, memory, tracing
+from .._lower.signature import Flat, pick, tensors_in
+from .._torch import inductor_writes, input_overlap, memory, tracing
 
 _ALIGNMENT = 64
 """In bytes. A copy starts at the same distance from such a boundary as the original."""
@@ -64,6 +64,19 @@ def _overlaps(group: Sequence[tuple[Tensor, bool]]) -> bool:
     if any(itertools.starmap(may_overlap, itertools.product(written, read))):
         return True
     return aliasing.find_overlap(written, [True] * len(written)) is not None
+
+
+def guard_inputs(operator: Operator, flat: Flat) -> None:
+    """Compile again if the inputs of the graph that this call takes come to overlap, or to overlap differently."""
+    input_overlap.guard(pick(flat, operator.signature.mutable), tensors_in(flat), _describe_overlap)
+
+
+def _describe_overlap(tensors: Sequence[Tensor], written: Sequence[bool]) -> list[tuple[int, int]] | None:
+    """None if nothing overlaps. Else for each tensor, the first one with the same storage, and its own offset."""
+    storages = list(map(memory.storage_identity, tensors))
+    if len(set(storages)) == len(storages) or aliasing.find_overlap(tensors, written) is None:
+        return None
+    return [(storages.index(storage), int(tensor.storage_offset())) for storage, tensor in zip(storages, tensors)]
 
 
 def copies(tensors: Sequence[Tensor], layout: Sequence[Any]) -> list[Tensor]:

@@ -27,6 +27,8 @@ def note_call(operator: Operator, flat: Flat, returns: Flat) -> None:
     if operator.signature.mutable:
         patches.prepare_reinplacing(operator.overload, overlapping_arguments.may_overlap)
         patches.lower_storage_offset()
+        patches.save_inputs_before_writes()
+        overlapping_arguments.guard_inputs(operator, flat)
     if operator.definition.options.effects:
         patches.keep_effects_in_control_flow(operator.overload)
     forward = operator.forward_op

@@ -25,6 +25,7 @@ _OPAQUE = re.compile(
     r"numpy\(\)|to numpy|data pointer|have storage|export tensors that require|out=\.\.\. arguments|"
     r"derivative for .* is not implemented|forward AD with|meta tensor|Meta' backend|with Meta tensors|"
     r"register_meta function|Attempting to use FunctionalTensor on its own|already associated to a python object|"
+    r"NYI SymInt equality|"
     r"attempting to call Tensor.requires_grad_|but got SymInt"
 )
 

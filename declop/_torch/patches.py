@@ -420,6 +420,24 @@ def prepare_reinplacing(overload: object, may_overlap: Callable[[Tensor, Tensor]
 
 
 @_patch()
+@functools.cache
+def save_inputs_before_writes() -> None:
+    """The partitioner lets the backward pass recompute from an input that the forward pass has overwritten."""
+    from . import saved_inputs
+
+    partitioners: Any = importlib.import_module("torch._functorch.partitioners")
+    plain = partitioners._extract_fwd_bwd_modules
+
+    @functools.wraps(plain)
+    def extract(*args: object, num_fwd_outputs: int, **kwargs: object) -> object:
+        forward, backward = plain(*args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+        saved_inputs.copy_before_write(forward, backward, num_fwd_outputs, _writing_ops)
+        return forward, backward
+
+    partitioners._extract_fwd_bwd_modules = extract
+
+
+@_patch()
 def lower_storage_offset() -> None:
     """Inductor takes `sym_storage_offset` for 0, so an op would write to the wrong part of a dynamic tensor."""
     lowerings = getattr(sys.modules.get("torch._inductor.lowering"), "lowerings", None)

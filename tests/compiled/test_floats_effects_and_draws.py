@@ -38,6 +38,15 @@ def test_a_float_that_changes_is_not_stale(function):
     assert [run(x, s) for s in steps] == [function(x, s) for s in steps]
 
 
+def test_an_int_that_changes_has_a_derived_gradient():
+    class Power(Base):
+        def forward(self, x: Tensor, p: int | float) -> Tensor:
+            return x**p if isinstance(p, int) else (x + 1) ** p
+
+    run, x = compiled(lambda x, p: Power.apply(x, p)), torch.tensor(2.0, requires_grad=True)
+    assert [torch.autograd.grad(run(x, p), x)[0].item() for p in (2, 3, 4)] == [4, 12, 32]
+
+
 def test_a_scalar_may_depend_on_data():
     class Add(Base):
         def forward(self, x: Tensor, y: torch.types.Number) -> Tensor:

@@ -227,6 +227,26 @@ def test_inputs_of_a_decomposed_program_that_overlap():
     assert program.module()(x[1:], x[:2]).tolist() == [0, 2]
 
 
+@pytest.mark.xfail(torch.__version__ < (2, 12), strict=True, raises=AssertionError, reason="no guard is installed")
+def test_inputs_that_overlap_only_in_a_later_call():
+    run = compiled(lambda a, b: Bump.apply(a, b))
+    for start, expected in ((None, [0, 0]), (0, [2, 2]), (1, [2, 0]), (None, [0, 0])):
+        x = torch.zeros(3)
+        assert run(x[:2], torch.zeros(2) if start is None else x[start : start + 2]).tolist() == expected
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_backward_does_not_recompute_from_a_buffer_that_was_written(backend):
+    def step(x, level):
+        y = x * (level[1:] * 2)
+        Note.apply(x.detach() * 0, level[1:])
+        return y
+
+    x, level = torch.ones(2, requires_grad=True), torch.arange(3.0)
+    torch.compile(step, backend=backend, fullgraph=True)(x, level).sum().backward()
+    assert (x.grad.tolist(), level.tolist()) == ([2, 4], [0, 0, 0])
+
+
 def shifting(x):
     Shift.apply(x.clone(), x)
     Shift.apply(x.clone()[1], x[1])
