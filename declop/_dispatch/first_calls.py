@@ -158,11 +158,7 @@ class FirstCalls:
 
 
 def of(operator: Operator) -> FirstCalls:
-    if operator.first_calls is None:
-        made = FirstCalls(operator)
-        operator.first_calls = operator.first_calls or made  # another thread may have been quicker
-    state: FirstCalls = operator.first_calls
-    return state
+    return operator.kept(FirstCalls)
 
 
 def compares_reruns(operator: Operator, is_first_call: bool = False) -> bool:

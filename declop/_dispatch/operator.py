@@ -15,6 +15,7 @@ from .._lower.signature import Flat, Signature
 from .._read.definition import Definition, Kernel, Method
 from .._torch import keys, library, tracing
 
+_State = TypeVar("_State")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -47,11 +48,14 @@ class Operator:
         self.retired: str | None = None
         """Why this definition can no longer be called."""
 
-        self.first_calls: Any = None
-        """Made by `first_calls.of`."""
-
+        self._kept: dict[Hashable, Any] = {}
         self._cached: dict[Hashable, Any] = {}
         self._listeners: list[Callable[[], None]] = []
+
+    def kept(self, make: Callable[[Operator], _State]) -> _State:
+        """State that another module has for this op. It is made once, and is freed with the op."""
+        state: _State = self._kept.get(make) or self._kept.setdefault(make, make(self))
+        return state
 
     def on_change(self, listener: Callable[[], None]) -> None:
         self._listeners.append(listener)
