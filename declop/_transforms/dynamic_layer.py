@@ -62,7 +62,7 @@ def at_transforms(torch_kernel: library.Handler, operator: Operator, key_set: ke
             vmap.awaiting.operator = before
     if _is_plain_code(operator, flat) and (returns := _as_plain_code(operator, flat)) is not None:
         return returns
-    if level.kind == "Functionalize" and signature.mutable:
+    if level.kind == "Functionalize" and (signature.mutable or not _has_functionalize_kernel(operator)):
         return _functionalized(operator, _Wrapped(operator, level), flat)
     if level.kind == "Vmap" and operator.definition.is_random and not operator.is_foreign("FuncTorchBatched"):
         return vmap.at_batched(operator, key_set, flat)  # even if no argument is batched
@@ -87,6 +87,12 @@ def _as_plain_code(operator: Operator, flat: Flat) -> Flat | None:
 
 def _autograd_is_replaced(operator: Operator, flat: Flat) -> bool:
     return kernels.replaces_autograd(operator, keys.backend_of(tensors_in(flat)))
+
+
+def _has_functionalize_kernel(operator: Operator) -> bool:
+    """Without one, torch's fallback would serve. It loses track of its level if the kernel uses `torch.func`."""
+    is_written = bool(kernels.candidates(operator, "Functionalize")) or operator.is_foreign("Functionalize")
+    return is_written or bool(operator.definition.identity.existing)
 
 
 def _functionalized(operator: Operator, level: _Wrapped, flat: Flat) -> Flat:

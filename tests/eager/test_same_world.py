@@ -156,3 +156,18 @@ def test_a_selective_checkpoint_that_saves_an_op_repeats_only_the_writes_that_it
     contexts = functools.partial(create_selective_checkpoint_contexts, saved)
     assert grad(checkpoint(region, x, use_reentrant=False, context_fn=contexts), x).tolist() == [28]
     assert calls == 1
+
+
+def test_a_backward_kernel_may_use_torch_func_under_functionalize():
+    def plain(x):
+        return func.grad(lambda z: z.sin().sum())(x)
+
+    class Cosine(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return plain(x)
+
+        def backward_cpu(self, grad, x):
+            return func.vjp(plain, x)[1](grad)[0]
+
+    x = torch.tensor([1.0, 2.0])
+    torch.testing.assert_close(func.functionalize(func.grad(lambda x: Cosine.apply(x).sum()))(x), -x.sin())

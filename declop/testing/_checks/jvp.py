@@ -12,7 +12,7 @@ from . import check
 from ._sound import sound_impls, unsound
 from ._support import grad_path
 from .backward import HIDDEN, backward, has_reference
-from .determinism import can_compare
+from .determinism import can_compare, determinism
 
 
 @check(rank=50)
@@ -38,8 +38,9 @@ def jvp(trial: Trial) -> Iterator[Finding]:
 def _judge(trial: Trial, problem: Problem) -> Finding:
     definition, checker = trial.definition, ForwardCheck(problem)
     method = "jvp" if definition.jvp else "backward" if definition.backward else "forward"
-    if method == "backward" and "backward" in trial.blamed(backward):
-        return Skipped("it is derived from backward, which fails its own check")
+    for name, failed in trial.blamed(determinism, backward).items():
+        if method != "jvp" and name.startswith("backward"):
+            return Skipped(f"it depends on {name}, which fails the check {failed}")
     try:
         if not checker.own(trial.inputs):
             return Skipped("no result is a differentiable dense tensor")
