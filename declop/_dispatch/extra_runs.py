@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .._torch import tracing
-from .reached_state import ReachedState
+from .reached_state import ReachedState, without_collection
 
 
 class _UndoableState(ReachedState):
@@ -63,8 +63,9 @@ def undone(*roots: object) -> Iterator[None]:
         with contextlib.suppress(Exception):
             state.add(roots)
         # `traced_methods` would take the bound method for that of a trace, and leave its guards to this state.
-        sys.settrace(functools.partial(state.on_call))
-        yield
+        with without_collection():
+            sys.settrace(functools.partial(state.on_call))
+            yield
     finally:
         sys.settrace(debugger)
         state.undo()

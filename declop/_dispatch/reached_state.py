@@ -19,7 +19,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -368,6 +368,18 @@ def generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], obj
         bits = value.bit_generator
         return lambda: bits.state, functools.partial(setattr, bits, "state")
     return None
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """The garbage collector runs other people's callbacks and finalizers, which would pass for a method's own code."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _imports(code: types.CodeType, home: dict[str, Any]) -> list[str]:

@@ -25,7 +25,7 @@ from .._lower.signature import Flat
 from .._torch import compilers, constants, guards, memory, patches, tracing
 from .._types import handles
 from .escape_detection import LeftTorch
-from .reached_state import ReachedState, ReachedVariable, is_authors
+from .reached_state import ReachedState, ReachedVariable, is_authors, without_collection
 
 _BY_VALUE = (int, float, complex, str, bytes)
 _COMPARED_BYTES = 16384
@@ -64,7 +64,7 @@ def traced(
     sys.settrace(None)
     try:
         state.add([function, *(token.value for token in handles.keep_alive(flat))])
-        with constants.lifting(LeftTorch if is_recorded else None) as lifted:
+        with without_collection(), constants.lifting(LeftTorch if is_recorded else None) as lifted:
             sys.settrace(state.on_call)
             try:
                 yield

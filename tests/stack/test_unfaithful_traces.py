@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import gc
 import types
 
 import numpy as np
@@ -207,3 +208,17 @@ def test_where_no_opaque_node_can_serve_only_a_certain_fault_is_an_error(name):
     else:
         with pytest.raises(MissingRuleError, match="generator"):
             gradient(function)
+
+
+def test_a_callback_of_the_garbage_collector_is_not_taken_for_the_method():
+    phases, graphs = [], []
+
+    def rule(grad):
+        return grad * len([[] for _ in range(5000)])
+
+    gc.callbacks.append(lambda phase, _: phases.append(phase))
+    try:
+        assert gradient(compiled(with_backward(rule), graphs)).tolist() == [5000] * 3
+    finally:
+        gc.callbacks.pop()
+    assert phases and not is_opaque(graphs)
