@@ -14,6 +14,7 @@ import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ from .._errors import MissingRuleError
 from .._lower.signature import map_distinct, tensors_in
 from .._read.code import has_while_loop
 from .._read.definition import Function, Rule
-from .._torch import autograd, keys, tracing, transforms
+from .._torch import autograd, distributed, keys, tracing, transforms
 from . import deferred, derived, written_backward, written_jvp
 from .call_record import CallRecord
 from .function import Gradients, vjp
@@ -53,7 +54,14 @@ def _plain(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Outside of all transforms. Yields the tensors without their wrappers."""
     hidden = contextlib.nullcontext() if tracing.is_faking() else autograd.unseen_by_modes()
     with hidden, transforms.cleared(), autograd.modes(False, False), keys.without_autocast():
-        yield map_distinct(lambda tensor: transforms.first_sample(tensor).detach(), tensors)
+        yield map_distinct(_whole, tensors)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """A DTensor is gathered, since it does not mix with the fixed gradient."""
+    sample: Any = transforms.first_sample(tensor).detach()
+    whole: Tensor = sample.full_tensor() if distributed.is_dtensor(sample) else sample
+    return whole
 
 
 def without_transforms(saved: Sequence[Tensor], arguments: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

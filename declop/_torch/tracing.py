@@ -50,8 +50,10 @@ def assume_constant_result(function: _F) -> _F:
 
 def is_recording() -> bool:
     """Whether a tracer may be writing this call into a graph."""
+    dynamo: Any = sys.modules.get("torch._dynamo.utils")
     return bool(
         torch.compiler.is_compiling()
+        or (dynamo and dynamo.get_current_node())  # torch 2.11 sets the flag above only for export
         or records_ops()
         or T._ops._get_dispatch_mode_pre_dispatch(C._TorchDispatchModeKey.PROXY)
         or C._get_tracing_state()

@@ -227,7 +227,6 @@ def test_inputs_of_a_decomposed_program_that_overlap():
     assert program.module()(x[1:], x[:2]).tolist() == [0, 2]
 
 
-@pytest.mark.xfail(torch.__version__ < (2, 12), strict=True, raises=AssertionError, reason="no guard is installed")
 def test_inputs_that_overlap_only_in_a_later_call():
     run = compiled(lambda a, b: Bump.apply(a, b))
     for start, expected in ((None, [0, 0]), (0, [2, 2]), (1, [2, 0]), (None, [0, 0])):
