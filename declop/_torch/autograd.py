@@ -115,7 +115,8 @@ def refresh_view(tensor: Tensor) -> None:
 
 def is_tracked(tensor: Tensor) -> bool:
     """Whether any level of autograd follows this tensor, in either mode."""
-    layers = [layer for layer in transforms.layers(tensor) if not transforms.is_batched(layer)]
+    *wrappers, inner = transforms.layers(tensor)
+    layers = [*(w for w in wrappers if not (transforms.is_batched(w) or T._is_functional_tensor(w))), inner]
     return any(layer.requires_grad for layer in layers) or has_tangent(layers[0])
 
 
