@@ -169,7 +169,12 @@ class ForwardAsFunction:
                 raise self._escaped(raw)
             return outputs
 
-        vjp(run, tensors, [autograd.is_inexact(tensor) for tensor in tensors], ())
+        try:
+            vjp(run, tensors, [autograd.is_inexact(tensor) for tensor in tensors], ())
+        except RuntimeError as error:
+            if "not differentiable with respect to" not in str(error):  # as for running statistics
+                raise
+            vjp(run, tensors, wanted, ())
 
     def vjp(self, tensors: Sequence[Tensor], wanted: Sequence[bool], grads: Gradients) -> Gradients:
         used = [grad is not None for grad in grads]

@@ -20,7 +20,7 @@ def compared(*arguments):
 
 
 def test_eager_cases():
-    counts = compared("--cases", 500)
+    counts = compared("--cases", 620)
     assert sum(counts["KIND"].values()) > 375
     assert counts["BODY"]["OpInfo"] > 100
     assert [name for name in KINDS if not counts["KIND"].get(name)] == []
