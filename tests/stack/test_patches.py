@@ -45,7 +45,7 @@ def test_the_weights_of_an_opaque_module_leave_the_fake_mode_strict(op):
         settings.append((before, mode.allow_non_fake_inputs))
         return function
 
-    layer, x = torch.nn.Linear(3, 2), torch.ones(3, requires_grad=True)
+    layer, x = torch.nn.Linear(3, 2).requires_grad_(False), torch.ones(3, requires_grad=True)
     torch.compile(lambda x: op.apply(x, layer), backend=backend, fullgraph=True)(x).sum().backward()
     torch.testing.assert_close(x.grad, layer.weight.sum(0))
     assert settings == [(False, False)]
