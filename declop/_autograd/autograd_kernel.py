@@ -51,7 +51,7 @@ class PlainAutograd:
 
 
 def at_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
-    if key_set.has(_PYTHON) and (returns := sharding.at_autograd(operator, flat)) is not None:
+    if sharding.concerns(tensors_in(flat)) and (returns := sharding.at_autograd(operator, flat)) is not None:
         return returns
     level = PlainAutograd(operator, functools.partial(_below_autograd, operator, key_set & keys.after("Autograd")))
     return differentiate(
@@ -60,7 +60,7 @@ def at_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
 
 
 def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
-    backend = fast_path.direct_backend(operator, key_set)
+    backend = None if key_set.has(_PYTHON) else fast_path.direct_backend(operator, key_set)
     if not operator.is_current:  # Another thread has redefined it. The dispatcher would mix the two definitions.
         backend = keys.plain_backend(key_set)
     if backend is not None and tensors_in(flat):

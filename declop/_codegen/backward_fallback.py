@@ -35,6 +35,8 @@ def _from_state(node: NodeVariables, ctx: Any) -> CallRecord:
     def slot(variable: Variable) -> Any:
         if not variable.column.is_tensor:
             return state[variable.name]
+        if not (state or variable.is_list):
+            return TensorMeta()
         known = state.get(node.meta(variable), (None,))
         metas = [
             None if each is None else TensorMeta(each) if variable in node.with_shape else TensorMeta(*each)
@@ -56,7 +58,8 @@ def _from_state(node: NodeVariables, ctx: Any) -> CallRecord:
         if flag:
             meta.requires_grad, (meta.dtype, meta.device) = True, next(edges)
     record = CallRecord(plan, values, [], state.get("_d_from_save", FromSave()))
-    record.needs = record.needs_from_metas()
+    if plan.takes_needs or signature.needs is not None:
+        record.needs = record.needs_from_metas()
     if signature.needs is not None:
         values[signature.needs] = record.needs
     return record
@@ -76,7 +79,9 @@ def _complete(
     tensors, outputs = [tensor for tensor in saved if tensor is not None], _entries(record.values, plan.outputs)
     if len(outputs) == 1 and outputs[0] is not None and outputs[0].dtype is None:
         outputs[0].shape, outputs[0].dtype, outputs[0].device = some.shape, some.dtype, some.device
-    values = map_slots(lambda meta: None if meta in absent else meta, record.values, kind=TensorMeta)
+    values = record.values
+    if absent:
+        values = map_slots(lambda meta: None if meta in absent else meta, values, kind=TensorMeta)
     complete = make_record(plan, values, record.needs, record.saved)
     for meta in complete.metas(range(len(values))):
         if meta.dtype is None:  # unless `save` returned it, no rule will see it

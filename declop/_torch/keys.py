@@ -166,16 +166,18 @@ def autocast_device(keys: KeySet) -> str | None:
     return None
 
 
+@functools.cache
+def _with_autograd(include: int, exclude: int, also: tuple[str, ...], is_inference: bool) -> tuple[KeySet, KeySet]:
+    remaining = from_raw(exclude) if is_inference else from_raw(exclude) - _AUTOGRAD
+    return from_raw(include).remove(parse("FuncTorchVmapMode")), remaining - key_set(*also) if also else remaining
+
+
 def with_autograd(*also: str) -> contextlib.AbstractContextManager[object]:
     """Undo the exclusions that the dispatcher made on the way down, so that code runs as it would at the top."""
     if not (also or _is_excluded(_IN_PLACE) or _is_excluded(_AUTOGRAD_FUNCTIONALITY)):
         return _NOTHING
-    exclude = excluded() if torch.is_inference_mode_enabled() else excluded() - _AUTOGRAD
-    if also:
-        exclude = exclude - key_set(*also)
-    guard: contextlib.AbstractContextManager[object] = C._ForceDispatchKeyGuard(
-        included().remove(parse("FuncTorchVmapMode")), exclude
-    )
+    sets = _with_autograd(included().raw_repr(), excluded().raw_repr(), also, torch.is_inference_mode_enabled())
+    guard: contextlib.AbstractContextManager[object] = C._ForceDispatchKeyGuard(*sets)
     return guard
 
 

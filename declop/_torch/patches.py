@@ -46,6 +46,7 @@ def _set_attributes(owner: object, **values: object) -> Undo:
 
 # The objects in `torch.ops`.
 
+_finders: list[Any] = []
 _retired: dict[str, Any] = {}
 _placeholders: dict[str, Any] = {}
 
@@ -494,7 +495,7 @@ def extend_cache_keys(describe: Callable[[Any, object], object]) -> None:
     graphs, and be missing where a backward graph is compiled on another thread.
     """
     details: Any = getattr(sys.modules.get(_CODECACHE), "FxGraphHashDetails", None)
-    if hasattr(details, "declop_describe"):
+    if hasattr(details, "declop_describe") or (details is None and _finders):
         return
     with _lock:
         if details is None:
@@ -515,7 +516,8 @@ def extend_cache_keys(describe: Callable[[Any, object], object]) -> None:
 @functools.cache
 def await_cache_import(describe: Callable[[Any, object], object]) -> None:
     """Importing the caches takes seconds, so a finder in `sys.meta_path` waits for whoever does, and then leaves."""
-    sys.meta_path.insert(0, _CodecacheFinder(functools.partial(extend_cache_keys, describe)))
+    _finders.append(_CodecacheFinder(functools.partial(extend_cache_keys, describe)))
+    sys.meta_path.insert(0, _finders[0])
 
 
 class _CodecacheFinder:
