@@ -1,9 +1,8 @@
-"""An `effects` op that has no `backward`, in a compiled graph that needs its gradients.
+"""Gradients in a compiled graph for an op that has no `backward`, and whose `forward` must run exactly once.
 
-(So too an op with `recompute=False` whose `forward` cannot be traced.)
-
-A trace of `forward` would leave its effects out of the graph, and a second run would repeat them. So one opaque op runs
-`forward` under autograd, and another runs the backward pass of that. A *handle* tensor leads from the one to the other.
+That is an op with `effects=True`, or one with `recompute=False` that cannot be traced or reaches a module's buffers.
+A trace would leave out what it does to the outside, and a second run would repeat that. So one opaque op runs `forward`
+under autograd, and another runs the backward pass of that. A *handle* tensor leads from the one to the other.
 """
 
 from __future__ import annotations

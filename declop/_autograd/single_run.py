@@ -57,7 +57,7 @@ def if_needed(
 
 
 _untraceable: weakref.WeakSet[Operator] = weakref.WeakSet()
-"""A compiler traces a call several times, and must find the same ops each time."""
+"""Ops whose `forward` has failed to trace. A compiler traces a call several times, and must find the same ops."""
 
 
 def _without_recompute(operator: Operator, flat: Flat) -> Flat | None:

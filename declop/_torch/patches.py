@@ -47,6 +47,7 @@ def _set_attributes(owner: object, **values: object) -> Undo:
 # The objects in `torch.ops`.
 
 _finders: list[Any] = []
+"""Empty until `await_cache_import` has installed its finder, after which `extend_cache_keys` need not lock."""
 _retired: dict[str, Any] = {}
 _placeholders: dict[str, Any] = {}
 
