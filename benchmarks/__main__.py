@@ -5,24 +5,8 @@ import platform
 
 import torch
 
+from .report import line, table
 from .timing import Row, interleaved
-
-
-def line(work, ours, ratio, target=""):
-    print(f"| {work} | {ours} | {ratio} | {target} |", flush=True)
-
-
-def table(rows, options):
-    for row in rows:
-        with row.context():
-            times = interleaved(row.contestants, options.rounds, row.calls)
-        peers = [name for name in times if name != "declop" and not name.startswith("floor of")]
-        ratios = [f"{times.ratio('declop', peer):.2f}x {peer} ({times.typical(peer):.1f})" for peer in peers]
-        targets = ", ".join(f"{target}x {peer}" for peer, target in row.targets.items())
-        line(row.work, f"{times.typical('declop'):.1f} µs", ", ".join(ratios), targets)
-        for floor in (name for name in times if name.startswith("floor")):
-            ratios = [f"{times.ratio(floor, peer):.2f}x {peer}" for peer in row.targets]
-            line(f"the {floor}", f"{times.typical(floor):.1f} µs", ", ".join(ratios))
 
 
 def calls(options):
@@ -32,7 +16,7 @@ def calls(options):
         extra = times["three kernels"] - times["one kernel"] - (times["predicates"] - times["nothing"])
         return extra / (times["torch.add"] - times["nothing"])
 
-    table(calls.rows(), options)
+    table(calls.rows(), options.rounds)
     times = interleaved(calls.choosing(), options.rounds)
     ratio = f"predicates + {times.over_rounds(share):.2f} `torch.add`"
     line("three kernels with `when`", f"{times.typical('three kernels'):.1f} µs", ratio, "0.3")
@@ -41,20 +25,20 @@ def calls(options):
 def gradients(options):
     from . import gradients
 
-    table(gradients.rows(), options)
+    table(gradients.rows(), options.rounds)
 
 
 def graphs(options):
     from . import graphs
 
-    table(graphs.rows(), options)
+    table(graphs.rows(), options.rounds)
 
 
 def definition(options):
     from . import definition
 
     sides = {"declop": definition.define_with_declop, "custom_op": definition.define_with_custom_op}
-    table([Row("defining an op", sides, {"custom_op": 1.0}, calls=2)], options)
+    table([Row("defining an op", sides, {"custom_op": 1.0}, calls=2)], options.rounds)
     first, last = definition.growth(options.ops)
     line(f"the last tenth of {options.ops} ops", f"{last:.0f} µs", f"{last / first:.2f}x the first tenth", "linear")
     with_torch, imported, called, loaded = definition.start_up(runs=5)

@@ -67,6 +67,15 @@ else:
         "decompositions": "._decompositions",
         "explain": "._explain.report",
         "HigherOrderOp": "._higher_order.base",
+        "View": "._markers",
+        "Scratch": "._markers",
+        "Unsupported": "._dispatch.unsupported",
+        "into": "._into",
+        "prefer": "._functions",
+        "record": "._calls.record",
+        "Calls": "._calls.calls",
+        "tune": "._tuning.tune",
+        "Tuning": "._tuning.tuning",
     }
 
     def __getattr__(name):

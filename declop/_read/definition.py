@@ -107,6 +107,7 @@ class Options:
     surrogate: bool = False
     inline: bool = False
     recompute: bool = True
+    gufunc: str | None = None
     tags: tuple[torch.Tag, ...] = ()
 
 

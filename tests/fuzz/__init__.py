@@ -7,3 +7,5 @@ run in other processes (workers.py), and failures are shrunk and grouped (search
 
 To add a kind or a use, write one decorated function in kinds.py or uses.py. The generator finds it there.
 """
+
+from . import features  # noqa: F401 (it registers more kinds and uses)
