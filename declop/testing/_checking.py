@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -12,6 +12,7 @@ import torch
 from .._errors import ArgumentError, ContractError, place_of, suggest
 from .._functions import info
 from .._op import Op, operator_of
+from .._types.kind import describe
 from . import _checks, _samples
 from ._errors import raised
 from ._report import CheckError, Failed, Failure, Passed, Report, SamplesError, Skipped
@@ -23,6 +24,12 @@ CHECKS: tuple[str, ...] = tuple(_checks.load())
 """The names of the checks, in the order in which they run."""
 
 _UNSET: Any = object()
+
+
+class RecordedCalls(Protocol):
+    """What `check` needs of `declop.Calls`."""
+
+    def samples(self, op: type[Op], /) -> Iterable[object]: ...
 
 
 def selected(only: str | Iterable[str] | None = None, skip: str | Iterable[str] | None = None) -> list[str]:
@@ -44,9 +51,15 @@ class Examination:
         settings: Settings | None = None,
         device: torch.device | str | None = None,
         index: int | None = None,
+        calls: RecordedCalls | None = None,
     ) -> None:
         self.subject, self.given, self.settings, self.index = subject, given, settings or Settings(), index
-        self.operator = operator_of(subject)
+        self.operator, self.calls = operator_of(subject), calls
+        if calls is not None and not hasattr(calls, "samples"):
+            remedy = "Pass what declop.record() gives, or declop.Calls.load(path)"
+            raise ArgumentError(f"calls must be a declop.Calls, but is {describe(calls)}. {remedy}.")
+        if calls is not None and given is not None:
+            raise ArgumentError(f"check({self.operator.title}) takes arguments or calls=, but was given both.")
         try:
             self.device = None if device is None else torch.device(device)
         except RuntimeError as error:
@@ -58,6 +71,10 @@ class Examination:
         subject, operator = self.subject, self.operator
         if self.given is not None:
             samples = [self.given]
+        elif self.calls is not None:
+            samples = [_samples.as_sample(call) for call in self.calls.samples(operator.cls)]
+            if not samples:
+                raise self._no_samples("no call of it was recorded", "Record code that calls it, or leave out calls=")
         else:
             devices = _samples.devices_here() if self.device is None else [self.device]
             try:
@@ -142,8 +159,12 @@ class Examination:
             words += [f"{key}=..." for key in self.given.kwargs if not hasattr(trial.op, key)]
         else:
             words = [repr(self.subject) if isinstance(self.subject, Op) else operator.title, f"sample={index}"]
-            if self.device is not None:
+            if self.calls is not None:
+                words.append("calls=calls")
+            elif self.device is not None:
                 words.append(f"device={str(self.device)!r}")
+        if self.settings.nonfinite:
+            words.append("nonfinite=True")
         if self.settings.backend != Settings().backend:
             words.append(f"backend={self.settings.backend!r}")
         sample = str(trial) if self.given else f"{index}: {trial}"
@@ -172,6 +193,8 @@ def check(
     device: torch.device | str | None = _UNSET,
     sample: int | None = _UNSET,
     backend: str | Callable[..., object] = _UNSET,
+    calls: RecordedCalls | None = _UNSET,
+    nonfinite: bool = _UNSET,
     **kwargs: object,
 ) -> Report:
     """Test every promise of an op, on these arguments or else on its `samples`. Raises `CheckError` if one is broken.
@@ -182,25 +205,27 @@ def check(
         device: where `samples` is run. By default on the CPU, and on the accelerator if there is one.
         sample: the index of the one sample to use.
         backend: that of `torch.compile`; "aot_eager" by default.
+        calls: what `declop.record()` has recorded. The calls of this op take the place of its `samples`.
+        nonfinite: whether the check `values` also puts NaN and infinity into the arguments.
         kwargs: keyword arguments of `forward`, and fields. If one of those has the name of an option, it wins.
     """
     __tracebackhide__ = True
     definition = operator_of(op).definition
     options: dict[str, Any] = {"only": only, "skip": skip, "device": device, "sample": sample}
-    options |= {"rtol": rtol, "atol": atol, "backend": backend}
+    options |= {"rtol": rtol, "atol": atol, "backend": backend, "calls": calls, "nonfinite": nonfinite}
     options = {name: value for name, value in options.items() if value is not _UNSET}
     for parameter in definition.parameters + definition.fields:
         if parameter.name in options and (args or kwargs or parameter in definition.fields):
             kwargs[parameter.name] = options.pop(parameter.name)
     names = selected(options.pop("only", None), options.pop("skip", None))
-    where, index = options.pop("device", None), options.pop("sample", None)
+    where, index, recorded = (options.pop(name, None) for name in ("device", "sample", "calls"))
     fields = {field.name for field in definition.fields}
     if not args and kwargs and kwargs.keys() <= fields:
         op, kwargs = _samples.with_fields(op, kwargs), {}
     given = Sample(*args, **kwargs) if args or kwargs else None
     if len(args) == 1 and isinstance(args[0], Sample) and not kwargs:
         given = args[0]
-    report = Examination(op, given, Settings(**options), where, index).run_all(names)
+    report = Examination(op, given, Settings(**options), where, index, recorded).run_all(names)
     if report.failures:
         raise CheckError(report)
     return report

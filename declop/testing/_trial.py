@@ -43,6 +43,7 @@ class Settings:
     rtol: float = 0.0
     atol: float = 0.0
     backend: Any = "aot_eager"
+    nonfinite: bool = False
 
 
 class Impl(NamedTuple):
