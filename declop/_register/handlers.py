@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._compile import invalidation
-from .._dispatch import aliasing, kernels
+from .._dispatch import aliasing, kernels, observers
 from .._dispatch.operator import Operator
 from .._dispatch.registry import Registration
 from .._lower.signature import Flat, tensors_in
@@ -101,6 +101,8 @@ def _at_key(
     returns = None
     if tracing.is_faking():  # A kernel above the fake may take the call.
         _note_traced(operator, key, flat)
+    if observers.active and (key.startswith("Autograd") or table.is_backend(key)):
+        rule = observers.show(operator, flat, rule, at_autograd=key.startswith("Autograd"))
     if operator.kernels and not table.is_backend(key):
         here = keys.autograd_key(library.backend_in(key_set)) if key == "Autograd" else key
         returns = _run_written_kernel(operator, here, flat)
