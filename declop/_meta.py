@@ -23,6 +23,7 @@ from ._read.spelling import check_spelling
 from ._read.statement import Locals, statement_frame
 from ._register import registration
 from ._torch import tracing
+from ._types.lazy_annotations import annotations_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -107,7 +108,7 @@ def _check_keywords(name: str, bases: tuple[type, ...], unknown: Mapping[str, ob
 
 def _make_fields(cls: Any) -> None:
     """Make the annotated attributes into attrs fields, which gives instances equality, hashing and a repr."""
-    annotations = dict(inspect.get_annotations(cls))
+    annotations = dict(annotations_of(cls))
     inherited = {field.name: field for base in cls.__mro__[:0:-1] for field in vars(base).get("__attrs_attrs__", ())}
     for name, value in list(vars(cls).items()):
         if name in inherited and name not in annotations:  # a new default, written without the type

@@ -6,12 +6,12 @@ used, because Dynamo must be able to trace the construction of an op inside a co
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import attrs
 
 from .._dispatch.operator import Operator
+from .._types import lazy_annotations
 from .source import Module, indented
 
 
@@ -30,7 +30,7 @@ def generate_init(operator: Operator, module: Module) -> Any:
     cls, name = operator.cls, module.name
     parameters, body, checks = [], [], []
     if pre_init := getattr(cls, "__attrs_pre_init__", None):
-        takes_fields = len(inspect.signature(pre_init).parameters) > 1
+        takes_fields = len(lazy_annotations.signature(pre_init).parameters) > 1
         keywords = [f"{field.alias}={field.alias}" for field in attrs.fields(cls) if field.init and takes_fields]
         body.append(f"_d_op.__attrs_pre_init__({', '.join(keywords)})")
     for field, binding in zip(attrs.fields(cls), operator.signature.fields):

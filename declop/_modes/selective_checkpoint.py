@@ -20,12 +20,15 @@ _written: weakref.WeakSet[object] = weakref.WeakSet()
 """The storages that were written in the first pass of a checkpoint."""
 
 
-class _CallSpy(checking.LightMode):
-    was_called = False
+class _AlreadyRun(checking.LightMode):
+    """Answers a call of the op with the result that it has just given."""
+
+    def __init__(self, overload: object, result: object) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.overload, self.result = overload, result
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        self.was_called |= func.namespace != "aten"
-        return func(*args, **(kwargs or {}))
+        return self.result if func is self.overload else func(*args, **(kwargs or {}))
 
 
 def concerns(operator: Operator) -> bool:
@@ -44,8 +47,7 @@ def in_first_pass(operator: Operator, mode: object, flat: Flat) -> None:
 def in_recomputation(operator: Operator, mode: object, flat: Flat) -> Flat | None:
     if tracing.is_faking() or not (operator.python_call or any(s not in _written for s in _storages(operator, flat))):
         return None
-    with _CallSpy() as spy:  # type: ignore[no-untyped-call]
-        returns = subclasses.hand_to(mode, operator, flat)
-    if not spy.was_called:
-        operator.call(flat)
-    return returns
+    # The op runs before the mode counts the call, since the first pass does not count a call that is interrupted.
+    result = operator.signature.to_dispatcher(operator.call(flat), flat)
+    with _AlreadyRun(operator.overload, result):
+        return subclasses.hand_to(mode, operator, flat)

@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._errors import unwrapped
+from .._types.lazy_annotations import annotations_of
 from .definition import Function
+
+_LOADS_CONSTANT = ("LOAD_CONST", "LOAD_COMMON_CONSTANT")
 
 
 def functions_in(member: Any) -> Iterator[types.FunctionType]:
@@ -68,8 +71,8 @@ def repeats_header(function: Any, model: Any) -> bool:
     header = _header(function)
     if header is None or header != _header(model) or function.__defaults__ or function.__kwdefaults__:
         return False
-    theirs = model.__annotations__
-    return all(theirs.get(name) == own for name, own in function.__annotations__.items() if name != "return")
+    theirs = annotations_of(model)
+    return all(theirs.get(name) == own for name, own in annotations_of(function).items() if name != "return")
 
 
 def only_raises(function: Function) -> bool:
@@ -90,7 +93,7 @@ def may_fall_off_its_end(function: Function) -> bool:
     return any(
         step.argval is None and step.offset not in starts and before.opname.startswith(("POP_", "STORE_"))
         for before, step, after in zip(steps, steps[1:], [*steps[2:], steps[0]])
-        if step.opname == "RETURN_CONST" or (step.opname == "LOAD_CONST" and after.opname == "RETURN_VALUE")
+        if step.opname == "RETURN_CONST" or (step.opname in _LOADS_CONSTANT and after.opname == "RETURN_VALUE")
     )
 
 
@@ -108,4 +111,4 @@ def is_empty(function: Function) -> bool:
     if code is None or len(code.co_code) > 8:
         return False
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("RESUME", "NOP")]
-    return steps[0].opname in ("LOAD_CONST", "RETURN_CONST") and steps[0].argval is None
+    return steps[0].opname in (*_LOADS_CONSTANT, "RETURN_CONST") and steps[0].argval is None

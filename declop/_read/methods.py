@@ -12,10 +12,12 @@ from typing import Any
 
 import attrs
 
-from .._errors import DefinitionError, place_of, unwrapped
+from .._errors import DefinitionError, place_of
 from .._torch import tracing
+from .._types import lazy_annotations
 from .._types.annotations import Site, Unsupported
 from .._types.kind import Mismatch
+from .._types.lazy_annotations import annotations_of
 from . import code
 from .definition import NO_DEFAULT, Function, Kernel, Method, Parameter, Style
 from .marks import KernelMark
@@ -30,6 +32,9 @@ def as_function(title: str, name: str, member: Any) -> Function:
     if isinstance(member, types.FunctionType):
         function: Function = member
     else:
+        if isinstance(member, functools.partial):  # Python binds one to the instance only from 3.14 on.
+            takes_self = next(iter(signature_of(title, name, member).parameters), None) == "self"
+            member = functools.partialmethod(member) if takes_self else staticmethod(member)
         bind = getattr(member, "__get__", lambda op, cls: member)
         example = bind(object(), object) if not isinstance(member, property) else None
         if not callable(example):
@@ -50,7 +55,7 @@ def as_function(title: str, name: str, member: Any) -> Function:
 
 def signature_of(title: str, name: str, function: Function) -> inspect.Signature:
     try:
-        return inspect.signature(function)
+        return lazy_annotations.signature(function)
     except (TypeError, ValueError):
         remedy = "Wrap it in a method that names its parameters."
         raise DefinitionError(f"{title}.{name} has no signature. {remedy}") from None
@@ -107,7 +112,7 @@ class Template:
         return method
 
     def _compare(self, method: Method, written: Sequence[inspect.Parameter], site: Site) -> None:
-        annotations = getattr(unwrapped(self.forward.function), "__annotations__", {})
+        annotations = annotations_of(self.forward.function)
         for actual, expected in zip(written, self.parameters):
             if actual.default is not NO_DEFAULT and not _same_default(actual.default, expected):
                 default = "" if expected.default is NO_DEFAULT else f"={expected.default!r}"
@@ -139,7 +144,7 @@ class Template:
         positional = [None for p in self.parameters if p.style in _POSITIONAL]
         keywords = {p.name: None for p in self.parameters if p.style is Style.KEYWORD_ONLY}
         try:
-            inspect.signature(when).bind(None, *positional, **keywords)
+            lazy_annotations.signature(when).bind(None, *positional, **keywords)
         except ValueError:  # a builtin with no signature
             pass
         except TypeError as error:

@@ -16,6 +16,7 @@ from .._types import tree
 from .._types.annotations import Site, Unsupported, peel, read, read_union
 from .._types.collections import Entries
 from .._types.kind import Arity, Kind, Mismatch
+from .._types.lazy_annotations import annotations_of
 from .._types.records import Keys
 from .definition import NO_DEFAULT, Parameter, Style
 
@@ -104,7 +105,7 @@ def check_returned_arguments(result: Kind, parameters: typing.Sequence[Parameter
 def read_fields(cls: type, site_of: Callable[[type], Site]) -> tuple[Parameter, ...]:
     fields = []
     for field in attrs.fields(cls):
-        owner = next((base for base in cls.__mro__ if field.name in inspect.get_annotations(base)), cls)
+        owner = next((base for base in cls.__mro__ if field.name in annotations_of(base)), cls)
         where = f"The field {cls.__name__}.{field.name}"
         with blaming(where):
             default = _default_of(field)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._errors import DefinitionError, place_of, suggest, warn
 from .._markers import Mark
+from .._types import lazy_annotations
 from .._types.annotations import Site, Unsupported, peel, read
 from .._types.kind import Kind
 from .._types.leaves import Nothing
@@ -121,7 +122,7 @@ def _marks_mut(annotation: object, site: Site) -> bool:
 
 
 def read_saved(title: str, save: Rule, user: Rule, site: Site) -> Kind:
-    annotation = inspect.signature(save.function).return_annotation
+    annotation = lazy_annotations.signature(save.function).return_annotation
     if annotation is inspect.Signature.empty:
         raise DefinitionError(
             f"{title}.{user.name} takes `saved`, so {title}.save ({save.place}) needs a return annotation.\n"

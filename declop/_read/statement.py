@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from types import FrameType
 from typing import Any
 
+from .._types.lazy_annotations import annotations_of
 from .code import functions_in
 
 
@@ -55,4 +55,4 @@ class Locals(dict[str, Any]):
 
 def _has_quoted_annotations(cls: type) -> bool:
     owners: list[Any] = [cls, *(function for member in vars(cls).values() for function in functions_in(member))]
-    return any("'" in repr(annotation) for owner in owners for annotation in inspect.get_annotations(owner).values())
+    return any("'" in repr(annotation) for owner in owners for annotation in annotations_of(owner).values())

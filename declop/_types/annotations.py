@@ -23,6 +23,7 @@ from .collections import Entries, Items, OptionalItems
 from .custom import CONVERSIONS, Converted
 from .handles import GroupKind, OpaqueKind
 from .kind import Arity, Column, Kind
+from .lazy_annotations import annotations_of
 from .records import AbsentKey, Keys, Object, Tuple
 from .scope import Unresolved
 from .site import Site, Unsupported, peel
@@ -169,9 +170,9 @@ def _record(cls: Any, arguments: Sequence[Any], site: Site) -> Kind | None:
         return Tuple(site.path, list(_members(cls, arguments, cls._fields, site).values()), cls)
     if typing_extensions.is_typeddict(cls):
         inside = site.entering(cls, arguments)
-        required = [name for name in cls.__annotations__ if _is_required(cls, name, inside)]
+        required = [name for name in annotations_of(cls) if _is_required(cls, name, inside)]
         members = {}
-        for name, annotation in cls.__annotations__.items():
+        for name, annotation in annotations_of(cls).items():
             members[name] = read_union([annotation], inside.at(f"[{name!r}]"), or_absent=name not in required)
         return Keys(site.path, members, required)
     return None
@@ -180,7 +181,7 @@ def _record(cls: Any, arguments: Sequence[Any], site: Site) -> Kind | None:
 def _is_required(cls: Any, key: str, site: Site) -> bool:
     """A TypedDict does not see `Required` and `NotRequired` in annotations that are strings."""
     try:
-        annotation = site.scope.evaluate(cls.__annotations__[key])
+        annotation = site.scope.evaluate(annotations_of(cls)[key])
     except Exception:  # reading it will say what is wrong
         return True
     while get_origin(annotation) is typing.Annotated or getattr(get_origin(annotation), "_name", "") == "ReadOnly":
@@ -193,10 +194,10 @@ def _members(cls: type, arguments: Sequence[Any], names: Sequence[str], site: Si
     inside = site.entering(cls, arguments)
     members = {}
     for name in names:
-        owner = next((base for base in cls.__mro__ if name in inspect.get_annotations(base)), None)
+        owner = next((base for base in cls.__mro__ if name in annotations_of(base)), None)
         if owner is None:
             raise Unsupported(f"{site.path}.{name} has no annotation. Annotate it in {cls.__name__}.")
-        members[name] = read(inspect.get_annotations(owner)[name], inside.in_base(cls, owner).at(f".{name}"))
+        members[name] = read(annotations_of(owner)[name], inside.in_base(cls, owner).at(f".{name}"))
     return members
 
 

@@ -5,7 +5,13 @@ The other tests take features one at a time. This one looks where they meet. A s
 nested uses (uses.py). The same body as plain code, inside the same uses, gives the expected values (compare.py). Cases
 run in other processes (workers.py), and failures are shrunk and grouped (search.py).
 
-To add a kind or a use, write one decorated function in kinds.py or uses.py. The generator finds it there.
+To add a kind or a use, write one decorated function in kinds.py, uses.py or a module of features/. The generator
+finds it there.
 """
+
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 from . import features  # noqa: F401 (it registers more kinds and uses)

@@ -1,10 +1,5 @@
 """Compare generated ops with plain PyTorch. The exit status is 1 if any case fails."""
 
-import os
-
-os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-
 import argparse
 import itertools
 import random

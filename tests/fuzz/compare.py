@@ -15,7 +15,7 @@ import declop
 
 from . import opinfo
 from .arguments import ENTRIES, PATHS, VIEWS, with_arguments
-from .bodies import FORMULAS, Discard, transposed_vjp, tupled
+from .bodies import FORMULAS, Discard, differentiable, transposed_vjp, tupled
 from .case import Outcome
 from .kinds import KINDS
 from .uses import USES, grad, names, nest, patterns
@@ -175,6 +175,11 @@ class Comparison:
         with discarding("torch.func lacks a derivative of the body for these strides"):
             results, pull_back = func.vjp(function, *viewed)
             pull_back(results)
+        if "f" in modes(self.case)[1:] and getattr(self.pair.op, "jvp", None):
+            with discarding("torch lacks a forward derivative of the written jvp"):
+                x, y = self.body.inputs[0]
+                written = lambda x, y: differentiable(tupled(self.body.jvp(x, y, x, y)))  # noqa: E731
+                func.jvp(written, (x, y), patterns((x, y), 0))
         for _ in modes(self.case):
             for x, y in self.body.inputs:
                 primals = x.clone(), (x if self.case.sharing in ("same", "aliased") else y).clone()

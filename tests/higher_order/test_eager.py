@@ -1,4 +1,5 @@
 import functools
+from collections.abc import Callable
 
 import pytest
 import torch
@@ -6,10 +7,10 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import declop
-from declop import ArgumentError, ContractError, MissingRuleError, WithResiduals
+from declop import ArgumentError, ContractError, HigherOrderOp, MissingRuleError, WithResiduals
 
 from .ops import ORACLES, Base, Call, Function, Model, OnCpu, Repeat, Scan, Tripled, assert_trains_alike, pair
 
@@ -295,3 +296,18 @@ def test_backward_returns_the_gradients_of_a_list_as_it_does_in_an_op(wrap):
 
     xs = [torch.randn(3, requires_grad=True) for _ in range(2)]
     torch.testing.assert_close(torch.autograd.grad(Total.apply(torch.sin, xs).sum(), xs), [x.cos() for x in xs])
+
+
+def test_a_kernel_under_functionalize_in_a_selective_checkpoint():
+    class Call(HigherOrderOp):
+        def forward(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            return fn(x)
+
+        def cpu(self, fn, x):
+            return fn(x)
+
+    x, y = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
+    region = torch.func.functionalize(lambda x, y: Call.apply(lambda t: t.sin() * y, x))
+    contexts = lambda: create_selective_checkpoint_contexts([torch.ops.aten.mul.Tensor])  # noqa: E731
+    result = checkpoint(region, x, y, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), (x, y)), (x.cos() * y, x.sin()))
