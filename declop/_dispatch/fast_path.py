@@ -19,7 +19,7 @@ import torch
 from .. import _torch
 from .._lower.signature import Flat, tensors_in
 from .._torch import guards, keys, library, memory, tables, transforms  # noqa: F401 (importing them fills MISSING)
-from . import first_calls, kernels
+from . import first_calls, kernels, observers
 from .operator import Operator, cached_per_operator
 
 DEBUG = os.environ.get("DECLOP_DEBUG", "") not in ("", "0")
@@ -85,7 +85,7 @@ def _direct_call(operator: Operator, raw_keys: int) -> DirectCall | None:
     backend = keys.plain_backend(key_set)
     if backend is None or not (operator.is_current and may_generate_kernels(operator)):
         return None
-    if first_calls.of(operator).checks_kernel:
+    if first_calls.of(operator).checks_kernel or observers.active:
         return None
     above = keys.on_the_way(key_set, backend)
     passed = [*above, backend, *keys.COMPOSITES]
