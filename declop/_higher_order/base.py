@@ -24,7 +24,7 @@ from .._read.body import Statement, read_class
 from .._read.definition import NO_DEFAULT, Definition, Parameter, Style
 from .._register import registration
 from .._torch import higher_order, tracing, transforms
-from .._types.annotations import Site, Unsupported, peel
+from .._types.annotations import Site, UnknownType, peel
 from .._types.kind import describe
 from . import capture, dynamo_subgraphs, rules, running
 from .closure import FUNCTION_SLOTS, FunctionKind
@@ -38,7 +38,7 @@ def _read_function(parameter: inspect.Parameter, site: Site) -> Parameter:
     is_callable = is_callable or issubclass(origin, collections.abc.Callable)  # type: ignore[arg-type]
     if not is_callable or parameter.kind > Style.POSITIONAL_OR_KEYWORD or parameter.default is not NO_DEFAULT:
         problem = f"{parameter.name} comes first, so it is the function. It must be positional, and have no default"
-        raise Unsupported(f"{problem}: write `def forward(self, fn: Callable[..., Tensor], x: Tensor)`.")
+        raise UnknownType(f"{problem}: write `def forward(self, fn: Callable[..., Tensor], x: Tensor)`.")
     return Parameter(parameter.name, FunctionKind(parameter.name), parameter.kind)
 
 

@@ -15,7 +15,7 @@ import attrs
 from .._errors import DefinitionError, place_of
 from .._torch import tracing
 from .._types import lazy_annotations
-from .._types.annotations import Site, Unsupported
+from .._types.annotations import Site, UnknownType
 from .._types.kind import Mismatch
 from .._types.lazy_annotations import annotations_of
 from . import code
@@ -120,7 +120,7 @@ class Template:
                 raise self._differs(method, ours, theirs, "the same default, or none")
             if actual.annotation in (inspect.Parameter.empty, annotations.get(actual.name)):
                 continue
-            with contextlib.suppress(Unsupported, Mismatch):  # a looser annotation, such as Any, does no harm
+            with contextlib.suppress(UnknownType, Mismatch):  # a looser annotation, such as Any, does no harm
                 kind = read_parameter(actual, site).kind
                 types_differ = expected.kind.exact and kind.exact and expected.kind.exact is not kind.exact
                 if types_differ or (expected.kind.holds_tensors and kind.exact in _PLAIN):

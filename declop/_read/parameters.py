@@ -13,7 +13,7 @@ import attrs
 from .._errors import DefinitionError
 from .._markers import Mark, Needs, WithResiduals
 from .._types import tree
-from .._types.annotations import Site, Unsupported, peel, read, read_union
+from .._types.annotations import Site, UnknownType, peel, read, read_union
 from .._types.collections import Entries
 from .._types.kind import Arity, Kind, Mismatch
 from .._types.lazy_annotations import annotations_of
@@ -25,7 +25,7 @@ from .definition import NO_DEFAULT, Parameter, Style
 def blaming(where: str) -> Iterator[None]:
     try:
         yield
-    except Unsupported as error:
+    except UnknownType as error:
         raise DefinitionError(f"{where} has an annotation that declop cannot use.\n  {error}") from error.__cause__
     except Mismatch as error:
         raise DefinitionError(f"{where} has a default of the wrong type: {error}. Correct one of the two.") from None
@@ -41,16 +41,16 @@ def read_parameter(parameter: inspect.Parameter, site: Site) -> Parameter:
     name, annotation, default = parameter.name, parameter.annotation, parameter.default
     site = attrs.evolve(site, path=name)
     if annotation is inspect.Parameter.empty:
-        raise Unsupported(f"{name} has no annotation. The schema is inferred from them: write `{name}: Tensor`, say.")
+        raise UnknownType(f"{name} has no annotation. The schema is inferred from them: write `{name}: Tensor`, say.")
     if parameter.kind is Style.VAR_POSITIONAL:
         annotation = _unpacked(annotation, site) or tuple[annotation, ...]  # type: ignore[valid-type]
     elif parameter.kind is Style.VAR_KEYWORD:
         annotation = _unpacked(annotation, site) or dict[str, annotation]  # type: ignore[valid-type]
     kind = _with_default(annotation, default, site)
     if parameter.kind is Style.VAR_KEYWORD and not isinstance(kind, Keys | Entries):
-        raise Unsupported(f"**{name} can unpack only a TypedDict. Write one, or give the type of every value.")
+        raise UnknownType(f"**{name} can unpack only a TypedDict. Write one, or give the type of every value.")
     if not kind.holds_tensors and Mark.MUT in peel(annotation, site)[1].marks - site.marks:
-        raise Unsupported(f"{name} is marked Mut, but only tensors can be written in place. Return the new value.")
+        raise UnknownType(f"{name} is marked Mut, but only tensors can be written in place. Return the new value.")
     return Parameter(name, kind, parameter.kind, default)
 
 
@@ -76,16 +76,16 @@ def _with_default(annotation: object, default: object, site: Site) -> Kind:
 def read_result(annotation: object, site: Site) -> tuple[Kind, Kind | None]:
     """The kinds of the result and of the residuals."""
     if annotation is inspect.Signature.empty:
-        raise Unsupported("the result has no annotation. Write `-> Tensor`, say, or `-> None`.")
+        raise UnknownType("the result has no annotation. Write `-> Tensor`, say, or `-> None`.")
     annotation, site = peel(annotation, attrs.evolve(site, path="result", is_result=True))
     if annotation is WithResiduals:
-        raise Unsupported("result: WithResiduals needs both types, as in WithResiduals[Tensor, Tensor].")
+        raise UnknownType("result: WithResiduals needs both types, as in WithResiduals[Tensor, Tensor].")
     if get_origin(annotation) is not WithResiduals:
         return read(annotation, site), None
     result, residuals = get_args(annotation)
     kept = read(residuals, attrs.evolve(site, path="residuals", marks=frozenset({Mark.NO_GRAD})))
     if kept.mutable:
-        raise Unsupported("residuals: Mut belongs on the `residuals` parameter of backward. Move it there.")
+        raise UnknownType("residuals: Mut belongs on the `residuals` parameter of backward. Move it there.")
     return read(result, site), kept
 
 
@@ -96,10 +96,10 @@ def check_returned_arguments(result: Kind, parameters: typing.Sequence[Parameter
         if index >= len(written):
             problem = f"result: it has {len(returned)} Mut tensors, each of which is the next Mut argument"
             remedy = "Mark the argument too, or drop the mark."
-            raise Unsupported(f"{problem}, but the arguments have {len(written)}. {remedy}")
+            raise UnknownType(f"{problem}, but the arguments have {len(written)}. {remedy}")
         if column.arity is not written[index].arity and Arity.MANY in (column.arity, written[index].arity):
             problem = f"its Mut value is a {column.type}, but the next Mut argument is a {written[index].type}"
-            raise Unsupported(f"result: {problem}. Return the Mut arguments in their order.")
+            raise UnknownType(f"result: {problem}. Return the Mut arguments in their order.")
 
 
 def read_fields(cls: type, site_of: Callable[[type], Site]) -> tuple[Parameter, ...]:

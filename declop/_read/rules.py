@@ -13,7 +13,7 @@ from torch import Tensor
 from .._errors import DefinitionError, place_of, suggest, warn
 from .._markers import Mark
 from .._types import lazy_annotations
-from .._types.annotations import Site, Unsupported, peel, read
+from .._types.annotations import Site, UnknownType, peel, read
 from .._types.kind import Kind
 from .._types.leaves import Nothing
 from .definition import Function, Parameter, Rule, RuleParameter, Source, Style
@@ -84,7 +84,7 @@ class RuleReader:
             self._check_first(name, function, first.name, known)
             if _marks_mut(first.annotation, site):
                 overwrites.add("")
-            with contextlib.suppress(Unsupported):
+            with contextlib.suppress(UnknownType):
                 annotation = peel(first.annotation, site)[0]
                 width = len(get_args(annotation)) if get_origin(annotation) is tuple else None
         return Rule(name, function, place_of(function), tuple(wants), consumes, width, frozenset(overwrites))
@@ -117,7 +117,7 @@ def _marks_mut(annotation: object, site: Site) -> bool:
     try:
         annotation, site = peel(annotation, site)
         return Mark.MUT in site.marks or read(annotation, site).mutable
-    except Unsupported:
+    except UnknownType:
         return False
 
 

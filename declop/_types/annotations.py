@@ -26,10 +26,10 @@ from .kind import Arity, Column, Kind
 from .lazy_annotations import annotations_of
 from .records import AbsentKey, Keys, Object, Tuple
 from .scope import Unresolved
-from .site import Site, Unsupported, peel
+from .site import Site, UnknownType, peel
 from .unions import Union, word_for
 
-__all__ = ["MAX_SLOTS", "Site", "Unsupported", "peel", "read", "read_union"]
+__all__ = ["MAX_SLOTS", "Site", "UnknownType", "peel", "read", "read_union"]
 
 MAX_SLOTS = 64
 """The dispatcher's limit on the arguments of one op."""
@@ -54,7 +54,7 @@ def read(annotation: object, site: Site) -> Kind:
     if len(kind.columns) > MAX_SLOTS:
         problem = f"{site.path} flattens to {len(kind.columns)} slots or more, and the dispatcher takes {MAX_SLOTS}"
         remedy = "Gather like values in a list, which takes one slot, or pass settings as Opaque[...]."
-        raise Unsupported(f"{problem}. {remedy}")
+        raise UnknownType(f"{problem}. {remedy}")
     return kind
 
 
@@ -70,7 +70,7 @@ def _read(annotation: Any, site: Site) -> Kind:
         return read_union([annotation], site) if None in arguments else leaves.literal(site.path, site.arity, arguments)
     if isinstance(origin, Unresolved):
         remedy = "Import it outside `if TYPE_CHECKING:`, or define it earlier."
-        raise Unsupported(f"{site.path}: the name {origin.__name__} is not defined when the class is made. {remedy}")
+        raise UnknownType(f"{site.path}: the name {origin.__name__} is not defined when the class is made. {remedy}")
     kind = None
     if isinstance(origin, type):
         kind = _leaf(origin, site) or _collection(annotation, origin, arguments, site)
@@ -83,13 +83,13 @@ def _read(annotation: Any, site: Site) -> Kind:
             remedy = "Use a supported type, or add this one with declop.register_type."
         else:
             remedy = f"Write Opaque[{name}] to pass it by identity, or add the type with declop.register_type."
-        raise Unsupported(f"{site.path}: {name} is not a type that a schema can carry. {remedy}")
+        raise UnknownType(f"{site.path}: {name} is not a type that a schema can carry. {remedy}")
     return kind
 
 
 def _by_identity(site: Site, cls: type) -> Kind:
     if site.is_result:
-        raise Unsupported(f"{site.path}: an object that is passed by identity cannot be returned. Return its data.")
+        raise UnknownType(f"{site.path}: an object that is passed by identity cannot be returned. Return its data.")
     return OpaqueKind(site.path, site.arity, cls)
 
 
@@ -147,7 +147,7 @@ def _collection(annotation: Any, cls: type, arguments: Sequence[Any], site: Site
     if cls in _MAPPINGS and arguments:
         key = read(arguments[0], site.at(".keys()", Arity.MANY))
         if not isinstance(key, leaves.Leaf) or key.holds_tensors:
-            raise Unsupported(f"{site.path}: the keys of a dict must be strings, ints or Enums. Use a list of pairs.")
+            raise UnknownType(f"{site.path}: the keys of a dict must be strings, ints or Enums. Use a list of pairs.")
         return Entries(site.path, site.arity, key, read(arguments[1], site.at("[key]", Arity.MANY)))
     return None
 
@@ -196,7 +196,7 @@ def _members(cls: type, arguments: Sequence[Any], names: Sequence[str], site: Si
     for name in names:
         owner = next((base for base in cls.__mro__ if name in annotations_of(base)), None)
         if owner is None:
-            raise Unsupported(f"{site.path}.{name} has no annotation. Annotate it in {cls.__name__}.")
+            raise UnknownType(f"{site.path}.{name} has no annotation. Annotate it in {cls.__name__}.")
         members[name] = read(annotations_of(owner)[name], inside.in_base(cls, owner).at(f".{name}"))
     return members
 
@@ -222,7 +222,7 @@ def _options(annotations: Sequence[Any], site: Site) -> list[tuple[Any, Site]]:
         same = [other for seen, other in distinct if seen == annotation and other.variables is inner.variables]
         if same and same[0].marks != inner.marks and annotation is not type(None):
             problem = "two options differ only in a mark, so no value tells them apart"
-            raise Unsupported(f"{site.path}: {problem}. Keep one.")
+            raise UnknownType(f"{site.path}: {problem}. Keep one.")
         distinct += [] if same else [(annotation, inner)]
     return distinct
 

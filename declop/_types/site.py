@@ -21,7 +21,7 @@ _FLATTEN = "Use a flat list, or pass it as Opaque[...]."
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 
 
-class Unsupported(Exception):
+class UnknownType(Exception):
     """An annotation cannot be lowered. Whoever catches it adds the names of the op and the method."""
 
 
@@ -56,7 +56,7 @@ class Site:
         steps = self.steps or itertools.count()
         if self.depth > MAX_DEPTH or next(steps) > MAX_STEPS:
             problem = f"nests deeper than {MAX_DEPTH} levels" if self.depth > MAX_DEPTH else "has too many parts"
-            raise Unsupported(f"{self.path}: the type is recursive, or {problem}. {_FLATTEN}")
+            raise UnknownType(f"{self.path}: the type is recursive, or {problem}. {_FLATTEN}")
         wider = self.arity if arity is None or self.arity is Arity.MANY else arity
         return attrs.evolve(self, path=self.path + step, arity=wider, depth=self.depth + 1, steps=steps)
 
@@ -64,7 +64,7 @@ class Site:
         """The site inside a named type: a class or an alias."""
         if any(definition is outer for outer in self.enclosing):
             problem = f"{name or definition.__name__} is recursive, and a schema has a fixed number of slots"
-            raise Unsupported(f"{self.path}: {problem}. {_FLATTEN}")
+            raise UnknownType(f"{self.path}: {problem}. {_FLATTEN}")
         scope = self.scope if name else self.scope.inside(definition)
         inside = attrs.evolve(self, scope=scope, enclosing=(*self.enclosing, definition))
         return inside.binding(definition, arguments, self)
@@ -107,7 +107,7 @@ def peel(annotation: Any, site: Site) -> tuple[Any, Site]:
             try:
                 annotation = alias.__value__
             except NameError as error:
-                raise Unsupported(f"{site.path}: {alias.__name__} cannot be evaluated ({error}). Correct it.") from None
+                raise UnknownType(f"{site.path}: {alias.__name__} cannot be evaluated ({error}). Correct it.") from None
         elif origin is None and isinstance(annotation, typing.TypeVar):  # on Python 3.10, Unpack[...] poses as one
             annotation, site = _meaning(annotation, site)
         elif type(annotation) is tuple:  # `-> (Tensor, Tensor)`
@@ -121,7 +121,7 @@ def _evaluated(text: Any, site: Site) -> tuple[Any, Site]:
     try:
         annotation = site.scope.evaluate(text)
     except Exception as error:
-        raise Unsupported(f"{site.path}: {text!r} cannot be evaluated ({error}). Correct it.") from error
+        raise UnknownType(f"{site.path}: {text!r} cannot be evaluated ({error}). Correct it.") from error
     is_alias = text.isidentifier() and get_origin(annotation) is not None
     return annotation, site.entering(annotation, name=text) if is_alias else site
 
@@ -137,5 +137,5 @@ def _meaning(variable: Any, site: Site) -> tuple[Any, Site]:
     if variable.__constraints__:
         return typing.Union[variable.__constraints__], site  # noqa: UP007 (a tuple of options)
     if variable.__bound__ is None:
-        raise Unsupported(f"{site.path}: the TypeVar {variable.__name__} could be anything. Give it a bound.")
+        raise UnknownType(f"{site.path}: the TypeVar {variable.__name__} could be anything. Give it a bound.")
     return variable.__bound__, site
