@@ -1,6 +1,6 @@
 # Each target sets up what it needs in $(VENV). `make test TORCH=2.11.0 VENV=.venv-2.11` tries another torch.
 PYTHON ?= python3
-TORCH ?= 2.13.0
+TORCH ?= $(shell $(PYTHON) -c "import sys; print('2.16.0' if sys.version_info >= (3, 15) else '2.13.0')")
 VENV ?= .venv
 BIN = $(VENV)/bin
 
@@ -10,7 +10,7 @@ demo: $(VENV)/.library
 	$(BIN)/python -m declop.demo
 
 test: $(VENV)/.tools
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

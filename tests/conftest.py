@@ -1,8 +1,11 @@
+import gc
 import os
 import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Inductor then builds its C++ without vector instructions, and starts no processes to find out which ones there are.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 import pytest
 import torch
@@ -20,6 +23,12 @@ settings.load_profile("quick")
 def pytest_configure(config):
     """No correct op may warn. A test of a faulty one says that it expects the warning."""
     config.addinivalue_line("filterwarnings", "error::declop.DeclopWarning")
+
+
+def pytest_collection_finish():
+    """Spare every later garbage collection a walk through all that torch and the test modules have defined."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

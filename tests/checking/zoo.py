@@ -699,4 +699,4 @@ class WrongOnlyWhenTraced(Broken):
         return x.sin()
 
     def backward(self, grad, x):
-        return grad * (x.sin() if torch.compiler.is_compiling() else x.cos())
+        return grad * (x.sin() if torch._subclasses.fake_tensor.is_fake(x) else x.cos())
