@@ -126,7 +126,7 @@ class AccumulateFunction(AddFunction):
         return x.add_(y)
 
 
-def _both_passes(work, inputs, weight, targets=None, grad=torch.autograd.grad, **functions):
+def both_passes(work, inputs, weight, targets=None, grad=torch.autograd.grad, **functions):
     """`functions` take the inputs."""
     contestants = {name: lambda f=f: grad(f(*inputs), inputs, weight) for name, f in functions.items()}
     return Row(work, contestants, targets or {}, calls=30)
@@ -141,18 +141,18 @@ def rows():
     yield Row("recording a gradient", sides(x, y, declop=Mul(), **peers, floor=floor), targets)
     least = floors.recording(plain_add, None, x, y)
     yield Row("recording, with nothing saved", sides(x, y, **add, floor=least), targets)
-    yield _both_passes("forward and backward", (x, y), weight, {"Function": 1.0}, declop=Mul(), **peers, floor=floor)
+    yield both_passes("forward and backward", (x, y), weight, {"Function": 1.0}, declop=Mul(), **peers, floor=floor)
     again = functools.partial(torch.autograd.grad, create_graph=True)
-    yield _both_passes("the same, with `create_graph`", (x, y), weight, grad=again, declop=Mul(), **peers)
-    yield _both_passes("the same, with nothing saved", (x, y), weight, **add)
-    yield _both_passes("the same, through `torch.ops`", (x, y), weight, declop=torch.ops.bench.mul.default, **peers)
-    yield _both_passes("the same, with `save`", (x, y), weight, declop=SavingMul(), **peers)
-    yield _both_passes("the same, with `needs`", (x, y), weight, declop=NeedsMul(), **peers)
-    yield _both_passes(
+    yield both_passes("the same, with `create_graph`", (x, y), weight, grad=again, declop=Mul(), **peers)
+    yield both_passes("the same, with nothing saved", (x, y), weight, **add)
+    yield both_passes("the same, through `torch.ops`", (x, y), weight, declop=torch.ops.bench.mul.default, **peers)
+    yield both_passes("the same, with `save`", (x, y), weight, declop=SavingMul(), **peers)
+    yield both_passes("the same, with `needs`", (x, y), weight, declop=NeedsMul(), **peers)
+    yield both_passes(
         "the same, with a NamedTuple", (x, y), weight, declop=lambda *p: PairMul.apply(Pair(*p)), **peers
     )
-    yield _both_passes("the same, with a derived backward", (x, y), weight, declop=DerivedMul(), **peers)
-    yield _both_passes(
+    yield both_passes("the same, with a derived backward", (x, y), weight, declop=DerivedMul(), **peers)
+    yield both_passes(
         "the same, with a list of 16 tensors",
         sixteen,
         torch.ones(16, 4),
@@ -160,7 +160,7 @@ def rows():
         custom_op=lambda *xs: custom_stack(list(xs)),
         Function=lambda *xs: StackFunction.apply(*xs),
     )
-    yield _both_passes(
+    yield both_passes(
         "the same, in place",
         (x, y),
         weight,
