@@ -148,9 +148,7 @@ def rows():
     yield both_passes("the same, through `torch.ops`", (x, y), weight, declop=torch.ops.bench.mul.default, **peers)
     yield both_passes("the same, with `save`", (x, y), weight, declop=SavingMul(), **peers)
     yield both_passes("the same, with `needs`", (x, y), weight, declop=NeedsMul(), **peers)
-    yield both_passes(
-        "the same, with a NamedTuple", (x, y), weight, declop=lambda *p: PairMul.apply(Pair(*p)), **peers
-    )
+    yield both_passes("the same, with a NamedTuple", (x, y), weight, declop=lambda *p: PairMul.apply(Pair(*p)), **peers)
     yield both_passes("the same, with a derived backward", (x, y), weight, declop=DerivedMul(), **peers)
     yield both_passes(
         "the same, with a list of 16 tensors",

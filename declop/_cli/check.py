@@ -9,8 +9,9 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 
+from .._calls.calls import Calls
 from .._explain.report import table
-from .._op import Op
+from .._op import Op, operator_of
 from ..testing import CHECKS, CheckError, Report
 from ..testing._checking import Examination, selected
 from ..testing._samples import required_fields
@@ -24,12 +25,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("targets", nargs="+", metavar="MODULE", help=loading.TARGET_HELP)
     for option, text in (("--only", "run just these checks"), ("--skip", "leave out these checks")):
         parser.add_argument(option, action="extend", type=lambda names: names.split(","), metavar="A,B", help=text)
-    parser.add_argument("--device", help="where the samples are made (default: the CPU, and any accelerator)")
+    add_sample_arguments(parser)
+    parser.add_argument("--nonfinite", action="store_true", help="also put NaN and infinity into the arguments")
     parser.add_argument("--backend", default=Settings().backend, help="that of torch.compile (default: %(default)s)")
     for option in ("--rtol", "--atol"):
         parser.add_argument(option, type=float, default=0.0, help="error to allow beyond rounding")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with one record for each op")
     parser.add_argument("-q", "--quiet", action="store_true", help="show neither progress nor the reasons for skips")
+
+
+def add_sample_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--calls", metavar="FILE", help="take as samples the calls that declop.record has saved")
+    parser.add_argument("--device", help="where the samples are made (default: the CPU, and any accelerator)")
+
+
+def recorded_ops(classes: Sequence[type[Op]], calls: Calls, path: str) -> list[type[Op]]:
+    """Those of the ops that have recorded calls. Never none."""
+    counts = calls.counts
+    found = [cls for cls in classes if operator_of(cls).qualname in counts]
+    others = ", ".join(operator_of(cls).qualname for cls in classes if cls not in found)
+    if not found:
+        held = f"It has calls of {', '.join(counts)}" if counts else "It has no calls at all"
+        raise loading.CommandError(f"{path} has no calls of {others}. {held}.\nName other ops, or record these.")
+    if others:
+        print(f"Left out, since {path} has no calls of them: {others}.", file=sys.stderr)
+    return found
 
 
 def subjects(cls: type[Op]) -> Sequence[Op | type[Op]]:
@@ -40,24 +60,28 @@ def subjects(cls: type[Op]) -> Sequence[Op | type[Op]]:
 
 
 def examinations(
-    targets: Iterable[str], settings: Settings | None = None, device: str | None = None
+    targets: Iterable[str], settings: Settings | None = None, device: str | None = None, calls_path: str | None = None
 ) -> dict[str, Examination]:
     """One for each op of the targets, under a title that is unique."""
     classes = list(dict.fromkeys(cls for target in targets for cls in loading.load_ops(target)))
+    calls = None
+    if calls_path is not None:
+        calls = Calls.load(calls_path)
+        classes = recorded_ops(classes, calls, calls_path)
     names = [cls.__name__ for cls in classes]
     found = {}
     for cls in classes:
         prefix = f"{cls.__module__}." if names.count(cls.__name__) > 1 else ""
-        for subject in subjects(cls):
+        for subject in subjects(cls) if calls is None else [cls]:
             title = repr(subject) if isinstance(subject, Op) else cls.__qualname__
-            found[prefix + title] = Examination(subject, None, settings, device)
+            found[prefix + title] = Examination(subject, None, settings, device, calls=calls)
     return found
 
 
 def run(arguments: argparse.Namespace) -> int:
     names = selected(arguments.only, arguments.skip)
-    settings = Settings(arguments.rtol, arguments.atol, arguments.backend)
-    found = examinations(arguments.targets, settings, arguments.device)
+    settings = Settings(arguments.rtol, arguments.atol, arguments.backend, nonfinite=arguments.nonfinite)
+    found = examinations(arguments.targets, settings, arguments.device, arguments.calls)
     reports = {}
     for index, (title, examination) in enumerate(found.items(), 1):
         # What a kernel prints must not end up in the JSON.
