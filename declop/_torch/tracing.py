@@ -203,7 +203,8 @@ def real_tensors() -> Iterator[None]:
 
 
 def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    """A write to a batched tensor is counted only by the tensor inside it."""
+    return sum(layer._version for layer in transforms.layers(tensor) if not layer.is_inference())
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import vmap
 from torch._functorch.pyfunctorch import coerce_cinterpreter, temporarily_clear_interpreter_stack
 
 from . import C, T, keys
@@ -84,6 +85,14 @@ class TransformLevel:
     def batch(self, tensor: Tensor) -> Tensor:
         batched: Tensor = _F._add_batch_dim(tensor, 0, self._number)
         return batched
+
+
+@contextlib.contextmanager
+def entering_vmap(size: int, randomness: str = "error") -> Iterator[TransformLevel]:
+    """Run a block under one more `vmap`. Unlike `torch.vmap`, this lets a result stay unbatched."""
+    vmap.lazy_load_decompositions()  # type: ignore[no-untyped-call,attr-defined,unused-ignore]
+    with vmap.vmap_increment_nesting(size, randomness):
+        yield TransformLevel()
 
 
 def kinds() -> list[str]:

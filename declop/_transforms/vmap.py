@@ -15,13 +15,14 @@ from .._autograd import derived
 from .._autograd.attach_derivative import attach_derivative, to_front
 from .._autograd.call_record import TensorMeta
 from .._autograd.function import may_differentiate
-from .._dispatch import escape_detection, kernels, random_state
+from .._dispatch import aliasing, escape_detection, kernels, random_state
 from .._dispatch.operator import Operator
 from .._errors import ContractError, DeclopError
-from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
+from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._markers import Dims, WithResiduals
-from .._torch import autograd, keys, tracing, transforms
+from .._torch import autograd, guards, keys, tracing, transforms
 from .._types.kind import Arity, Column
+from . import batch_dims, batched_backward
 
 
 class _Awaiting(threading.local):
@@ -54,8 +55,7 @@ class Batch:
         return attrs.evolve(self, flat=fill(self.flat, tensors, kind=(Tensor, TensorMeta)))  # type: ignore[arg-type]
 
     def sample(self, index: int) -> Flat:
-        batched = {id(tensor) for tensor, flag in zip(tensors_in(self.flat), self.batched) if flag}
-        return map_distinct(lambda tensor: tensor[index] if id(tensor) in batched else tensor, self.flat)
+        return batch_dims.as_samples(self.flat, self.batched, lambda tensor: tensor[index])
 
     def loop(self) -> Flat:
         operator, tensors = self.operator, tensors_in(self.flat)
@@ -95,21 +95,17 @@ class Batch:
         sample = fill(self.flat, [t.sum(0, dtype=t.dtype) if flag else t for t, flag in tensors])
         return map_slots(lambda tensor: tensor[None][:0], self.operator.call(sample), self.stacked)
 
-    def forward(self) -> Flat:
+    def forward(self, differentiated: bool) -> Flat:
         """`forward` under `vmap`."""
-        returns: Flat = []
-
-        tensors = {id(tensor): tensor for tensor in tensors_in(self.flat)}
-        dims = {id(tensor): 0 if flag else None for tensor, flag in zip(tensors_in(self.flat), self.batched)}
-
-        def run(*samples: Tensor) -> list[Tensor]:
-            given = dict(zip(tensors, samples))
-            returns[:] = derived.run_forward(self.operator, map_slots(lambda tensor: given[id(tensor)], self.flat))
-            return pick(returns, self.stacked)
-
-        with escape_detection.watching():
-            results = torch.vmap(run, tuple(dims.values()), randomness=self.randomness)(*tensors.values())
-        return fill(returns, [result.clone() for result in results], self.stacked)
+        with transforms.entering_vmap(self.size, self.randomness) as level, escape_detection.watching():
+            returns = derived.run_forward(self.operator, batch_dims.as_samples(self.flat, self.batched, level.batch))
+            unbatched = [level.unbatch(result) for result in pick(returns, self.stacked)]
+        results, tensors = [to_front(result, dim, self.size) for result, dim in unbatched], tensors_in(self.flat)
+        # The caller may write to a result, so it must be neither an argument nor something that autograd has saved.
+        if differentiated or not guards.are_plain(tensors + results):
+            return fill(returns, [result.clone() for result in results], self.stacked)
+        results = [result.clone() if 0 in result.stride() else result for result in results]
+        return fill(returns, aliasing.clone_if_aliased(results, tensors), self.stacked)
 
     def written(self) -> Flat:
         operator, signature = self.operator, self.operator.signature
@@ -165,16 +161,18 @@ class Batch:
         differentiated = may_differentiate(tensors_in(self.flat))
         if definition.vmap is not None:
             return self._by_rule(is_pure and not definition.is_random, differentiated)
-        backend = keys.backend_of(tensors_in(self.flat))
-        bypasses = differentiated and (
-            definition.has_written_derivative or kernels.replaces_autograd(self.operator, backend)
-        )
-        if definition.has_body and is_pure and not bypasses and self.size != 0:
+        if differentiated and batching_bypasses_derivative(self.operator, self.flat):
+            return self._with_batched_backward(lambda batch: batch._forward_or_loop(False)) or self.loop()
+        return self._forward_or_loop(differentiated) if is_pure else self.loop()
+
+    def _forward_or_loop(self, differentiated: bool) -> Flat:
+        definition = self.operator.definition
+        if definition.has_body and self.size != 0:
             tensors, generators = tensors_in(self.flat), tensors_in(self.flat, torch.Generator)
             rewinding = random_state.restored(tensors, generators, always=False)
             try:
                 with rewinding if definition.is_random else contextlib.nullcontext():
-                    returns = self.forward()
+                    returns = self.forward(differentiated)
                     outputs = derived.outputs_of(self.operator, returns, [None] * len(self.flat))
                     if differentiated and not all(map(autograd.is_tracked, outputs)):
                         raise NotImplementedError("autograd may have lost track")
@@ -188,6 +186,13 @@ class Batch:
                         "Pass random=True as a class keyword."
                     ) from error
         return self.loop()
+
+    def _with_batched_backward(self, compute: Callable[[Batch], Flat]) -> Flat | None:
+        if self.size == 0 or not batched_backward.serves(self.operator, self.flat):
+            return None
+        return batched_backward.run(
+            self.operator, self.flat, self.batched, self.size, lambda flat: compute(attrs.evolve(self, flat=flat))
+        )
 
     def _by_rule(self, repeatable: bool, differentiated: bool) -> Flat:
         """The rule gives the values. Derivatives are the op's own, unless the rule gets them by calling the op."""
@@ -212,8 +217,18 @@ class Batch:
         except Exception as error:
             if isinstance(error, DeclopError) or not escape_detection.leaves_torch(error):
                 raise
-            return self.loop()
-        return returns if operator.overload in watcher.called else self.with_derivative_of(returns, Batch.loop)
+            return self._beside_rule(Batch._written_or_loop) or self.loop()
+        if operator.overload in watcher.called:
+            return returns
+        return self._beside_rule(lambda _: returns) or self.with_derivative_of(returns, Batch.loop)
+
+    def _written_or_loop(self) -> Flat:
+        """With autograd off, NumPy takes plain tensors, but still none of a transform or a tracer."""
+        return self.written() if guards.are_plain(tensors_in(self.flat)) else self.loop()
+
+    def _beside_rule(self, compute: Callable[[Batch], Flat]) -> Flat | None:
+        """A written `vmap` need not give the residuals that `backward` takes."""
+        return None if self.operator.signature.residuals else self._with_batched_backward(compute)
 
     def check_writes(self) -> None:
         signature, flags = self.operator.signature, fill(self.flat, self.batched)
@@ -226,26 +241,17 @@ class Batch:
                 )
 
 
-def _unbatched(flat: Flat, unbatch: Callable[[Tensor], tuple[Tensor, int | None]]) -> tuple[Flat, list[bool]]:
-    """With each batch dimension first, and for each tensor whether it has one.
-
-    Two arguments are one object afterwards only if they were before, since `forward` may ask whether `x is y`.
-    """
-    flags: dict[int, bool] = {}
-
-    def inner(tensor: Tensor) -> Tensor:
-        value, dim = unbatch(tensor)
-        flags[id(tensor)] = dim is not None
-        return value if dim is None else value.movedim(dim, 0)
-
-    return map_distinct(inner, flat), [flags[id(tensor)] for tensor in tensors_in(flat)]
+def batching_bypasses_derivative(operator: Operator, flat: Flat) -> bool:
+    """Whether autograd, if it followed a batched `forward`, would pass over a derivative that somebody wrote."""
+    backend = keys.backend_of(tensors_in(flat))
+    return operator.definition.has_written_derivative or kernels.replaces_autograd(operator, backend)
 
 
 def at_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     level = transforms.TransformLevel()
     draws = operator.definition.is_random
     with level.lowered():
-        flat, flags = _unbatched(flat, level.unbatch)
+        flat, flags = batch_dims.in_front(flat, level.unbatch)
         batch = Batch(operator, flat, flags, level.batch_size, level.randomness)
         with _without_draws(batch) if draws and batch.randomness == "error" else contextlib.nullcontext():
             if not any(flags) and not (draws and batch.randomness == "different"):
@@ -288,7 +294,7 @@ def _without_draws(batch: Batch) -> Iterator[None]:
 def at_legacy_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     """The vmap behind `is_grads_batched`, whose own fallback takes neither lists nor writes."""
     level = transforms.LegacyVmapLevel()
-    flat, flags = _unbatched(flat, level.unbatch)
+    flat, flags = batch_dims.in_front(flat, level.unbatch)
     batch = Batch(operator, flat, flags, next(len(tensor) for tensor, flag in zip(tensors_in(flat), flags) if flag))
     batch.check_writes()
     return map_slots(level.batch, batch.loop(), batch.stacked)

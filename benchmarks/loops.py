@@ -1,0 +1,97 @@
+"""Work that declop could do sample by sample, or twice, beside code that does it once."""
+
+import numpy as np
+import torch
+from torch import Tensor, func
+from torch.autograd import Function
+
+from declop import Op
+
+from .timing import Row
+
+BATCH = 512
+
+
+def gate(x, weight):
+    return torch.tanh(x * weight)
+
+
+def gate_backward(grad, x, weight, result):
+    inner = grad * (1 - result * result)
+    return inner * weight, inner * x
+
+
+class Gate(Op, namespace="bench"):
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return gate(x, weight)
+
+    def backward(self, grad, x, weight, result):
+        return gate_backward(grad, x, weight, result)
+
+
+class GateFunction(Function):
+    generate_vmap_rule = True
+    forward = staticmethod(gate)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs, output)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return gate_backward(grad, *ctx.saved_tensors)
+
+
+class NumPyTotal(Op, namespace="bench"):
+    def forward(self, xs: list[Tensor], unused: Tensor) -> Tensor:
+        return torch.stack(xs).sum(0) * float(np.size(xs[0].detach().numpy()))
+
+
+def block(x, up, down):
+    hidden = torch.nn.functional.layer_norm(x, x.shape[-1:])
+    return x + torch.nn.functional.gelu(hidden @ up) @ down
+
+
+class Block(Op, namespace="bench", recompute=False):
+    def forward(self, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return block(x, up, down)
+
+
+def _vmap_then_backward(width):
+    inputs = torch.randn(BATCH, width, requires_grad=True), torch.randn(width, requires_grad=True)
+
+    def step(function):
+        return lambda: torch.autograd.grad(func.vmap(function, (0, None))(*inputs).sum(), inputs)
+
+    contestants = {"declop": step(Gate()), "Function": step(GateFunction.apply)}
+    return Row(f"`vmap`, then `.backward()`, on {BATCH} x {width}", contestants, {"Function": 1.5}, calls=5)
+
+
+def _long_list():
+    def step(count):
+        xs = [torch.ones(4, requires_grad=True) for _ in range(count)]
+        return lambda: torch.autograd.grad(NumPyTotal.apply(xs, torch.ones(())).sum(), xs)
+
+    contestants = {"declop": step(3000), "a list of 300": step(300)}
+    work = "derived backward of a list of 3,000 tensors, when `forward` touches NumPy"
+    return Row(work, contestants, {"a list of 300": 12}, calls=1)
+
+
+def _without_recompute(tokens, width):
+    shapes = (tokens, width), (width, 4 * width), (4 * width, width)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+    def step(function):
+        return torch.autograd.grad(function(*inputs).sum(), inputs)
+
+    contestants = {"declop": lambda: step(Block.apply), "plain torch": lambda: step(block)}
+    work = f"forward and backward of an MLP block with `recompute=False`, on {tokens} x {width}"
+    return Row(work, contestants, {"plain torch": 1.05}, calls=3)
+
+
+def rows():
+    yield _vmap_then_backward(16)
+    yield _vmap_then_backward(1024)
+    yield _long_list()
+    yield _without_recompute(64, 128)
+    yield _without_recompute(256, 256)
