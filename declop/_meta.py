@@ -68,6 +68,10 @@ class OpMeta(abc.ABCMeta):
     def _declop_register(cls, statement: Statement) -> None:
         definition = read_class(statement)
         cls._declop = Operator(cls, definition, lower(definition))
+        if definition.options.gufunc is not None:
+            from ._gufunc import signature
+
+            signature.of(cls._declop)  # raises if it does not fit
         registration.register(cls._declop)
 
     if TYPE_CHECKING:

@@ -44,6 +44,7 @@ class Op(metaclass=OpMeta):
             surrogate: bool = ...,
             inline: bool = ...,
             recompute: bool = ...,
+            gufunc: str | None = ...,
             tags: Iterable[torch.Tag] | torch.Tag = ...,
         ) -> None: ...
 

@@ -1,6 +1,6 @@
 """An op's fake: the shapes, dtypes and strides of its results, which meta tensors and tracers need.
 
-It is the written `fake` method, or else it is derived from the shape annotations or from a run of `forward`.
+It is the written `fake` method, or else it is derived from `gufunc=`, the shape annotations or a run of `forward`.
 """
 
 from __future__ import annotations
@@ -45,6 +45,10 @@ def at_meta(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
 def _written_or_derived(operator: Operator, flat: Flat) -> Flat:
     """The returns of the written fake, or else of the derived one."""
     written = operator.definition.fake
+    if operator.definition.options.gufunc is not None:
+        from .._gufunc import shapes
+
+        shapes.check(operator, flat)
     with subclasses.as_kernel():
         if written is None:
             return derived(operator, flat) if operator.signature.returns else []
@@ -52,6 +56,14 @@ def _written_or_derived(operator: Operator, flat: Flat) -> Flat:
 
 
 def derived(operator: Operator, flat: Flat) -> Flat:
+    if operator.definition.options.gufunc is None:
+        return _from_annotations_or_forward(operator, flat)
+    from .._gufunc import fake as gufunc_fake
+
+    return gufunc_fake.derived(operator, flat, _from_annotations_or_forward)
+
+
+def _from_annotations_or_forward(operator: Operator, flat: Flat) -> Flat:
     """From the shape annotations where they say all, or else from `forward`."""
     if not shape_annotations.describes(operator.signature):
         return _from_forward(operator, flat)

@@ -120,16 +120,29 @@ def _cost(plan: MeshPlan, tensors: Sequence[DTensor]) -> tuple[float, int]:
     return total, moved
 
 
-def cheapest(operator: Operator, flat: Flat) -> MeshPlan:
-    """Among what `sharding` accepts. To replicate everything is always right, so it need not be listed."""
-    rule, tensors = operator.definition.sharding, pick(flat, argument_slots(operator))
-    assert rule is not None
+def has_rule(operator: Operator) -> bool:
+    return operator.definition.sharding is not None or operator.definition.options.gufunc is not None
+
+
+def _strategies(operator: Operator, flat: Flat) -> list[Strategy]:
+    """Those that `sharding` returns, or else those that follow from `gufunc=`."""
+    rule = operator.definition.sharding
+    if rule is None:
+        from .._gufunc import sharding
+
+        return [Strategy(*pair) for pair in sharding.strategies(operator, flat)]
     args, kwargs = operator.signature.rebuild(map_slots(distributed.spec_of, flat))
     pairs = rule(operator.instance(flat), *args, **kwargs)
     if pairs is None:
         raise refuse(operator, "returned None", "Return a list of pairs: (results' placements, arguments' placements)")
+    return [_read(operator, flat, pair) for pair in pairs]
+
+
+def cheapest(operator: Operator, flat: Flat) -> MeshPlan:
+    """Among what the op's rule accepts. To replicate everything is always right, so it need not be listed."""
+    tensors = pick(flat, argument_slots(operator))
     last_resort = whole(tensors)
-    strategies = [_read(operator, flat, pair) for pair in pairs] + [last_resort.strategies[0]]
+    strategies = [*_strategies(operator, flat), last_resort.strategies[0]]
     mesh = last_resort.mesh
     plans = [MeshPlan(mesh, chosen) for chosen in itertools.product(strategies, repeat=mesh.ndim)]
     in_place = (plan for plan in plans if all(plan.of_argument(i) == t.placements for i, t in enumerate(tensors)))

@@ -1,7 +1,7 @@
 """Calls with DTensor arguments.
 
-A written `sharding` rule runs the op on local shards. Without one, `forward` runs on the DTensors themselves. Where
-that cannot be right, the arguments are replicated, which is always correct but communicates the most.
+A `sharding` rule, written or from `gufunc=`, runs the op on local shards. Without one, `forward` runs on the DTensors
+themselves. Where that cannot be right, the arguments are replicated, which is always correct but costs the most.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def at_dtensor(operator: Operator, owner: Any, flat: Flat) -> Flat:
     with autograd.modes(False, False), keys.without_autocast():
         flat = _distributed(operator, flat)
         definition, tensors = operator.definition, pick(flat, placements.argument_slots(operator))
-        if definition.sharding is not None:
+        if placements.has_rule(operator):
             return shards.run(operator, flat, placements.cheapest(operator, flat))
         is_whole = all(placement.is_replicate() for tensor in tensors for placement in tensor.placements)
         may_repeat = definition.has_body and not (definition.is_random or definition.options.effects)
@@ -63,7 +63,7 @@ def at_autograd(operator: Operator, flat: Flat) -> Flat | None:
     # A written `backward` may mean something else on a shard, as one that clips by the norm does.
     if definition.options.surrogate or (definition.backward and not has_kernel):
         return None
-    if definition.sharding is not None:
+    if placements.has_rule(operator):
         plan = placements.cheapest(operator, flat)
         if _is_transposable(operator, plan):
             return shards.run(operator, flat, plan)

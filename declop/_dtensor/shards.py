@@ -52,7 +52,11 @@ def run(operator: Operator, flat: Flat, plan: MeshPlan) -> Flat:
         moved = distributed.moved(tensor, plan.of_argument(index))
         shard = moved.to_local(grad_placements=_summed(plan.of_gradient(index), synced))
         shards.append(shard.clone() if copied[index] else shard)
-    returns = operator.call(fill(flat, shards, slots))
+    returns = operator.call(local := fill(flat, shards, slots))
+    if operator.definition.sharding is None and any(map(placements.is_split, plan.strategies)):
+        from .._gufunc import sharding
+
+        sharding.check_shards(operator, local, returns)
 
     for index, (tensor, shard) in enumerate(zip(tensors, shards)):
         if copied[index]:
@@ -123,6 +127,8 @@ def _result_placements(operator: Operator, flat: Flat, plan: MeshPlan, results: 
     signature, columns = operator.signature, []
     for strategy in plan.strategies:
         given = [distributed.api().Replicate()] * len(results) if strategy.results is None else strategy.results
+        if operator.definition.sharding is None:  # they are all alike, and an optional result may be absent
+            given = given[: len(results)]
         if len(given) != len(results):
             residuals = ", and then the residuals" if signature.residuals else ""
             mutated = "; a returned Mut argument takes none" if signature.result.aliases else ""

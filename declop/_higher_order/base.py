@@ -50,6 +50,7 @@ def _check(definition: Definition) -> None:
         (definition.options.effects, "it has effects, which a subgraph cannot", "Move them to an Op"),
         (identity.schema or identity.existing, "a schema has no type for a function", "Remove schema= or existing="),
         (definition.sharding, "its placements depend on the function", "Remove sharding"),
+        (definition.options.gufunc is not None, "its shapes depend on the function", "Remove gufunc="),
         (any(p.name == CALLS for p in definition.parameters + definition.fields), f"{CALLS} is reserved", "Rename it"),
     ]
     for holds, reason, remedy in faults:

@@ -102,6 +102,7 @@ def read_options(title: str, keywords: Mapping[str, Any]) -> Options:
     require("autocast", floating or autocast in (None, "lower", "float32", "promote"), policies)
     for key in ("random", "effects", "surrogate", "inline", "recompute"):
         require(key, isinstance(given.get(key, False), bool), "True or False")
+    require("gufunc", isinstance(given.get("gufunc"), str | None), 'a signature such as "(n,n),(n)->(n)"')
     tags = tuple(tags) if isinstance(tags, list | tuple | set | frozenset) else (tags,)
     require("tags", all(isinstance(tag, torch.Tag) for tag in tags), "a sequence of torch.Tag")
     given["random"] = given.get("random", False) or torch.Tag.nondeterministic_seeded in tags

@@ -1,7 +1,7 @@
 """`vmap` and then a backward pass, for an op with a written `backward`: one node for the whole batch.
 
-Autograd lies outside `vmap` here, so it would follow a batched `forward` and bypass the written rule. Instead the values
-are computed with autograd off, and are then attached to a node whose backward pass is the op's own, run under `vmap`.
+Autograd lies outside `vmap` here, so it would follow a batched `forward` and bypass the written rule. So the values are
+computed with autograd off, and are then attached to a node whose backward pass is the op's own, run under `vmap`.
 
 The node's `CallRecord` describes one sample. So the usual `Backward` serves it, with all its checks and its higher
 derivatives, and can just as well run once for each sample where the rule turns out not to be batchable.
@@ -240,11 +240,11 @@ class _UnderVmap:
     def _attempt(self, record: CallRecord, saved: Sequence[Tensor], grads: Gradients, size: int) -> Gradients | None:
         """None if the rule cannot be batched.
 
-        It may have written to what it got by then, though it should not. So until it has succeeded once, it gets copies.
+        By then it may have written to what it got, though it should not. So it gets copies until it has succeeded once.
         """
         history, tensors = record.operator.kept(BatchingHistory), tensors_in([saved, grads])
         is_traced, versions = tracing.has_no_data(tensors), _versions(tensors)
-        given = (
+        given: Flat = (
             [saved, grads] if self in history.batched and not is_traced else map_distinct(torch.clone, [saved, grads])
         )
         try:
@@ -255,8 +255,8 @@ class _UnderVmap:
                 raise
             if _versions(tensors) != versions:
                 raise ContractError(
-                    f"{record.operator.title}.backward wrote to its gradient or to a saved tensor and then failed under "
-                    "vmap, so it cannot run again for each sample.\nAnnotate that parameter Mut[Tensor]."
+                    f"{record.operator.title}.backward wrote to its gradient or to a saved tensor and then failed "
+                    "under vmap, so it cannot run again for each sample.\nAnnotate that parameter Mut[Tensor]."
                 ) from error
             history.failure = escape_detection.summary(error)
             return None
@@ -286,7 +286,7 @@ class _UnderVmap:
                 if is_batched:
                     column.append(grad)
                 elif grad is not None:
-                    column[:] = [column[0] + grad if column else grad]
+                    column[:] = [functools.reduce(torch.add, [*tensors_in(column), grad])]
         return [_joined(column, is_batched) for column, is_batched in zip(columns, self.input_is_batched)]
 
 

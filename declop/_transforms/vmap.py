@@ -1,4 +1,4 @@
-"""`vmap`: the written rule, or `forward` batched, or a loop over the op."""
+"""`vmap`: the written rule, or one call that broadcasts, or `forward` batched, or a loop over the op."""
 
 from __future__ import annotations
 
@@ -161,9 +161,28 @@ class Batch:
         differentiated = may_differentiate(tensors_in(self.flat))
         if definition.vmap is not None:
             return self._by_rule(is_pure and not definition.is_random, differentiated)
+        if (returns := self.broadcast()) is not None:
+            return returns
         if differentiated and batching_bypasses_derivative(self.operator, self.flat):
             return self._with_batched_backward(lambda batch: batch._forward_or_loop(False)) or self.loop()
         return self._forward_or_loop(differentiated) if is_pure else self.loop()
+
+    def broadcast(self) -> Flat | None:
+        """One call, where `gufunc=` promises that the batch can be a leading dimension. Else None."""
+        operator = self.operator
+        if (operator.forward_op or operator).definition.options.gufunc is None:
+            return None
+        from .._gufunc import vmap
+
+        if operator.forward_op is not None:
+            return vmap.call_backward(operator, self.flat, self.batched, self.size)
+        if (operator.definition.is_random and self.randomness == "same") or vmap.changes_dtype(self.flat, self.batched):
+            return None
+        return vmap.call(operator, self.flat, self.batched, self.size, awaiting.operator is operator)
+
+    def broadcast_or_loop(self) -> Flat:
+        returns = self.broadcast()
+        return self.loop() if returns is None else returns
 
     def _forward_or_loop(self, differentiated: bool) -> Flat:
         definition = self.operator.definition
@@ -258,7 +277,7 @@ def at_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
                 return operator.call(flat)
             if draws and (not any(flags) or (batch.randomness == "same" and operator.definition.vmap)):
                 batch.check_writes()
-                returns = batch.loop()
+                returns = batch.broadcast_or_loop()
             else:
                 returns = batch.run()
     return map_slots(level.batch, returns, batch.stacked)
@@ -297,4 +316,4 @@ def at_legacy_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> F
     flat, flags = batch_dims.in_front(flat, level.unbatch)
     batch = Batch(operator, flat, flags, next(len(tensor) for tensor, flag in zip(tensors_in(flat), flags) if flag))
     batch.check_writes()
-    return map_slots(level.batch, batch.loop(), batch.stacked)
+    return map_slots(level.batch, batch.broadcast_or_loop(), batch.stacked)

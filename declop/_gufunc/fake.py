@@ -1,0 +1,60 @@
+"""The fake that a signature gives. It has the promoted dtype, unless `forward` can be traced and shows another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .._dispatch.operator import Operator
+from .._errors import MissingRuleError
+from .._lower.signature import Flat, map_distinct, tensors_in
+from .._torch import tracing
+from .._types.kind import Arity
+from . import shapes, signature
+
+
+def derived(operator: Operator, flat: Flat, from_forward: Callable[[Operator, Flat], Flat]) -> Flat:
+    """`from_forward` is the fake that the op would have without a signature."""
+    core, call = signature.of(operator), shapes.check(operator, flat)
+    sizes = []
+    for operand in core.results + core.residuals:
+        shape = call.of_result(operand)
+        if shape is None:
+            return _unless_missing(operator, flat, from_forward, f"leaves out {operand.name}", "Give it an entry")
+        if any(size is None for size in shape):
+            gap = f"gives {operand.name} a dimension that no argument has"
+            return _unless_missing(operator, flat, from_forward, gap, "Write a `fake` method")
+        if operator.signature.returns[operand.position].arity is Arity.MAYBE:
+            gap = f"does not say when {operand.name} is None"
+            return _unless_missing(operator, flat, from_forward, gap, "Write a `fake` method")
+        sizes.append(shape)
+
+    tensors = tensors_in(flat)
+    is_static = all(isinstance(size, int) for tensor in tensors for size in tensor.shape)
+    example = None if operator.definition.options.effects else _example(operator, flat, from_forward, is_static)
+    if example is not None and is_static:
+        return example
+    like = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
+    dtypes = [result.dtype for result in example] if example else [shapes.promoted(tensors) for _ in sizes]
+    return [like.new_empty(shape, dtype=dtype) for shape, dtype in zip(sizes, dtypes)]
+
+
+def _example(
+    operator: Operator, flat: Flat, from_forward: Callable[[Operator, Flat], Flat], is_static: bool
+) -> Flat | None:
+    """On plain sizes, since a `forward` that loops over a dimension would fix the size of that."""
+    if not is_static:
+        flat = map_distinct(lambda tensor: tensor.new_empty([tracing.hint(n) or 1 for n in tensor.shape]), flat)
+    try:
+        return from_forward(operator, flat)
+    except Exception:  # It is opaque. If it is wrong instead, the real call will say so.
+        return None
+
+
+def _unless_missing(
+    operator: Operator, flat: Flat, from_forward: Callable[[Operator, Flat], Flat], gap: str, remedy: str
+) -> Flat:
+    try:
+        return from_forward(operator, flat)
+    except MissingRuleError as error:
+        reason = f"it has no fake, forward cannot stand in for one, and gufunc= {gap}"
+        raise operator.missing("cannot be traced", reason, remedy) from error
