@@ -133,7 +133,7 @@ def _record(
         # Each extra output would need a tangent, or a wrapper of each transform.
         record, saved, extra = save_call(call, () if is_dual or is_transformed else outputs)
         if (is_dual or is_transformed) and record.takes_untracked:
-            saved = _with_anchors(record, saved, inputs)
+            saved = with_anchors(record, saved, inputs)
         backward = Backward(record, is_transformed)
         function_for(operator).attach(
             inputs, outputs + extra, saved, backward, functools.partial(jvp.jvp, call, outputs)
@@ -147,7 +147,7 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
 
 
-def _with_anchors(record: CallRecord, saved: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def with_anchors(record: CallRecord, saved: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """In place of extra outputs, save the sum of each input. The input itself may be large, or be written to later."""
     if not record.plan.needs_extra_outputs(record.saves_all_arguments()):
         return saved

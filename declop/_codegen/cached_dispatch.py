@@ -153,6 +153,10 @@ class DispatchCache:
             kernel: Callable[..., Any] = functools.partial(_forced_kernel, self.operator, self.module, direct.backend)
         else:
             kernel = _kernel(self.operator, self.module, direct.backend, None)
+        if self.operator.definition.options.gufunc is not None:
+            from .._gufunc import shapes
+
+            kernel = shapes.checking(self.operator, kernel)
         if direct.autocast:
             kernel = _without_autocast(direct.autocast, kernel)
         if not is_at_the_top:

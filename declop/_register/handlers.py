@@ -31,6 +31,12 @@ def _note_traced(operator: Operator, key: str, flat: Flat) -> None:
     caches.note(operator, key, flat)
 
 
+def _check_core_dimensions(operator: Operator, flat: Flat) -> None:
+    from .._gufunc import shapes
+
+    shapes.check(operator, flat)
+
+
 class _RunningKernels(threading.local):
     def __init__(self) -> None:
         self.kernels: set[tuple[str, str]] = set()
@@ -99,6 +105,8 @@ def _at_key(
     operator = registration.operator
     flat = operator.signature.bind(args, kwargs)
     returns = None
+    if operator.definition.options.gufunc is not None:
+        _check_core_dimensions(operator, flat)
     if tracing.is_faking():  # A kernel above the fake may take the call.
         _note_traced(operator, key, flat)
     if observers.active and (key.startswith("Autograd") or table.is_backend(key)):
@@ -135,6 +143,8 @@ def in_python(operator: Operator, kind: type) -> library.Handler | None:
     @tracing.skip_dynamo
     def handler(owner: Any, func: object, types: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         flat = operator.signature.bind(args, kwargs or {})
+        if operator.definition.options.gufunc is not None:
+            _check_core_dimensions(operator, flat)
         for rule in rules:
             returns = rule(operator, owner, flat)
             if returns is not None:

@@ -191,7 +191,7 @@ class _BatchedCall:
         for meta, is_wanted in zip(record.metas(plan.inputs), wanted):
             meta.requires_grad = is_wanted
         if record.takes_untracked:
-            saved = autograd_kernel._with_anchors(record, saved, pick(values, plan.inputs))
+            saved = autograd_kernel.with_anchors(record, saved, pick(values, plan.inputs))
         return record, saved
 
 
