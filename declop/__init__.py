@@ -9,6 +9,7 @@ _was_collecting = gc.isenabled()
 gc.disable()
 try:
     from . import _pickling  # noqa: F401 (it makes ops picklable)
+    from ._dispatch.unsupported import Unsupported
     from ._errors import (
         ArgumentError,
         ContractError,
@@ -18,7 +19,7 @@ try:
         MissingRuleError,
         UnknownOpError,
     )
-    from ._functions import Info, dynamic_size, info, kernel, lookup, replace, unregister, use
+    from ._functions import Info, dynamic_size, info, kernel, lookup, prefer, replace, unregister, use
     from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Tangents, WithResiduals
     from ._op import Op
     from ._types.custom import register_type
@@ -43,6 +44,7 @@ __all__ = [
     "Opaque",
     "Tangents",
     "UnknownOpError",
+    "Unsupported",
     "WithResiduals",
     "decompositions",
     "dynamic_size",
@@ -50,6 +52,7 @@ __all__ = [
     "info",
     "kernel",
     "lookup",
+    "prefer",
     "register_type",
     "replace",
     "unregister",
@@ -69,9 +72,7 @@ else:
         "HigherOrderOp": "._higher_order.base",
         "View": "._markers",
         "Scratch": "._markers",
-        "Unsupported": "._dispatch.unsupported",
         "into": "._into",
-        "prefer": "._functions",
         "record": "._calls.record",
         "Calls": "._calls.calls",
         "tune": "._tuning.tune",

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .._dispatch.forcing import forced_name
+from .._dispatch.kernels import sets_backward_kernels_aside
 from .._dispatch.operator import Operator, cached_per_operator
 from .._read.definition import Rule, RuleParameter, Source
 
@@ -33,7 +33,9 @@ def choose_rule(operator: Operator, backend: str) -> Rule | None:
     """The written method that gives the gradients on this backend. None where they are derived from `forward`."""
     definition = operator.definition
     kernels = definition.backward_kernels
-    if not kernels or (forced_name(operator) == "forward" and (definition.backward or not why_not_rerun(operator))):
+    if not kernels:
+        return definition.backward
+    if sets_backward_kernels_aside(operator, backend) and (definition.backward or not why_not_rerun(operator)):
         return definition.backward
     return kernels.get(backend) or definition.backward or (next(iter(kernels.values())) if backend == "Meta" else None)
 

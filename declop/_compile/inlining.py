@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.library import wrap_triton
 
-from .._dispatch import escape_detection, forcing, kernels, reached_state, subclasses
+from .._dispatch import escape_detection, kernels, reached_state, subclasses
 from .._dispatch.operator import Operator
 from .._errors import DeclopError
 from .._lower.signature import Flat, map_slots
@@ -50,7 +50,7 @@ def inline(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
 
 
 def _choice(operator: Operator, backend: str) -> object:
-    return operator.kernels, forcing.forced_name(operator), operator.is_foreign(backend, *keys.COMPOSITES)
+    return operator.kernels, operator.is_foreign(backend, *keys.COMPOSITES)
 
 
 def wraps_triton(operator: Operator, method: Method) -> bool:

@@ -28,7 +28,7 @@ def _written(operator: Operator, owner: Any, flat: Flat) -> Flat | None:
     method = kernels.choose(operator, kind, flat)
     if method is None and _is_declared(operator, kind):
         method = kernels.choose(operator, keys.backend_of(tensors_in(flat)), flat)
-        method = method or kernels.fallback(operator, keys.backend_of(tensors_in(flat)))
+        method = method or kernels.fallback(operator, keys.backend_of(tensors_in(flat)), flat)
     if method is None:
         return None
     with subclasses.as_kernel():
