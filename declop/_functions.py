@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Concatenate, Protocol, TypeVar, overload
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, Protocol, TypedDict, TypeVar, overload
 
 import attrs
 import torch
+from typing_extensions import Unpack
 
 from ._dispatch import forcing, registry
 from ._dispatch.operator import Operator
@@ -20,6 +22,8 @@ from ._torch import library, tables, tracing
 _Op = TypeVar("_Op", bound=Op)
 _Op_co = TypeVar("_Op_co", covariant=True)
 _Function = TypeVar("_Function", bound=Callable[..., object])
+
+forcing.load_tuning = lambda: importlib.import_module("._tuning.tuning", __package__).from_environment()
 
 
 class OpWith(Protocol[_Op_co, P, R_co]):
@@ -107,12 +111,30 @@ def replace(op: _Op, /, **fields: object) -> _Op:
 
 
 def use(op: Op | type[Op], name: str) -> forcing.Forcing:
-    """Force the kernel with this name, on this thread, for the length of a `with` block."""
+    """Force the kernel with this name for the length of a `with` block, on this thread and in its backward passes."""
     forcing.outside_graphs()
-    operator = current_operator(op)
-    forcing.check_name(operator, name)
-    registration.allow_forcing(operator)
-    return forcing.Forcing(operator.qualname, name)
+    return forcing.use(current_operator(op), name)
+
+
+def prefer(*names: str, strict: bool = False) -> forcing.Preferring:
+    """For the length of a `with` block, every op runs the first of the kernels with these names that takes the call.
+
+    Example::
+
+        with declop.prefer("cpp", "forward"):  # no op runs its Triton kernel
+            model(batch).sum().backward()
+
+    Args:
+        names: Names of kernels, or "forward". "cpp" also stands for a backward kernel `cpp_backward` or `backward_cpp`.
+        strict: An op that has a kernel of one of these names, and can run none, raises instead of running another.
+    """
+    forcing.outside_graphs()
+    for name in names:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ArgumentError(f'prefer takes names of kernels, as in prefer("triton", "forward"), but got {name!r}.')
+    if not isinstance(strict, bool):
+        raise ArgumentError(f"prefer: strict= must be True or False, but is {strict!r}.")
+    return forcing.Preferring(names, strict)
 
 
 def dynamic_size(*, min: int = 0, max: int | None = None) -> int:
@@ -128,35 +150,60 @@ def dynamic_size(*, min: int = 0, max: int | None = None) -> int:
     return made
 
 
+class KernelOptions(TypedDict, total=False):
+    priority: int
+    requires: str | Iterable[str]
+    dtypes: torch.dtype | Iterable[torch.dtype] | None
+    contiguous: bool
+    deterministic: bool
+
+
 @overload
 def kernel(
     target: str | torch.device | library.DispatchKey,
     *,
     of: Callable[..., OpWith[_Op, P, R]],
-    priority: int = 0,
     when: Callable[Concatenate[_Op, ...], object] | None = None,
+    **options: Unpack[KernelOptions],
 ) -> Callable[[Callable[Concatenate[_Op, P], R]], Callable[Concatenate[_Op, P], R]]: ...
 @overload
 def kernel(  # such a kernel may narrow its tensors to the subclass, or take `mode`
-    target: type, *, of: type[_Op], priority: int = 0, when: Callable[Concatenate[_Op, ...], object] | None = None
+    target: type,
+    *,
+    of: type[_Op],
+    when: Callable[Concatenate[_Op, ...], object] | None = None,
+    **options: Unpack[KernelOptions],
 ) -> Callable[[_Function], _Function]: ...
 @overload
 def kernel(
     target: str | torch.device | library.DispatchKey | type,
     *,
     of: None = None,
-    priority: int = 0,
     when: Callable[..., object] | None = None,
+    **options: Unpack[KernelOptions],
 ) -> Callable[[_Function], _Function]: ...
 def kernel(
-    target: object, *, of: object = None, priority: int = 0, when: Callable[..., object] | None = None
+    target: object, *, of: object = None, when: Callable[..., object] | None = None, **options: object
 ) -> Callable[[Any], Any]:
     """Make a method a kernel for a device, a dispatch key, a Tensor subclass or a dispatch mode.
 
-    Of a target's kernels, the one with the highest `priority` whose `when(op, *arguments)` holds runs. With `of`, a
-    plain function becomes a kernel of that op, until it is passed to `unregister`.
+    Example::
+
+        @declop.kernel("cuda", priority=10, requires="triton", dtypes=torch.float16, contiguous=True)
+        def triton(self, x: Tensor, weight: Tensor) -> Tensor: ...
+
+    Of a target's kernels, the one with the highest `priority` runs whose declarations are met and whose `when` holds.
+
+    Args:
+        of: An op. A plain function then becomes a kernel of that op, until it is passed to `unregister`.
+        when: Gets the op and the kernel's arguments. It may return `Unsupported(reason)` in place of False.
+        priority: 0 by default, as for a method that is named after its device.
+        requires: Modules that must be installed. They are not imported to find out.
+        dtypes: Those that the floating and complex tensor arguments may have.
+        contiguous: The kernel gets contiguous tensors, copied only if they are not. Writes are copied back.
+        deterministic: If False, the kernel is skipped under `torch.use_deterministic_algorithms(True)`.
     """
-    mark = marks.read_mark(target, priority, when)
+    mark = marks.read_mark(target, when, options)
 
     def decorate(function: _Function) -> _Function:
         if of is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from .._dispatch import escape_detection, fast_path, first_calls
+from .._dispatch import current_device, escape_detection, fast_path, first_calls
 from .._lower.signature import map_slots
 from .._read.code import may_fall_off_its_end
 from .._read.definition import Rule, Source
@@ -55,7 +55,7 @@ def run(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradient
         # The backward op would work on copies, and a profiler should not change what a backward pass allocates.
         if (rule.consumes or not guards.is_watched()) and guards.are_plain(tensors):
             with autograd.modes(False, False):
-                return run_rule(record, rule, saved, grads)
+                return current_device.call(tensors, run_rule, record, rule, saved, grads)
         assert operator.backward_op is not None
         return list(operator.backward_op.call(serialized_backward.serialize(record, saved, grads))[0])
     try:

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from .._dispatch import fast_path, first_calls, kernels
-from .._dispatch.forcing import forced_name, may_be_forced
-from .._dispatch.operator import Operator, cached_per_operator
-from .._read.definition import Method
+from .._dispatch import current_device, fast_path, first_calls, forcing
+from .._dispatch.operator import Operator
 from .._torch import guards, keys
-from .source import Module, indented, passing
+from . import choose_kernel
+from .source import Module
 
 _REMEMBERED = 8
 
@@ -64,6 +63,7 @@ class DispatchCache:
         self.nodes: dict[object, Callable[..., Any] | None] = {}
         self.reset()
         operator.on_change(self.reset)
+        operator.on_change(self.nodes.clear)
         first_calls.of(operator).listeners.append(self.reset)
 
     def last_used(self, count: int) -> str:
@@ -134,29 +134,38 @@ class DispatchCache:
         operator, definition = self.operator, self.operator.definition
         if first_calls.of(operator).is_due() or first_calls.compares_reruns(operator):
             return None
-        if (definition.backward_kernels and may_be_forced(operator)) or not (
-            definition.options.recompute or definition.has_written_derivative
-        ):
+        if not (definition.options.recompute or definition.has_written_derivative):
             return None
+        if not (definition.backward_kernels and forcing.may_be_forced(operator)):
+            return self._node(backend, kernel, with_residuals)
         key = backend, kernel, with_residuals
         if key not in self.nodes:
-            from .function_forward import generate_node
+            # Whether the backward kernels are set aside is decided by each call, and each answer has its own node.
+            make: Any = functools.partial(self._node, backend, kernel, with_residuals)
+            is_possible = _can_print_either_rule(operator, backend)
+            self.nodes[key] = choose_kernel.following_blocks(self.module, "*_d_inputs", make) if is_possible else None
+        return self.nodes[key]
 
-            self.nodes[key] = generate_node(self.operator, self.module, *key)
+    def _node(self, backend: str, kernel: Callable[..., Any], with_residuals: bool) -> Callable[..., Any] | None:
+        from .._autograd.plan import choose_rule
+        from .function_forward import generate_node
+
+        key = backend, kernel, with_residuals, choose_rule(self.operator, backend)
+        if key not in self.nodes:
+            self.nodes[key] = generate_node(self.operator, self.module, *key[:3])
         return self.nodes[key]
 
     def _make(self, key_set: keys.KeySet, requires_grad: bool, is_at_the_top: bool) -> CachedDispatch | None:
         direct = fast_path.direct_call(self.operator, key_set)
         if direct is None:
             return None
-        if may_be_forced(self.operator):
-            kernel: Callable[..., Any] = functools.partial(_forced_kernel, self.operator, self.module, direct.backend)
-        else:
-            kernel = _kernel(self.operator, self.module, direct.backend, None)
+        kernel = choose_kernel.generate(self.operator, self.module, direct.backend)
         if self.operator.definition.options.gufunc is not None:
             from .._gufunc import shapes
 
             kernel = shapes.checking(self.operator, kernel)
+        if current_device.matters_for(direct.backend):
+            kernel = current_device.following_arguments(kernel)
         if direct.autocast:
             kernel = _without_autocast(direct.autocast, kernel)
         if not is_at_the_top:
@@ -166,31 +175,18 @@ class DispatchCache:
         return CachedDispatch(_never, kernel, direct.unless_registered, requires_grad, node, direct.backend, casts)
 
 
-@cached_per_operator
-def _kernel(operator: Operator, module: Module, backend: str, forced: str | None) -> Callable[..., Any]:
-    """One function for all of a backend's kernels: `kernels.ranked`, while that name is forced, as `if`s."""
-    definition, name, takes_needs = operator.definition, module.name, operator.definition.forward.takes_needs
-    only = None if takes_needs else kernels.certain(operator, backend)
-    if only is not None:
-        return only.function
-    given = ", ".join(["_d_op", *passing(definition.parameters)])
+def _can_print_either_rule(operator: Operator, backend: str) -> bool:
+    from .._autograd.plan import plan_for, why_not_rerun
+    from .node_inputs import can_generate_nodes
+    from .node_variables import can_print
 
-    def call(method: Method) -> str:
-        return f"return {name(method.function)}({given}{', needs=_d_needs' if method.takes_needs else ''})"
-
-    lines = []
-    for kernel in kernels.ranked(operator, backend):
-        run = call(kernel.method)
-        lines += [f"if {name(kernel.when, 'when')}({given}):", f"    {run}"] if kernel.when else [run]
-    refuse = f"{name(kernels.fallback)}({name(operator, 'operator')}, {backend!r})  # raises"
-    lines.append(call(definition.forward) if definition.has_body else refuse)
-    header = module.header(definition.parameters, *(["_d_op", "_d_needs"] if takes_needs else ["_d_op"]))
-    made: Callable[..., Any] = module.define("_d_choose_kernel", [f"def _d_choose_kernel({header}):", *indented(lines)])
-    return made
-
-
-def _forced_kernel(operator: Operator, module: Module, backend: str, /, *args: object, **kwargs: object) -> Any:
-    return _kernel(operator, module, backend, forced_name(operator))(*args, **kwargs)
+    if not can_generate_nodes(operator) or backend.startswith("NestedTensor"):
+        return False
+    definition = operator.definition
+    rules = [definition.backward_kernels.get(backend) or definition.backward]
+    if definition.backward or not why_not_rerun(operator):
+        rules.append(definition.backward)
+    return all(can_print(plan_for(operator, rule)) for rule in rules)
 
 
 def _as_kernel(kernel: Callable[..., Any]) -> Callable[..., Any]:

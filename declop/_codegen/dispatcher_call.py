@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.fx import Proxy
 
-from .._dispatch import forcing
 from .._dispatch.operator import Operator
 from .._errors import ArgumentError
 from .._lower.signature import Binding, Signature
@@ -45,7 +44,7 @@ def _looks_at_types(kind: Kind) -> bool:
     return isinstance(kind, Union) and len(kind.options) > 1
 
 
-def _lowering(signature: Signature, module: Module) -> tuple[list[str], dict[int, str]]:
+def lowering(signature: Signature, module: Module) -> tuple[list[str], dict[int, str]]:
     """The lines that flatten the arguments and fields, and an expression for each slot."""
     name = module.name
     lines: list[str] = []
@@ -112,10 +111,8 @@ def _returning(signature: Signature, call: str, values: dict[int, str], module: 
 
 
 def generate_dispatched(operator: Operator, module: Module) -> Any:
-    signature, name = operator.signature, module.name
-    body, values = _lowering(signature, module)
-    if forcing.is_fixed_by_tracing(operator):
-        body += forcing.guarding(operator, name)
+    signature = operator.signature
+    body, values = lowering(signature, module)
     body += _returning(signature, _call(operator, module, values), values, module)
     names = ", ".join(["_d_op", *(parameter.name for parameter in operator.definition.parameters)])
     return module.define("_d_dispatched", [f"def _d_dispatched({names}):", *indented(body)])

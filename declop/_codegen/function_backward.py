@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._autograd import check_grads, compiled_autograd
 from .._autograd.call_record import TensorMeta, cloned
+from .._dispatch import current_device
 from .._read.definition import Rule, Source
 from .._torch import guards, keys
 from .._types import tree
@@ -183,13 +184,18 @@ class _BackwardWriter:
             _WRITTEN,
             unpack=self._unpack(used, rule is not self.definition.backward, rule.takes(Source.NEEDS)),
             fill_grads=fill_grads,
-            rule=rule.function,
+            rule=current_device.following_arguments(rule.function) if self._switches_device(rule) else rule.function,
             arguments=", ".join(["_d_op", *first, *node.arguments_for(rule, name, {Source.SAVED: saved})]),
             accept_grads=accept_grads.accepting(node, self.module),
             match=backward_fallback.match_grads,
             node=node,
             grads=self.grads,
         )
+
+    def _switches_device(self, rule: Rule) -> bool:
+        """Autograd makes the device of the gradient current, and that need not be the device of the kernel."""
+        by_key = self.definition.backward_kernels.items()
+        return any(current_device.matters_for(backend) for backend, own in by_key if own is rule)
 
     def _result_grad(self, rule: Rule) -> list[str]:
         kind, slots = self.definition.result, self.node.grads(self.node.result)

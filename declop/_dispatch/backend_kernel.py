@@ -25,7 +25,7 @@ def at_backend_select(operator: Operator, key_set: keys.KeySet, flat: Flat) -> F
 def run(operator: Operator, backend: str, flat: Flat, method: Method | None = None) -> Flat:
     """Run the kernel for a backend, so that neither autograd nor autocast acts inside it."""
     with keys.as_kernel(), autograd.modes(False, False), keys.without_autocast():
-        method = method or kernels.choose(operator, backend, flat) or kernels.fallback(operator, backend)
+        method = method or kernels.choose(operator, backend, flat) or kernels.fallback(operator, backend, flat)
         before = check_outputs.placement(pick(flat, operator.signature.mutable))
         if fast_path.DEBUG:
             from . import debug_checks

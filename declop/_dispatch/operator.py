@@ -12,8 +12,9 @@ from typing import Any, TypeVar, cast
 
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, Signature
-from .._read.definition import Definition, Kernel, Method
+from .._read.definition import Definition, Function, Kernel, Method
 from .._torch import keys, library, tracing
+from . import current_device
 
 _State = TypeVar("_State")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -41,6 +42,8 @@ class Operator:
 
         self.kernels: tuple[Kernel, ...] = definition.kernels
         """The class's own, and those that others have added."""
+        self.wrapped: dict[Method, Function] = {}
+        """For the kernels that are not called as they are written: what `kernel_options` has made of them."""
         self.backward_op: Operator | None = None
         self.existing_keys: set[str] | None = None
         """With `existing=`, the dispatch keys that are served by the kernels which the op already had."""
@@ -79,13 +82,16 @@ class Operator:
             vars(op).update(fields)
         return op
 
+    def function_of(self, method: Method) -> Function:
+        return self.wrapped.get(method, method.function)
+
     def invoke(self, method: Method, flat: Flat, *leading: object, **extra: object) -> Any:
         """Call a method that takes `forward`'s parameters, and give what it returns."""
         signature = self.signature
         args, kwargs = signature.rebuild(flat)
         if method.takes_needs and signature.needs is not None:
             kwargs["needs"] = signature.read_needs(flat[signature.needs])
-        return self.call_method(method.function, flat, *leading, *args, **kwargs, **extra)
+        return self.call_method(self.function_of(method), flat, *leading, *args, **kwargs, **extra)
 
     def call_method(self, function: Callable[..., Any], flat: Flat, /, *args: object, **kwargs: object) -> Any:
         """Every rule calls the author's code through here, with the instance whose fields are in `flat`."""
@@ -97,8 +103,8 @@ class Operator:
             return function(self.instance(flat), *args, **kwargs)
 
     def run(self, method: Method, flat: Flat, **extra: object) -> Flat:
-        """`invoke`, with the result checked and flattened."""
-        return self.signature.pack(self.invoke(method, flat, **extra), flat, method.name)
+        """`invoke` on the device of the call, with the result checked and flattened."""
+        return self.signature.pack(current_device.call(flat, self.invoke, method, flat, **extra), flat, method.name)
 
     def call(self, flat: Flat) -> Flat:
         """Call the op from the top of the dispatcher."""

@@ -18,7 +18,7 @@ from .._errors import ArgumentError
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Kernel
 from .._torch import compilers, keys, library, tables, tracing
-from .table import ClassTable, Row, Table, name_of, when_of
+from .table import ClassTable, Row, Table, name_of
 
 
 class KernelChoice(NamedTuple):
@@ -67,7 +67,7 @@ def _stops(key_set: keys.KeySet, flat: Flat, backend: str) -> Iterator[str | typ
 
 def _served_at(table: ClassTable, stop: str | type, flat: Flat, reasons: dict[Kernel, str]) -> Row | None:
     """What takes the call at this key, mode or subclass, if anything does. Adds to `reasons` why others do not."""
-    operator, forced = table.operator, forcing.forced_name(table.operator)
+    operator = table.operator
     found, is_backend = kernels.candidates(operator, stop), stop in keys.BACKENDS
     theirs = tables.python_rules(operator.qualname).get(stop) if isinstance(stop, type) else None
     if theirs is not None or (isinstance(stop, str) and not table.is_ours(stop)):
@@ -77,18 +77,36 @@ def _served_at(table: ClassTable, stop: str | type, flat: Flat, reasons: dict[Ke
     if not (found or is_backend):
         return None
     with torch.no_grad():
-        chosen = next(kernels.accepting(operator, kernels.ranked(operator, stop), flat), None)
-    if forced and kernels.is_forced_at(operator, stop, forced):
-        cause = f"forced by {forcing.forced_by(operator)}"
-        reasons |= dict.fromkeys(found, f"{forced} is {cause}")
-        method = chosen.method if chosen else operator.definition.forward
+        tried = kernels.ranked(operator, stop, flat)
+        for kernel in tried:
+            refusal = kernels.refusal(operator, kernel, flat)
+            if refusal is None:
+                chosen = kernel
+                break
+            reasons[kernel] = refusal
+        else:
+            chosen = None
+            if error := kernels.why_none_may_run(operator, stop, flat):
+                return Row(name_of(stop), "nothing", "missing", note=str(error).partition("\n")[0])
+    method = chosen.method if chosen else operator.definition.forward
+    if cause := _cause(operator, stop, method.name, flat):
+        reasons |= {other: f"{method.name} is {cause}" for other in found if other not in reasons}
         return table.written(name_of(stop), method, cause) if chosen or is_backend else None
-    index = found.index(chosen) if chosen else len(found)
-    reasons |= {other: f"its `when`, {when_of(other)}, is false" for other in found[:index]}
     if chosen is None:
         return table.otherwise(str(stop)) if is_backend else None
-    reasons |= {other: _outranked(other, chosen) for other in found[index + 1 :]}
-    return table.kernel_rows(stop)[0][index]
+    reasons |= {other: _outranked(other, chosen) for other in found if other not in reasons}
+    return table.kernel_rows(stop)[0][found.index(chosen)]
+
+
+def _cause(operator: Operator, stop: str | type, name: str, flat: Flat) -> str | None:
+    """What has put this kernel before the others, unless it is their priorities."""
+    request = forcing.request_for(operator)
+    if request.forced and kernels.is_forced_at(operator, stop, request.forced):
+        return f"forced by {forcing.forced_by(operator)}"
+    if name in request.preferred and stop != "Meta":
+        return f"preferred by {forcing.preferred_by()}"
+    is_tuned = request.chooser is not None and kernels.is_device(stop) and request.chooser(*flat) == name
+    return "chosen by the tuning" if is_tuned else None
 
 
 def _outranked(kernel: Kernel, winner: Kernel) -> str:

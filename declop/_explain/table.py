@@ -9,7 +9,7 @@ import torch
 
 from .._autograd.plan import choose_rule, why_not_rerun
 from .._compile import shape_annotations
-from .._dispatch import kernels, registry
+from .._dispatch import declarations, kernels, registry
 from .._dispatch.operator import Operator
 from .._errors import Place, place_of
 from .._read.definition import Kernel, Method, Rule
@@ -134,12 +134,13 @@ class ClassTable(Table):
         for kernel in kernels.candidates(self.operator, key):
             notes = [
                 f"priority {kernel.priority}" if kernel.priority else "",
+                *declarations.describe(kernel.declared),
                 f"when {when_of(kernel)}" if kernel.when else "",
                 f"for {name_of(kernel.target)}" if kernel.target != key else "",
                 "only if forced" if is_closed else "",
             ]
             rows.append(self.written(name_of(key), kernel.method, *filter(None, notes)))
-            is_closed |= kernel.when is None
+            is_closed |= kernels.takes_every_call(kernel)
         return rows, is_closed
 
     def at(self, key: str) -> list[Row]:

@@ -46,6 +46,17 @@ class Method:
     takes_mode: bool = False
 
 
+@attrs.frozen
+class Declarations:
+    """What a kernel needs, by the options of `declop.kernel`."""
+
+    requires: tuple[str, ...] = ()
+    dtypes: tuple[torch.dtype, ...] = ()
+    """Empty for any."""
+    contiguous: bool = False
+    deterministic: bool = True
+
+
 @attrs.frozen(eq=False)
 class Kernel:
     method: Method
@@ -53,6 +64,7 @@ class Kernel:
     """A dispatch key, a Tensor subclass or a dispatch mode."""
     priority: int = 0
     when: Function | None = None
+    declared: Declarations = Declarations()
 
 
 class Source(enum.Enum):

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from .._errors import DefinitionError, suggest
 from .._torch import keys, library, tracing
-from .definition import Function
+from .definition import Declarations, Function
 
 ATTRIBUTE = "_declop_kernel"
+_DEFAULTS = {"priority": 0, "requires": (), "dtypes": None, "contiguous": False, "deterministic": True}
 
 
 class KernelMark(NamedTuple):
     target: str | type
     priority: int
     when: Function | None
+    declared: Declarations = Declarations()
 
 
 def marks_of(member: object) -> tuple[KernelMark, ...]:
@@ -45,13 +47,42 @@ def marked(member: Any, marks: Iterable[KernelMark]) -> Any:
     return copy
 
 
-def read_mark(target: object, priority: object, when: object) -> KernelMark:
+def read_mark(target: object, when: object, given: Mapping[str, object]) -> KernelMark:
+    for name in given.keys() - _DEFAULTS.keys():
+        known = ["of", "when", *_DEFAULTS]
+        raise DefinitionError(f"declop.kernel has no option {name}=. It has: {', '.join(known)}.{suggest(name, known)}")
+    options = {**_DEFAULTS, **given}
+    priority = options["priority"]
     if not isinstance(priority, int) or isinstance(priority, bool):
         raise DefinitionError(f"declop.kernel: priority= must be an int, but is {priority!r}.")
     if when is not None and not callable(when):
         problem = f"declop.kernel: when= must be a function of the op and its arguments, but is {when!r}"
         raise DefinitionError(f"{problem}.\nFor a condition that is known now, put the kernel under an `if`.")
-    return KernelMark(read_target(target), priority, when)
+    return KernelMark(read_target(target), priority, when, _declarations(options))
+
+
+def _flag(options: Mapping[str, object], option: str) -> bool:
+    value = options[option]
+    if not isinstance(value, bool):
+        raise DefinitionError(f"declop.kernel: {option}= must be True or False, but is {value!r}.")
+    return value
+
+
+def _declarations(options: Mapping[str, object]) -> Declarations:
+    requires, dtypes = options["requires"], options["dtypes"]
+    modules, allowed = _one_or_several(requires), () if dtypes is None else _one_or_several(dtypes)
+    if not all(isinstance(name, str) and all(map(str.isidentifier, name.split("."))) for name in modules):
+        problem = f"requires= takes the names of modules, as `import` does, but is {requires!r}"
+        raise DefinitionError(f"declop.kernel: {problem}.\nTo ask for a version, write a `when`.")
+    is_inexact = (type(each) is torch.dtype and (each.is_floating_point or each.is_complex) for each in allowed)
+    if dtypes is not None and not (allowed and all(is_inexact)):
+        problem = f"dtypes= takes one or more floating or complex dtypes, such as torch.float16, but is {dtypes!r}"
+        raise DefinitionError(f"declop.kernel: {problem}.\nFor a condition on integer tensors, write a `when`.")
+    return Declarations(modules, allowed, _flag(options, "contiguous"), _flag(options, "deterministic"))
+
+
+def _one_or_several(value: object) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
 def read_target(target: object) -> str | type:

@@ -39,7 +39,7 @@ def with_composite(operator: Operator, composite: KeyRule) -> Operator:
     """The op with its own composite kernel for a `forward`, so that derivatives come from there as they did."""
     method = _method(operator, "forward", lambda flat: composite(operator, keys.of_call(tensors_in(flat)), flat))
     found = Operator(operator.cls, attrs.evolve(operator.definition, forward=method, has_body=True), operator.signature)
-    found.overload, found.kernels = operator.overload, operator.kernels
+    found.overload, found.kernels, found.wrapped = operator.overload, operator.kernels, operator.wrapped
     found.backward_op, found.existing_keys = operator.backward_op, operator.existing_keys
     return found
 

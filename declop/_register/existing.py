@@ -131,7 +131,7 @@ class Attachment:
         wanted = [key for target, _, _ in self._written() if isinstance(target, str) for key in self._keys_for(target)]
         if self._supplies():
             wanted += [key for key in table.keys_of(operator) if self._lacks(key)]
-        if check_outputs.of(operator).is_traced or (operator.definition.has_body and forcing.may_be_forced(operator)):
+        if check_outputs.of(operator).is_traced or (operator.definition.has_body and forcing.was_named(operator)):
             wanted += [key for key in self._backends() if self.has_own(key)]
         if library.IMPLICIT in self.own:  # it stops serving autograd for a backend that gets a kernel
             backends = [key for key in wanted if key in keys.BACKENDS and key not in self.own]
@@ -208,7 +208,7 @@ class Attachment:
             return operator
         if key in self.own or library.IMPLICIT not in self.own or backend in self.own:
             return None if key in self.own or "Autograd" in self.own else operator
-        has_kernel = kernels.candidates(operator, backend) or forcing.forced_name(operator) == "forward"
+        has_kernel = kernels.candidates(operator, backend) or forcing.asks_for_forward(operator)
         return borrowed.with_composite(operator, self._composite) if has_kernel else None
 
     def _at_autograd(self, ours: KeyRule, theirs: KeyRule, operator: Operator, key_set: KeySet, flat: Flat) -> Flat:
@@ -262,7 +262,7 @@ def is_signature_alone(operator: Operator) -> bool:
 
 def _at_backend(key: str, theirs: KeyRule, operator: Operator, key_set: KeySet, flat: Flat) -> Flat:
     method = kernels.choose(operator, key, flat)
-    if method is not None or forcing.forced_name(operator) == "forward":
+    if method is not None or forcing.asks_for_forward(operator):
         return backend_kernel.run(operator, key, flat, method)
     return check_outputs.checked_for_any_caller(operator, flat, theirs(operator, key_set, flat))
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._compile import invalidation
-from .._dispatch import forcing, registry
+from .._dispatch import forcing, kernel_options, registry
 from .._dispatch.operator import Operator
 from .._errors import DefinitionError
 from .._read.definition import Function, Kernel
@@ -35,9 +35,7 @@ def register(operator: Operator) -> None:
             _check_free(member, origin)
         old = registry.current(operator.qualname)
         dropped = plugins.hand_over(old, operator) if old else []
-        if old is not None and forcing.may_be_forced(old):
-            forcing.allow(operator)
-        operator.kernels = plugins.kernels_of(operator)
+        _store_kernels(operator, plugins.kernels_of(operator))
         before = {member.qualname: registry.current(member.qualname) for member in group}
         try:
             for member in group:
@@ -117,16 +115,16 @@ def unregister(operator: Operator) -> None:
             return
         for member in filter(None, (operator.backward_op, operator)):
             _remove(member.qualname)
+        forcing.forget(operator)
         _retire(operator, f"{operator.title} ({operator.qualname}) was unregistered. Run its class statement again.")
 
 
-def allow_forcing(operator: Operator) -> None:
-    """From now on, each call looks for a forced kernel."""
-    with registry.lock:
-        if not forcing.may_be_forced(operator):
-            forcing.allow(operator)
-            registry.registrations[operator.qualname].update_keys()
-            operator.changed()
+def _store_kernels(operator: Operator, kernels: tuple[Kernel, ...]) -> None:
+    # A call on another thread may have chosen a kernel that goes, so its wrapper stays.
+    operator.wrapped |= kernel_options.wrap_all(operator, [k for k in kernels if k.method not in operator.wrapped])
+    operator.kernels = kernels
+    for member in filter(None, (operator.backward_op, operator)):
+        member.changed()
 
 
 def add_kernel(operator: Operator, function: Function, mark: KernelMark) -> None:
@@ -165,8 +163,7 @@ def _set_kernels(changes: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> None
         targets = [kernel.target for kernel in set(kernels) ^ set(operator.kernels)]
         if not targets:
             continue
-        operator.kernels = kernels
-        operator.changed()
+        _store_kernels(operator, kernels)
         registry.registrations[operator.qualname].update_keys()
         # A graph picks among the backends' kernels as it runs. All else was decided when it was traced.
         is_live = all(isinstance(target, str) and table.is_backend(target) for target in targets)

@@ -76,7 +76,7 @@ def test_with_no_kernel_left_the_error_names_the_when():
         @kernel("cpu", when=lambda op, x: False)
         def never(self, x): ...
 
-    with pytest.raises(MissingRuleError, match="`when` of never is false"):
+    with pytest.raises(MissingRuleError, match="not never: its `when`, <lambda>, is false"):
         Picky.apply(torch.ones(1))
 
 

@@ -162,7 +162,10 @@ def test_the_environment_forces_kernels_for_the_whole_process():
     run_python(source=source, env={"DECLOP_USE": "forcing::pick=forward, forcing::wrong = typo,other::op=cuda"})
 
 
-def test_a_malformed_setting_is_an_error(monkeypatch):
-    monkeypatch.setattr(declop._dispatch.forcing, "_SETTING", "pick=forward")
+@pytest.mark.parametrize(("setting", "value"), [("_USE", "pick=forward"), ("_PREFER", "cpu,strict=yes")])
+def test_a_malformed_setting_is_an_error(monkeypatch, setting, value):
+    class Fresh(Pick): ...
+
+    monkeypatch.setattr(declop._dispatch.forcing, setting, value)
     with pytest.raises(ArgumentError, match="must have the form"):
-        Pick.apply(torch.ones(1))
+        Fresh.apply(torch.ones(1))

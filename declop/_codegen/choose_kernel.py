@@ -1,0 +1,167 @@
+"""One function for all of a backend's kernels: `kernels.ranked`, printed as a chain of `if`s.
+
+Where `use`, `prefer` or a tuning may concern the op, there is one such chain for each thing that they ask, and a small
+function in front finds the chain for the blocks that are open.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+import torch
+
+from .._dispatch import declarations, forcing, kernel_options, kernels
+from .._dispatch.operator import Operator, cached_per_operator
+from .._lower.signature import Flat
+from .._read.definition import Declarations, Function, Kernel, Method
+from .._torch import keys, thread_state
+from .._types.kind import all_of
+from .dispatcher_call import lowering
+from .source import Module, indented, passing
+from .variables import Variable, slots_in, tensors
+
+_FOLLOW_BLOCKS = """
+    def _d_follow_blocks($header):
+        _d_blocks = $stashed($key) if $is_stashed($key) else None
+        _d_seen, _d_function = $last[0]
+        if _d_blocks is not _d_seen:
+            _d_function = $make()
+            $last[0] = _d_blocks, _d_function
+        return _d_function($arguments)
+"""
+
+
+def following_blocks(module: Module, header: str, make: Callable[[], Function], arguments: str = "") -> Function:
+    """A function that calls what `make` gives. It asks `make` again whenever other blocks are open than last time."""
+    lines = module.fill(
+        _FOLLOW_BLOCKS,
+        header=header,
+        arguments=arguments or header,
+        key=repr(forcing.KEY),
+        stashed=thread_state.stashed,
+        is_stashed=thread_state.is_stashed,
+        last=module.name([(NotImplemented, None)], "last"),
+        make=make,
+    )
+    made: Function = module.define("_d_follow_blocks", lines)
+    return made
+
+
+@cached_per_operator
+def generate(operator: Operator, module: Module, backend: str) -> Function:
+    """It takes the op, `needs` if `forward` does, and the arguments."""
+    if not forcing.may_be_forced(operator):
+        return _for_request(operator, module, backend, forcing.BY_PRIORITY)
+    first, parameters = _first_parameters(operator), operator.definition.parameters
+    return following_blocks(
+        module,
+        module.header(parameters, *first),
+        lambda: _for_request(operator, module, backend, forcing.request_for(operator)),
+        ", ".join([*first, *passing(parameters)]),
+    )
+
+
+def _first_parameters(operator: Operator) -> list[str]:
+    return ["_d_op", "_d_needs"] if operator.definition.forward.takes_needs else ["_d_op"]
+
+
+@cached_per_operator
+def _for_request(operator: Operator, module: Module, backend: str, request: forcing.KernelRequest) -> Function:
+    """Call this while the request is the current one."""
+    only = None if operator.definition.forward.takes_needs else kernels.certain(operator, backend)
+    if only is not None and only not in operator.wrapped:
+        return only.function
+    header = module.header(operator.definition.parameters, *_first_parameters(operator))
+    lines = _ChainWriter(operator, module, backend, request).lines()
+    made: Function = module.define("_d_choose_kernel", [f"def _d_choose_kernel({header}):", *indented(lines)])
+    return made
+
+
+def declared_tests(declared: Declarations, given: Iterable[Variable], module: Module) -> list[str]:
+    """`declarations.unmet` for these tensors, as tests that must all hold."""
+    if declarations.missing_modules(declared):
+        return ["False"]
+    tests = [] if declared.deterministic else [f"not {module.name(torch.are_deterministic_algorithms_enabled)}()"]
+    if declared.dtypes:
+        allowed = module.name(declarations.allowed_dtypes(declared), "dtypes")
+        tests += [f"not {each.any(f'({{}}.dtype not in {allowed})', module.name)}" for each in given]
+    return tests
+
+
+def when_test(operator: Operator, when: Function, arguments: str, module: Module) -> str:
+    """Any true answer but True itself is looked at more closely, since it may be a reason that was meant to decline."""
+    name, own = module.name, module.name(when, "when")
+    read = f"{name(kernels.read_answer)}({name(operator, 'operator')}, {own}, _d_answer)"
+    return f"((_d_answer := {own}({arguments})) is True or (_d_answer and {read} is None))"
+
+
+def _refuse(operator: Operator, backend: str, flat: Flat) -> NoReturn:
+    if error := kernels.why_none_may_run(operator, backend, flat):
+        raise error
+    kernels.fallback(operator, backend, flat)
+    raise AssertionError("forward has a body, so generated code would have run it")
+
+
+class _ChainWriter:
+    def __init__(self, operator: Operator, module: Module, backend: str, request: forcing.KernelRequest) -> None:
+        self.operator, self.module, self.name, self.backend, self.request = (
+            operator,
+            module,
+            module.name,
+            backend,
+            request,
+        )
+        self.given = ", ".join(["_d_op", *passing(operator.definition.parameters)])
+        self.flatten, slots = lowering(operator.signature, module)
+        self.flat = ", ".join(slots.get(index, "[]") for index in range(len(operator.signature.slots)))
+
+    def lines(self) -> list[str]:
+        usual = kernels.ranked_for(self.operator, self.backend, self.request)
+        lines = []
+        if self.request.chooser is not None:
+            lines += [*self.flatten, f"_d_name = {self.name(self.request.chooser, 'chooser')}({self.flat})"]
+            for name in forcing.kernel_names(self.operator):
+                order = kernels.ranked_for(self.operator, self.backend, self.request, name)
+                if order != usual:
+                    lines += [f"if _d_name == {name!r}:", *indented(self._chain(order))]
+        return lines + self._chain(usual)
+
+    def _chain(self, order: Sequence[Kernel]) -> list[str]:
+        definition, lines = self.operator.definition, list[str]()
+        for kernel in order:
+            prepare, given = self._tensors() if kernel.declared.dtypes or kernel.declared.contiguous else ([], [])
+            tests = declared_tests(kernel.declared, given, self.module)
+            if kernel.when is not None:
+                tests.append(when_test(self.operator, kernel.when, self.given, self.module))
+            if not tests:
+                return lines + prepare + self._run(kernel, given)
+            lines += [*prepare, f"if {all_of(*tests)}:", *indented(self._run(kernel, given))]
+        is_forced = any(kernel.method.name == self.request.forced for kernel in order)
+        if definition.has_body and not (is_forced or kernels.forbids_fallback(self.backend, self.request)):
+            return [*lines, self._call(definition.forward.function, definition.forward)]
+        refuse = f"{self.name(_refuse)}({self.name(self.operator, 'operator')}, {self.backend!r}, [{self.flat}])"
+        return [*lines, *self.flatten, refuse]
+
+    def _tensors(self) -> tuple[list[str], list[Variable]]:
+        """The tensors among the arguments, and the lines that must come before they are read."""
+        lines, found = [], []
+        for argument in self.operator.signature.arguments:
+            kind, source = argument.parameter.kind, argument.parameter.name
+            slots = slots_in(kind, source, self.name) if kind.holds_tensors else ()
+            if kind.holds_tensors and not slots:
+                slots = [f"_d_slot{index}" for index in argument.slots]
+                lines.append(f"[{', '.join(slots)}] = {self.name(argument, source)}.flatten({source})")
+            found += tensors(map(Variable, slots, kind.columns))
+        return lines, found
+
+    def _run(self, kernel: Kernel, given: Sequence[Variable]) -> list[str]:
+        lines = [self._call(self.operator.function_of(kernel.method), kernel.method)]
+        if not (kernel.declared.contiguous and self.backend in keys.DEVICES):
+            return lines
+        tests = [f"not {each.any('(not {}.is_contiguous())', self.name)}" for each in given]
+        inner = kernel_options.for_contiguous_arguments(self.operator, kernel)
+        return [f"if {all_of(*tests) or True}:", f"    {self._call(inner, kernel.method)}", *lines]
+
+    def _call(self, function: Function, method: Method) -> str:
+        return f"return {self.name(function)}({self.given}{', needs=_d_needs' if method.takes_needs else ''})"
