@@ -7,7 +7,7 @@ from torch.autograd import Function
 
 from declop import Op
 
-from .timing import Row
+from .timing import Row, sides
 
 BATCH = 512
 
@@ -42,6 +42,21 @@ class GateFunction(Function):
         return gate_backward(grad, *ctx.saved_tensors)
 
 
+class GateKernels(Op, namespace="bench", gufunc="(n),(n)->(n)"):
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return gate(x, weight)
+
+    def backward_cpu(self, grad, x, weight, result):
+        return tuple(map(torch.from_numpy, gate_backward(*(t.detach().numpy() for t in (grad, x, weight, result)))))
+
+
+class Bessel(Op, namespace="bench", gufunc="(),()->()"):
+    """A special function that torch cannot see into."""
+
+    def forward(self, scale: Tensor, x: Tensor) -> Tensor:
+        return torch.as_tensor(np.i0(scale.numpy() * x.numpy()))
+
+
 class NumPyTotal(Op, namespace="bench"):
     def forward(self, xs: list[Tensor], unused: Tensor) -> Tensor:
         return torch.stack(xs).sum(0) * float(np.size(xs[0].detach().numpy()))
@@ -65,6 +80,30 @@ def _vmap_then_backward(width):
 
     contestants = {"declop": step(Gate()), "Function": step(GateFunction.apply)}
     return Row(f"`vmap`, then `.backward()`, on {BATCH} x {width}", contestants, {"Function": 1.5}, calls=5)
+
+
+def _through_backward_kernel(width):
+    x, weight = torch.randn(BATCH, width), torch.randn(width)
+
+    def per_sample(function):
+        return func.vmap(func.grad(lambda x, weight: function(x, weight).pow(2).sum(), 1), (0, None))
+
+    contestants = sides(x, weight, **{"declop": per_sample(GateKernels.apply), "plain torch": per_sample(gate)})
+    work = f"per-sample gradients through a backward kernel with `gufunc=`, on {BATCH} x {width}"
+    return Row(work, contestants, {"plain torch": 3}, calls=5)
+
+
+def _jacobian():
+    functions = {"declop": func.jacrev(GateKernels.apply), "plain torch": func.jacrev(gate)}
+    work = f"`jacrev` through a backward kernel with `gufunc=`, of {BATCH} results"
+    return Row(work, sides(torch.randn(BATCH), torch.randn(BATCH), **functions), {"plain torch": 3}, calls=5)
+
+
+def _special_function():
+    functions = {"declop": func.vmap(Bessel.apply, (None, 0)), "one direct call": Bessel.apply}
+    arguments = torch.tensor(2.0, dtype=torch.float64), torch.rand(5000, dtype=torch.float64)
+    work = "`vmap` of a special function with `gufunc=`, on 5,000 elements"
+    return Row(work, sides(*arguments, **functions), {"one direct call": 3}, calls=5)
 
 
 def _long_list():
@@ -92,6 +131,10 @@ def _without_recompute(tokens, width):
 def rows():
     yield _vmap_then_backward(16)
     yield _vmap_then_backward(1024)
+    yield _through_backward_kernel(16)
+    yield _through_backward_kernel(256)
+    yield _jacobian()
+    yield _special_function()
     yield _long_list()
     yield _without_recompute(64, 128)
     yield _without_recompute(256, 256)

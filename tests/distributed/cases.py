@@ -515,3 +515,28 @@ def case_fsdp2_trains(mesh):
         return fully_shard(model, mesh=mesh)
 
     trains_like_one_process(wrap)
+
+
+class Broadcasting(Base, gufunc="(n),(n)->(n)"):
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        x, weight = (tensor.detach().numpy() for tensor in (x, weight))
+        return torch.from_numpy(np.cumsum(x * weight, -1))
+
+    def backward_cpu(self, grad, x, weight):
+        summed = torch.from_numpy(np.cumsum(grad.numpy()[..., ::-1], -1)[..., ::-1].copy())
+        return summed * weight, summed * x
+
+
+def case_gufunc(mesh):
+    def plain(x, weight):
+        return (x * weight).cumsum(-1)
+
+    op = Broadcasting()
+    for rows in (4, 5):
+        assert agree(op, plain, mesh, (torch.randn(rows, 6), S0), (torch.randn(6), R), quiet=True).placements == (S0,)
+    assert agree(op, plain, mesh, (torch.randn(4, 6), S0), (torch.randn(3, 1, 6), R), quiet=True).placements == (S1,)
+    assert agree(op, plain, mesh, (torch.randn(4, 6), S0), (torch.randn(3, 4, 6), S1), quiet=True).placements == (S1,)
+    agree(op, plain, mesh, (torch.randn(4, 6), S1), (torch.randn(6), S0))
+    agree(op, plain, mesh, (torch.randn(4, 6), P), (torch.randn(1, 6), R))
+    with pytest.raises(ArgumentError, match="n is 6 in x, but is 3 here"):  # as it is in each shard of x
+        op(spread(torch.randn(4, 6), mesh, S1), spread(torch.randn(3), mesh, R))

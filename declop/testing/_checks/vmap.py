@@ -1,4 +1,4 @@
-"""A batched call equals a loop over the batch."""
+"""A batched call equals a loop over the batch. With `gufunc=`, so does a call that broadcasts."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from .._report import Failed, Finding, Passed, Skipped, until_failed
 from .._trial import Impl, Trial
 from .._variants import contiguous, shrunk
 from . import check
+from ._broadcasting import broadcasting
 from ._sound import sound_impls, unsound
 from .determinism import can_compare
 
@@ -33,9 +34,15 @@ def vmap(trial: Trial) -> Iterator[Finding]:
     elif (samples := _samples(trial, impls[0])) is None:
         yield Skipped("the shapes of its results vary from call to call")
     else:
-        patterns = [names, *([name] for name in names[:6])] if trial.definition.vmap else [names, names[:1]]
-        batches = dict.fromkeys(tuple(n for n in names if n in pattern or n in trial.mutable) for pattern in patterns)
-        yield from until_failed(_compare(trial, impls[0], samples, batched) for batched in batches)
+        yield from until_failed(_findings(trial, impls, names, samples))
+
+
+def _findings(trial: Trial, impls: list[Impl], names: list[str], samples: list[Inputs]) -> Iterator[Finding]:
+    if trial.definition.options.gufunc is not None and len(names) == len(trial.inputs):
+        yield from broadcasting(trial, impls, samples)
+    patterns = [names, *([name] for name in names[:6])] if trial.definition.vmap else [names, names[:1]]
+    for batched in dict.fromkeys(tuple(n for n in names if n in pattern or n in trial.mutable) for pattern in patterns):
+        yield _compare(trial, impls[0], samples, batched)
 
 
 def _samples(trial: Trial, impl: Impl) -> list[Inputs] | None:
