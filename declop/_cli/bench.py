@@ -12,7 +12,7 @@ import attrs
 from .._calls.calls import Calls, calls_of
 from .._explain.report import table
 from ..testing._checking import Examination
-from ..testing._timing import Timing, resized, timings
+from ..testing._timing import Timing, duration, resized, timings
 from ..testing._trial import Settings, Trial
 from . import loading
 from .check import add_sample_arguments, examinations
@@ -76,8 +76,7 @@ def _cells(seconds: float | None, base: float | None) -> tuple[str, str]:
     """A duration, and its speed against that of `forward`."""
     if seconds is None:
         return "-", ""
-    duration = f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-    return duration, f"{base / seconds:.2f}x" if seconds and base else ""
+    return duration(seconds), f"{base / seconds:.2f}x" if seconds and base else ""
 
 
 def _text(found: list[Timing]) -> str:

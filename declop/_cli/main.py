@@ -17,6 +17,7 @@ COMMANDS = {
     "explain": ("explaining", "show what serves each dispatch key of an op"),
     "check": ("check", "test every promise that ops make"),
     "bench": ("bench", "time the kernels of ops"),
+    "tune": ("tuning", "find the fastest right kernel for each recorded call"),
     "stubs": ("stubs", "write the .pyi file that types the imports from a namespace"),
 }
 """The module and the summary of each command. Only the module of the command that runs is imported."""

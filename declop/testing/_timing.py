@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 import torch
 
+from .._dispatch import forcing
 from .._errors import ArgumentError
 from .._markers import WithResiduals
 from .._torch import autograd
@@ -43,6 +44,10 @@ def resized(trial: Trial, sizes: Mapping[int, int]) -> Trial:
         if not any(old in tensor.shape for tensor in trial.inputs.values()):
             raise ArgumentError(f"No dimension has the size {old} in {trial}.")
     return Trial(trial.operator, trial.op, trial.flat_of(with_sizes(trial.inputs, sizes)), trial.settings)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def wait_for(devices: Iterable[torch.device]) -> None:
@@ -138,12 +143,15 @@ def _time_kernel(verifier: Verifier, impl: Impl, seconds: float) -> Timing:
     trial, rule = verifier.trial, grad_path(verifier.trial, impl).rule
     name = "the op (forward)" if impl.name == "forward" else impl.name
     timing = Timing(name, None, None, f"gradients from {rule.name if rule else 'forward, run again'}")
+    # Under a tuning or a preference, a plain call need not reach the first kernel.
+    is_overridden = impl.method is not None and forcing.request_for(trial.operator) != forcing.BY_PRIORITY
+    reaching = functools.partial(trial.reaching, impl, is_overridden)
     # These come first, since the reference must not run while another kernel is forced.
     in_results = verifier.kernel_fault(impl)
     in_gradients = None
     if trial.differentiable and not in_results:
-        in_gradients = verifier.gradient_fault(trial.caller(impl), rule.name if rule else "forward")
-    with trial.reaching(impl):
+        in_gradients = verifier.gradient_fault(trial.call, rule.name if rule else "forward", reaching())
+    with reaching():
         return _time(trial, timing, trial.op, seconds, lambda: in_results, lambda: in_gradients)
 
 

@@ -17,7 +17,7 @@ from ._checks.kernels import kernels
 from ._checks.mutation import mutation
 from ._derivatives import vjp_of
 from ._errors import first_line
-from ._report import Failed
+from ._report import Failed, Skipped
 from ._trial import Impl, Trial
 
 
@@ -36,6 +36,15 @@ class Verifier:
     def _repeats(self) -> bool:
         """Whether two right computations give the same values."""
         return not self.trial.definition.is_random and can_compare(self.trial, self.trial.reference)
+
+    def doubt(self) -> str | None:
+        """Why the kernels could not be compared with the reference, if they could not."""
+        trial, reference = self.trial, self.trial.reference
+        if fault := self.kernel_fault(reference):
+            return f"in {reference.name}, {fault}"
+        names = {"", *(impl.name for impl in trial.impls)}
+        skipped = (each for each in trial.findings(kernels) if isinstance(each, Skipped) and each.part in names)
+        return next((each.reason for each in skipped if not each.unless_covered), None)
 
     def kernel_fault(self, impl: Impl) -> str | None:
         """In its results, its residuals or its writes."""
@@ -70,8 +79,8 @@ class Verifier:
         difference = trial.against("forward", plain, slack=2).difference(ours(trial.inputs), values=self._repeats)
         return _in_one_line(difference.text) if difference else None
 
-    def gradient_fault(self, call: Run, rule: str) -> str | None:
-        """In the gradients of a call, which come from the method named `rule`."""
+    def gradient_fault(self, call: Run, rule: str, forcing: contextlib.AbstractContextManager[object]) -> str | None:
+        """In the gradients of a call, which in the block `forcing` come from the method named `rule`."""
         trial = self.trial
         if fault := self._failures.get(rule) if rule != "forward" else None:
             return fault
@@ -79,7 +88,8 @@ class Verifier:
             found = (each for each in trial.findings(backward) if isinstance(each, Failed) and each.method == rule)
             return next((_in_one_line(failure.problem) for failure in found), None)
         try:
-            actual = self._gradients(call)(trial.inputs)
+            with forcing:
+                actual = self._gradients(call)(trial.inputs)
         except Exception as error:
             return f"it raises {first_line(error)}"
         difference = self._right_gradients and self._right_gradients.difference(actual)

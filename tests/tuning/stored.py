@@ -1,7 +1,7 @@
 """The op that `stored_calls.pt` and `stored_tuning.json` are for.
 
 Those files stand for what users have stored, so never write them again with newer code. The calls were recorded on
-torch 2.11, from `make_calls`.
+torch 2.11, from `make_calls`. The tuning is typed in, to hold every form that an entry can have.
 """
 
 import torch

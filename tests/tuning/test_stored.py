@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 import declop
 
-from .stored import Affine
+from .stored import Affine, ran
 
 FOLDER = Path(__file__).parent
 
@@ -23,3 +24,12 @@ def test_stored_calls_open():
     assert weight is again and weight.requires_grad and weight.tolist() == [1, 2, 3]
     assert column.tolist() == [1, 5, 9] and column.data_ptr() == x.data_ptr() + 4
     assert second.args[0].dtype is torch.bfloat16 and second.args[2].initial_seed() == 7
+
+
+def test_a_stored_tuning_opens():
+    tuning = declop.Tuning.load(FOLDER / "stored_tuning.json")
+    ran.clear()
+    with pytest.warns(declop.DeclopWarning, match="no NVIDIA H9000"), tuning:
+        for shift, rows, dtype in [(0.5, 8, None), (0.5, 9, None), (0.0, 8, None), (0.0, 100, torch.bfloat16)]:
+            Affine(shift=shift)(torch.ones(rows, 3, dtype=dtype), [torch.ones(3)])
+    assert ran == ["narrow", "wide", "wide", "forward"]

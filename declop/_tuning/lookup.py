@@ -1,0 +1,118 @@
+"""Remembering which kernel a tuning has for a call, so that the next call like it costs one look-up.
+
+Matching entries takes many microseconds, and reading the shape, dtype, strides and device of two tensors in Python
+takes half as long as a `torch.add`. So the look-up is by one size and the other values that entries name, and a guard
+in C++ then compares all the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._autograd import serialized_backward
+from .._codegen.source import Module
+from .._dispatch.forcing import Chooser
+from .._dispatch.operator import Operator
+from .._lower.signature import Flat, tensors_in
+from .._torch import guards
+from .._types.kind import Arity, tupled
+
+_REMEMBERED = 4096
+"""Kinds of call, for each op. Decoding makes a new one at each step, so at this number all are forgotten."""
+_GUARDS_PER_KEY = 8
+
+_CHOOSE = """
+    def _d_choose($slots):
+        for _d_guard, _d_name in $guarded($key, ()):
+            if _d_guard($tensors):
+                return _d_name
+        return $find($key, [$slots])
+"""
+
+
+class _Memo:
+    def __init__(self, match: Callable[[Flat], str | None]) -> None:
+        self.match = match
+        self.guarded: dict[Hashable, tuple[tuple[Callable[..., bool], str | None], ...]] = {}
+        self.by_form: dict[Hashable, str | None] = {}
+        """Also for the calls that no guard can describe, such as one that has a tensor twice."""
+
+    def clear(self) -> None:
+        self.guarded.clear()
+        self.by_form.clear()
+
+    def remembered(self, form: Hashable, flat: Callable[[], Flat]) -> str | None:
+        try:
+            return self.by_form[form]
+        except KeyError:
+            if len(self.by_form) >= _REMEMBERED:
+                self.clear()
+        return self.by_form.setdefault(form, self.match(flat()))
+
+    def find(self, key: Hashable, flat: Flat) -> str | None:
+        tensors = tensors_in(flat)
+        if not guards.can_guard(list({id(tensor): tensor for tensor in tensors}.values())):
+            return self.match(flat)
+        form = key, *[(tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) for tensor in tensors]
+        name, known = self.remembered(form, lambda: flat), self.guarded.get(key, ())
+        if len(known) < _GUARDS_PER_KEY and guards.can_guard(tensors):
+            guard = guards.layout_guard(tensors, [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors])
+            self.guarded[key] = (*known, (guard, name))
+        return name
+
+
+def forward_chooser(operator: Operator, named: Collection[int], match: Callable[[Flat], str | None]) -> Chooser:
+    """`match`, with a memory. Of the slots that hold no tensor, it may read only those at the `named` positions."""
+    module, memo = Module(operator.qualname), _Memo(match)
+    operator.on_change(memo.clear)  # A plug-in may have brought a kernel that an entry names.
+    slots, key, tensors, sizes = [], [], [], []
+    for index, slot in enumerate(operator.signature.slots):
+        column, source = slot.column, f"_d_slot{index}"
+        slots.append(source)
+        if column.is_tensor and column.arity is Arity.ONE:
+            tensors.append(source)
+            sizes.append(f"{source}.numel()")
+        elif column.is_tensor and column.arity is Arity.MAYBE:
+            tensors.append(f"*(() if {source} is None else ({source},))")
+            key.append(f"{source} is None")
+        elif column.is_tensor:
+            tensors.append(f"*{module.name(tensors_in)}([{source}])")
+            key.append(f"{module.name(_sizes)}({source})")
+        elif index in named or column.base == "Device":
+            key.append(f"{module.name(_hashable)}({source})" if "[]" in column.type else source)
+    key += sizes[:1]
+    lines = module.fill(
+        _CHOOSE,
+        slots=", ".join(slots),
+        key=key[0] if len(key) == 1 else tupled(key),
+        tensors=", ".join(tensors),
+        guarded=memo.guarded.get,
+        find=memo.find,
+    )
+    chooser: Chooser = module.define("_d_choose", lines)
+    return chooser
+
+
+def backward_chooser(operator: Operator, match: Callable[[Flat], str | None]) -> Chooser:
+    """For the op `<name>_backward` of this op. Its string describes the forward call, which is what entries name."""
+    memo = _Memo(match)
+    operator.on_change(memo.clear)
+
+    def choose(grads: list[Tensor], saved: list[Tensor], sizes: Sequence[int], outline: str) -> str | None:
+        def forward_call() -> Flat:
+            return serialized_backward.deserialize(operator, None, grads, sizes, outline)[0].flat
+
+        return memo.remembered((outline, *sizes), forward_call)
+
+    return choose
+
+
+def _sizes(tensors: Sequence[Tensor | None] | None) -> Hashable:
+    return tuple([None if tensor is None else tensor.numel() for tensor in tensors or ()])
+
+
+def _hashable(values: Sequence[Any] | None) -> Hashable:
+    return None if values is None else tuple(values)

@@ -1,0 +1,225 @@
+"""`declop.tune`: for each recorded call, the fastest kernel that is right."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._calls.calls import Calls, RecordedCall, calls_of, has_backward
+from .._compare.tensors import is_dense, show
+from .._dispatch import registry
+from .._dispatch.operator import Operator
+from .._errors import ArgumentError
+from .._explain.report import table
+from .._functions import current_operator
+from .._lower.signature import tensors_in
+from .._op import Op
+from .._types.kind import describe
+from ..testing._state import isolated
+from ..testing._timing import duration
+from ..testing._trial import Settings
+from . import contest, entries, ranges
+from .candidates import Candidates, CannotTune
+from .entries import JSON
+from .tuning import Tuning
+
+_PASSES = {"kernel": "forward", "backward": "backward"}
+"""The keys of an entry that name a kernel, and the pass that each is for."""
+
+
+class _TuneOptions(NamedTuple):
+    seconds: float
+    settings: Settings
+    device: torch.device | str | None
+    quiet: bool
+
+
+class _Findings:
+    """What is printed at the end."""
+
+    def __init__(self) -> None:
+        self.rows = [["op", "tensors", "calls", "pass", "default", "chosen", "gain", "others"]]
+        self.rejected: dict[str, str] = {}
+        self.declined: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        blocks = ["\n".join(table(self.rows)) if self.rows[1:] else "No recorded call has kernels to choose between."]
+        notes = {"Rejected": self.rejected, "Declined some calls": self.declined, "Not tuned": self.skipped}
+        for title, reasons in notes.items():
+            if reasons:
+                blocks.append("\n".join([f"{title}:", *(f"  {name}: {reason}" for name, reason in reasons.items())]))
+        return "\n\n".join(blocks)
+
+
+class _OpTuner:
+    def __init__(self, operator: Operator, calls: Calls, options: _TuneOptions, findings: _Findings) -> None:
+        self.operator, self.calls, self.options, self.findings = operator, calls, options, findings
+        self.taking: dict[tuple[RecordedCall, str], list[str]] = {}
+        """For a call and a key of `_PASSES`, the kernels that take it, with the default first."""
+        self.wrong: set[tuple[str, str]] = set()
+        """Families of calls, each with a kernel that is wrong on one. Entries reach beyond the sizes that were tried,
+        so that kernel serves no call of the family."""
+
+    def entries(self) -> Iterator[JSON]:
+        by_shape = self._by_shape()
+        for step, (shape, calls) in enumerate(by_shape.items(), 1):
+            self._show("verifying", step, len(by_shape))
+            for call in calls:
+                with self._unless_impossible(), self._candidates(call) as candidates:
+                    self._verify(shape, call, candidates)
+        winners: dict[ranges.CallShape, JSON] = {shape: {} for shape in by_shape}
+        notes = collections.defaultdict(list)
+        for step, (shape, calls) in enumerate(by_shape.items(), 1):
+            self._show("timing", step, len(by_shape))
+            for key in _PASSES:
+                with self._unless_impossible():
+                    if found := self._choose(shape, calls, key):
+                        winners[shape][key] = found[0]
+                        notes[shape].append(found[1])
+        for shape, entry in ranges.entries_for(winners):
+            yield entry | {"note": "; ".join(notes[shape])}
+
+    def _by_shape(self) -> dict[ranges.CallShape, list[RecordedCall]]:
+        """Calls that an entry cannot tell apart are together, with the most frequent first."""
+        operator, described = self.operator, {}
+        for call in calls_of(self.calls, operator):
+            flat = call.flat(operator, self.options.device)
+            if all(map(is_dense, tensors_in(flat))):
+                device = entries.device_model(entries.device_of(flat))
+                described[call] = {"op": operator.qualname, "device": device} | entries.describe_call(operator, flat)
+            else:
+                self.findings.skipped[operator.title] = "calls with sparse, quantized or nested tensors"
+        varying, found = ranges.varying_numbers(list(described.values())), collections.defaultdict(list)
+        for call in sorted(described, key=lambda call: -call.count):
+            found[ranges.split(described[call], varying)].append(call)
+        return found
+
+    @contextlib.contextmanager
+    def _unless_impossible(self) -> Iterator[None]:
+        try:
+            yield
+        except CannotTune as reason:
+            self.findings.skipped[self.operator.title] = str(reason)
+
+    @contextlib.contextmanager
+    def _candidates(self, call: RecordedCall) -> Iterator[Candidates]:
+        """On a copy that lives only for this block."""
+        operator, options = self.operator, self.options
+        with isolated(()):
+            flat = call.flat(operator, options.device)
+            candidates = Candidates(operator, flat, options.settings, has_backward(self.calls, call))
+        with isolated(candidates.trial.devices, candidates.trial.generators):
+            yield candidates
+
+    def _verify(self, shape: ranges.CallShape, call: RecordedCall, candidates: Candidates) -> None:
+        forward = candidates.forward_faults()
+        right = [name for name, fault in forward.items() if fault is None]
+        backward = candidates.backward_faults(right[0]) if right else {}
+        self.taking[call, "kernel"], self.taking[call, "backward"] = list(forward), list(backward)
+        for name, fault in [*forward.items(), *backward.items()]:
+            if fault is not None:
+                self.wrong.add((shape.family, name))
+                self.findings.rejected.setdefault(f"{self.operator.title}.{name}", f"on {candidates.trial}, {fault}")
+        for name, reason in candidates.declined.items():
+            self.findings.declined.setdefault(f"{self.operator.title}.{name}", reason)
+
+    def _right(self, shape: ranges.CallShape, call: RecordedCall, key: str) -> list[str]:
+        return [name for name in self.taking.get((call, key), ()) if (shape.family, name) not in self.wrong]
+
+    def _choose(self, shape: ranges.CallShape, calls: Sequence[RecordedCall], key: str) -> tuple[str, str] | None:
+        """The kernel that is to replace the default in one pass, and a note that says why."""
+        call = next((call for call in calls if len(self.taking.get((call, key), ())) > 1), None)
+        if call is None:
+            return None
+        default, names, forward = (
+            self.taking[call, key][0],
+            self._right(shape, call, key),
+            self._right(shape, call, "kernel"),
+        )
+        if not (names and forward):
+            raise CannotTune(f"no kernel is right in the {_PASSES[key]} pass")
+        with self._candidates(call) as candidates:
+            if key == "kernel":
+                timers = {name: candidates.forward_timer(name) for name in names}
+            else:
+                timers = {name: candidates.backward_timer(forward[0], name) for name in names}
+            winner, seconds = contest.decide(timers, self.options.seconds)
+            tensors = ", ".join(map(show, candidates.trial.inputs.values()))
+        timed = {name: f"{name} {duration(seconds[name])}" for name in names}
+        before = timed.get(default, f"{default}, which is wrong")
+        gain = f"{seconds[default] / seconds[winner]:.2f}x" if default in seconds and seconds[winner] else ""
+        others = ", ".join(text for name, text in timed.items() if name not in (default, winner))
+        chosen = ["the default", ""] if winner == default else [timed[winner], gain]
+        count = str(sum(each.count for each in calls))
+        self.findings.rows.append([self.operator.title, tensors, count, _PASSES[key], before, *chosen, others])
+        return None if winner == default else (winner, f"{timed[winner]} against {before}")
+
+    def _show(self, doing: str, step: int, steps: int) -> None:
+        """Before the work, so that a crash points at its cause."""
+        if not self.options.quiet:
+            print(f"{self.operator.title}: {doing} call {step} of {steps}", file=sys.stderr, flush=True)
+
+
+def tune(
+    calls: Calls,
+    *,
+    ops: Iterable[Op | type[Op]] | None = None,
+    seconds: float = 0.2,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    device: torch.device | str | None = None,
+    quiet: bool = False,
+) -> Tuning:
+    """For each recorded call, find the fastest kernel that is right, forward and backward.
+
+    Example:
+        with declop.record() as calls:
+            model(batch).sum().backward()
+        declop.tune(calls).save("h100.json")
+
+    Every kernel that takes a call is compared with `forward` in its results, writes and gradients, and is then timed on
+    copies. The kernel with the highest priority stays, unless it is wrong or another wins by more than the noise.
+
+    Args:
+        ops: the ops to tune. By default, all that have recorded calls.
+        seconds: how long to time the kernels on one call, in each pass. Slow kernels take longer.
+        rtol, atol: error to allow beyond rounding, for kernels that approximate on purpose.
+        device: where to run the calls, if not where they were recorded.
+        quiet: print neither the progress, to standard error, nor the table of times and rejected kernels.
+    """
+    if not isinstance(calls, Calls):
+        remedy = "Pass what declop.record() gives, or declop.Calls.load(path)."
+        raise ArgumentError(f"declop.tune takes a declop.Calls, but got {describe(calls)}.\n{remedy}")
+    options, findings, found = _TuneOptions(seconds, Settings(rtol, atol), device, quiet), _Findings(), list[JSON]()
+    for operator in _operators(calls, ops, findings):
+        if operator.definition.options.effects:
+            findings.skipped[operator.title] = "it has effects=True, so it must not run more often than it is called"
+        elif operator.kernels or (operator.backward_op and operator.backward_op.kernels):
+            found += _OpTuner(operator, calls, options, findings).entries()
+    if not quiet:
+        print(findings)
+    return Tuning([{key: value for key, value in entry.items() if value} for entry in found])
+
+
+def _operators(calls: Calls, ops: Iterable[Op | type[Op]] | None, findings: _Findings) -> list[Operator]:
+    recorded = calls.counts
+    names = list(recorded) if ops is None else list(dict.fromkeys(current_operator(op).qualname for op in ops))
+    found = []
+    for name in names:
+        operator = registry.current(name)
+        if operator is not None and name in recorded:
+            found.append(operator)
+        else:
+            findings.skipped[name] = "no call of it was recorded" if operator else "it is not defined here"
+    if not found:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in findings.skipped.items()) or " none was recorded."
+        raise ArgumentError(
+            f"declop.tune has no calls to tune:{reasons}\nImport the ops, and record code that calls them."
+        )
+    return found
