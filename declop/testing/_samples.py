@@ -22,11 +22,13 @@ class Sample:
     def __init__(self, /, *args: object, **kwargs: object) -> None:
         self.args, self.kwargs = args, kwargs
         self.rtol = self.atol = 0.0
+        self.op: Op | None = None
+        """For a recorded call, its instance. The fields among the keywords have been through their converters."""
 
     def within(self, *, rtol: float = 0.0, atol: float = 0.0) -> Sample:
         """This sample, with error allowed beyond rounding: for a kernel that approximates on purpose."""
         sample = Sample(*self.args, **self.kwargs)
-        sample.rtol, sample.atol = rtol, atol
+        sample.rtol, sample.atol, sample.op = rtol, atol, self.op
         return sample
 
     def __repr__(self) -> str:
@@ -97,6 +99,6 @@ def bind(subject: Op | type[Op], operator: Operator, sample: Sample) -> tuple[Op
     """The instance to call, and the slots of the call."""
     aliases = {field.alias for field in attrs.fields(operator.cls) if field.init}
     fields = {name: value for name, value in sample.kwargs.items() if name in aliases}
-    op = with_fields(subject, fields)
+    op = with_fields(subject, fields) if sample.op is None else sample.op
     kwargs = {name: value for name, value in sample.kwargs.items() if name not in aliases}
     return op, operator.signature.flatten(op, operator.signature.values_of(sample.args, kwargs))
