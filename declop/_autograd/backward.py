@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import escape_detection
+from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._errors import ContractError, MissingRuleError
 from .._read.definition import Rule, Source
@@ -28,6 +29,20 @@ from .attach_derivative import attach_derivative, raise_on_derivative, refusing
 from .call_record import CallRecord
 from .function import Gradients, TensorFunction, may_differentiate
 from .plan import why_not_rerun
+
+
+class WatchedRuns:
+    """What the written `backward` of one op did when it last ran under autograd."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.last_stayed_in_torch = False
+
+
+def residuals_overwritten(operator: Operator, rule: Rule) -> ContractError:
+    return ContractError(
+        f"{operator.title}.{rule.name} has overwritten its residuals, so it cannot run a second time."
+        "\nRun the forward pass again, or drop Mut from `residuals`."
+    )
 
 
 class Backward:
@@ -65,10 +80,7 @@ class Backward:
     def check_residuals_intact(self) -> None:
         if self.has_overwritten_residuals:
             assert self.rule is not None
-            raise ContractError(
-                f"{self.operator.title}.{self.rule.name} has overwritten its residuals, so it cannot run a second time."
-                "\nRun the forward pass again, or drop Mut from `residuals`."
-            )
+            raise residuals_overwritten(self.operator, self.rule)
 
     def _plus(self, found: Gradients, zero: Tensor) -> list[Tensor]:
         return [deferred.plus(grad, zero) for grad in self._filled(found)]
@@ -125,6 +137,7 @@ class Backward:
             if not isinstance(error.__cause__, RuntimeError) or transforms.active() or tracing.has_no_data(tensors):
                 raise
             is_opaque = True  # NumPy takes no tensor that autograd follows
+        self.operator.kept(WatchedRuns).last_stayed_in_torch = not is_opaque
         if is_opaque:
             return self._with_other_derivative(rule, saved, grads, tensors, is_opaque=True)
         return self._with_anchors(found, saved) if self.record.takes_untracked else found

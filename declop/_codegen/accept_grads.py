@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._autograd import check_grads
 from .._torch import guards, memory
-from .._types.collections import Items
+from .._types.collections import Entries, Items
 from .._types.kind import Kind, Namer, all_of
 from .._types.records import Record
 from .._types.unions import Union
@@ -52,6 +52,10 @@ def _all_fit(ctx: Any, grads: Any, shapes: Sequence[torch.Size | None]) -> bool:
                 return False
             has_complex |= grad.is_complex()
     return not has_complex or _all_complex(ctx)
+
+
+def _has_keys(grads: Any, keys: Sequence[object]) -> bool:
+    return type(grads) is dict and grads.keys() == set(keys)
 
 
 def _in_order(value: Any, words: Sequence[str]) -> Sequence[object]:
@@ -99,6 +103,11 @@ class _GradTests:
         if isinstance(kind, Items):
             test = f"{name(_all_fit)}(_d_ctx, {source}, {shape})"
             entry = f"*({source} or [None] * {name(len)}({shape}))"
+        elif isinstance(kind, Entries):
+            keys = node.at[next(at for at, variable in node.at.items() if variable is tensor) - 1].name
+            in_order = f"[{source}[_d_key] for _d_key in {keys}]"
+            test = f"{name(_has_keys)}({source}, {keys}) and {name(_all_fit)}(_d_ctx, {in_order}, {shape})"
+            entry = f"*({in_order} if {source} else [None] * {name(len)}({shape}))"
         self.tests.append(f"({source} is None or {test})")
         self.entries.append(entry)
         return True

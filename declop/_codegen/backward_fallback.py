@@ -96,16 +96,32 @@ def _spread(record: CallRecord, metas: Iterable[TensorMeta], found: Gradients) -
     return [by_input.get(meta) for meta in _entries(record.values, record.plan.inputs)]
 
 
-def _run(record: CallRecord, saved: Sequence[Tensor | None], grads: Gradients) -> Gradients:
+def _run(
+    record: CallRecord, saved: Sequence[Tensor | None], grads: Gradients, overwritten: list[bool] | None = None
+) -> Gradients:
     if all(grad is None for grad in grads):
         return _spread(record, (), ())
     complete, tensors, grads = _complete(record, saved, grads)
-    return _spread(record, complete.metas(record.plan.inputs), Backward(complete, False)(tensors, grads))
+    backward = Backward(complete, is_transformed=overwritten is None)
+    try:
+        return _spread(record, complete.metas(record.plan.inputs), backward(tensors, grads))
+    finally:
+        if overwritten is not None and backward.has_overwritten_residuals:
+            overwritten.append(True)
 
 
-def run_backward(node: NodeVariables, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients) -> Gradients:
-    """The caller passes `saved`, since a checkpoint lets each saved tensor be read only once."""
-    found = _run(_from_state(node, ctx), saved, grads)
+def run_backward(
+    node: NodeVariables,
+    ctx: Any,
+    saved: Sequence[Tensor | None],
+    grads: Gradients,
+    overwritten: list[bool] | None = None,
+) -> Gradients:
+    """The caller passes `saved`, since a checkpoint lets each saved tensor be read only once.
+
+    A rule may overwrite the residuals only if there is a list `overwritten` to note that in.
+    """
+    found = _run(_from_state(node, ctx), saved, grads, overwritten)
     return (None, *found) if node.constants else tuple(found)
 
 

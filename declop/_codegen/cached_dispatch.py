@@ -7,7 +7,7 @@ used last among the globals of the generated code, where it is quickest to reach
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -18,7 +18,8 @@ from .._torch import guards, keys
 from . import choose_kernel
 from .source import Module
 
-_REMEMBERED = 8
+_REMEMBERED = 256
+"""So many forms of call get a guard. Any others are looked up by their dispatch keys each time."""
 
 
 class CachedDispatch(NamedTuple):
@@ -43,6 +44,10 @@ Unpacked: TypeAlias = tuple[Any, ...]
 
 def _never(*tensors: object) -> bool:
     return False
+
+
+def _form(tensors: tuple[Any, ...]) -> Hashable:
+    return (len(tensors), tensors[0].dtype, tensors[0].ndim) if tensors and guards.is_plain(tensors[0]) else None
 
 
 MISS: Unpacked = tuple(CachedDispatch(_never, _never, frozenset(), False, None, "", False))
@@ -73,7 +78,8 @@ class DispatchCache:
         return name
 
     def reset(self) -> None:
-        self.guarded: dict[int, list[Unpacked]] = {}
+        self.guarded: dict[Hashable, list[Unpacked]] = {}
+        """By `_form`, which tells most calls apart."""
         self.following: dict[object, Unpacked] = {}
         """For a guard, the entry that was used when it last failed. A model makes its calls in a fixed order."""
         self.by_keys: dict[tuple[int, bool, bool], CachedDispatch | None] = {}
@@ -84,7 +90,7 @@ class DispatchCache:
         guarded, following, count = self.guarded, self.following, len(tensors)
         entry = following.get(failed, MISS)
         if not entry[0](*tensors):
-            for entry in guarded.get(count, ()):
+            for entry in guarded.get(_form(tensors), ()):
                 if entry[0] is not failed and entry[0](*tensors):
                     break
             else:
@@ -116,10 +122,10 @@ class DispatchCache:
         state = has_autograd and any(tensor.requires_grad for tensor in tensors), keys.is_at_the_top()
         key = key_set.raw_repr(), *state
         entry = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._make(key_set, *state))
-        known = guarded.get(len(tensors), ())
+        known = guarded.get(_form(tensors), ())
         if entry is not None and max(len(known), len(guarded)) < _REMEMBERED and guards.can_guard(tensors):
             entry = entry._replace(guard=(guards.tensor_guard if has_autograd else guards.thread_guard)(tensors))
-            guarded[len(tensors)] = [*known, tuple(entry)]
+            guarded[_form(tensors)] = [*known, tuple(entry)]
         return entry
 
     def from_dispatcher(self, key_set: keys.KeySet) -> Unpacked:

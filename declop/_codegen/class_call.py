@@ -11,12 +11,13 @@ import torch
 from .._dispatch import fast_path
 from .._dispatch.operator import Operator
 from .._errors import ArgumentError
+from .._torch import guards
 from .._types.kind import all_of
 from . import accept_outputs, direct_call
 from .dispatcher_call import generate_dispatched
 from .init import generate_init
 from .node_inputs import NodeInputs, can_generate_nodes, is_one_tensor
-from .source import Module, indented
+from .source import Module, indented, passing
 from .variables import Variable, slots_in
 
 _RECORD = """
@@ -24,6 +25,14 @@ _RECORD = """
         if $cannot_record:
             $dispatch
         return $call_node
+"""
+
+_WITHOUT_DEFAULT_DEVICE = """
+    if not $is_traced and _d_function_mode() and (_d_mode := $pop_default_device()):
+        try:
+            return _d_op($arguments)
+        finally:
+            $push_function_mode(_d_mode)
 """
 
 
@@ -52,7 +61,14 @@ def _direct(operator: Operator, module: Module, dispatch: str) -> list[str]:
     numbers += [(f"_d_op.{field.name}", field.default, field.kind.columns) for field in definition.fields]
     tests = all_of(*(shortcut.test for shortcut in shortcuts), *direct_call.signs_of_zeros(numbers, module))
     is_traced = f"{name(torch.compiler.is_dynamo_compiling)}()"
-    lines = direct_call.looking_up(operator, module, is_traced, tests, guarded, dispatch)
+    again = module.fill(
+        _WITHOUT_DEFAULT_DEVICE,
+        is_traced=is_traced,
+        pop_default_device=guards.pop_default_device,
+        arguments=", ".join(passing(parameters)),
+        push_function_mode=name(guards.push_function_mode, "push_function_mode"),
+    )
+    lines = direct_call.looking_up(operator, module, is_traced, tests, guarded, dispatch, again)
     if definition.options.autocast:
         lines += ["if _d_casts:", f"    {_casting(operator, module) or dispatch}"]
 

@@ -16,6 +16,7 @@ from .variables import Variable, tensors
 
 _LOOK_UP = """
     if $needs_dispatcher:
+        $when_watched
         $otherwise
     $collect_tensors
     $fields = $last_used
@@ -42,11 +43,18 @@ _RUN = """
 
 
 def looking_up(
-    operator: Operator, module: Module, first: str, tests: str, guarded: Sequence[str], otherwise: str
+    operator: Operator,
+    module: Module,
+    first: str,
+    tests: str,
+    guarded: Sequence[str],
+    otherwise: str,
+    when_watched: Sequence[str] = (),
 ) -> list[str]:
     """Lines that give the fields of a `CachedDispatch` their names.
 
     They run `otherwise` if `first` holds, if the arguments fail their `tests`, or if anything watches the call.
+    Ahead of that come the lines `when_watched`.
     """
     cache, collect = cached_dispatch.add_cache(operator, module), []
     if any(tensor.startswith("*") for tensor in guarded):
@@ -59,6 +67,7 @@ def looking_up(
     return module.fill(
         _LOOK_UP,
         needs_dispatcher=any_of(first, guards.WATCHED_TEST, tests and f"not ({tests})"),
+        when_watched=list(when_watched),
         otherwise=otherwise,
         collect_tensors=collect,
         fields=cached_dispatch.FIELDS,

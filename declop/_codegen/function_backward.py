@@ -1,11 +1,12 @@
 """The `backward` of a generated autograd Function.
 
-It takes the usual case alone: a first derivative, of plain tensors, that comes back in the right shapes. Anything else
-goes to the general backward pass, by way of `backward_fallback`.
+It takes the usual case alone: gradients of plain tensors that come back in the right shapes. Anything else goes to the
+general backward pass, by way of `backward_fallback`.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import check_grads, compiled_autograd
+from .._autograd.backward import residuals_overwritten
 from .._autograd.call_record import TensorMeta, cloned
 from .._dispatch import current_device
 from .._read.definition import Rule, Source
@@ -21,7 +23,7 @@ from .._types import tree
 from .._types.kind import all_of, tupled
 from .._types.leaves import Nothing
 from .._types.records import Record
-from . import accept_grads, backward_fallback, recompute
+from . import accept_grads, backward_fallback, create_graph, recompute
 from .node_variables import NodeVariables
 from .source import Module, any_of, passing
 from .variables import Variable, names, packing, unpacking
@@ -38,7 +40,7 @@ _BACKWARD = """
 
 _UNPACK = """
     $unpack_state
-    if $is_grad_enabled() or _d_forward_ad._current_level >= 0 or _d_transforms_active() or $unusual_grads:
+    if _d_forward_ad._current_level >= 0 or _d_transforms_active() or $unusual:
         $fall_back
     _d_saved = $saved_tensors
     $unpack_saved
@@ -47,9 +49,18 @@ _UNPACK = """
 _WRITTEN = """
     $unpack
     $fill_grads
-    _d_value = $rule($arguments)
+    $run
     $accept_grads
     return $match($node, _d_ctx, _d_saved, $grads, _d_value)
+"""
+
+_RUN_OR_WATCH = """
+    if $is_grad_enabled():
+        _d_value = $watched($partial($rule, $arguments), $used_grads)
+        if _d_value is $declined:
+            $fall_back
+    else:
+        _d_value = $rule($arguments)
 """
 
 _DERIVED = """
@@ -91,8 +102,11 @@ class _BackwardWriter:
         self.definition, self.outputs = node.operator.definition, node.outputs + node.extra_outputs
         self.is_starred = self.plan.takes_saved or any(output.is_list for output in self.outputs)
         self.grads = "_d_grads[:-1]" if self.is_starred else packing(_grads(self.outputs))
-        general = self.name(backward_fallback.run_backward)
-        self.fall_back = f"return {general}({self.name(node, 'node')}, _d_ctx, _d_ctx.saved_tensors, {self.grads})"
+        self.consumes = self.plan.rule is not None and self.plan.rule.consumes
+
+    def _fall_back(self, saved: str = "_d_ctx.saved_tensors") -> str:
+        general, overwritten = self.name(backward_fallback.run_backward), ", _d_overwritten" if self.consumes else ""
+        return f"return {general}({self.name(self.node, 'node')}, _d_ctx, {saved}, {self.grads}{overwritten})"
 
     def function(self, returns_result: bool) -> list[str]:
         parameters = ["*_d_grads"] if self.is_starred else names(_grads(self.outputs))
@@ -101,7 +115,7 @@ class _BackwardWriter:
         if self.plan.rule is not None:
             body = self._written(self.plan.rule)
         else:
-            body = self._derived() if recompute.is_enough(self.plan) else [self.fall_back]
+            body = self._derived() if recompute.is_enough(self.plan) else [self._fall_back()]
         return self.module.fill(
             _BACKWARD,
             parameters=", ".join(parameters),
@@ -126,7 +140,11 @@ class _BackwardWriter:
         if self.is_starred:
             rest = "_d_extra" if takes_saved else ""
             state += unpacking(_grads(self.outputs), self.grads, self._lengths(self.outputs), name, rest)
-        unusual = [all_of(*map(self._absent, _grads(used))) or "True"]
+        if self.consumes:
+            error = f"{name(residuals_overwritten)}({name(node.operator, 'operator')}, {name(self.plan.rule, 'rule')})"
+            state += ["if _d_overwritten:", f"    raise {error}"]
+        unusual = [] if create_graph.is_enough(self.plan) else [f"{name(torch.is_grad_enabled)}()"]
+        unusual.append(all_of(*map(self._absent, _grads(used))) or "True")
         unusual += [f"not ({self._absent(grad)})" for grad in _grads(each for each in self.outputs if each not in used)]
         if takes_saved:
             unusual.append(f"_d_extra and not {name(_all_none)}(_d_extra)")
@@ -144,8 +162,8 @@ class _BackwardWriter:
         return self.module.fill(
             _UNPACK,
             unpack_state=state,
-            unusual_grads=any_of(*unusual),
-            fall_back=self.fall_back,
+            unusual=any_of(*unusual),
+            fall_back=self._fall_back(),
             saved_tensors="_d_ctx.saved_tensors" if node.saved or takes_saved else "()",
             unpack_saved=saved,
         )
@@ -180,12 +198,28 @@ class _BackwardWriter:
         saved = f"{name(_with_tensors)}(_d_from_save, _d_saved)"
         if self.definition.saved is not None:
             saved = f"{name(self.definition.saved, 'kind')}.rebuild({saved})"
+        arguments = ", ".join(["_d_op", *first, *node.arguments_for(rule, name, {Source.SAVED: saved})])
+        function = current_device.following_arguments(rule.function) if self._switches_device(rule) else rule.function
+        run = ["_d_overwritten.append(True)"] if rule.consumes else []
+        if create_graph.is_enough(self.plan):
+            run += self.module.fill(
+                _RUN_OR_WATCH,
+                watched=name(create_graph.WatchedBackward(self.plan), "watched"),
+                partial=functools.partial,
+                rule=function,
+                arguments=arguments,
+                used_grads=", ".join(grad.spread for grad in _grads(used)),
+                declined=name(create_graph.DECLINED, "declined"),
+                fall_back=self._fall_back("_d_saved"),
+            )
+        else:
+            run.append(f"_d_value = {name(function)}({arguments})")
+        must_be_plain = rule.consumes or rule is not self.definition.backward
         return self.module.fill(
             _WRITTEN,
-            unpack=self._unpack(used, rule is not self.definition.backward, rule.takes(Source.NEEDS)),
+            unpack=self._unpack(used, must_be_plain, rule.takes(Source.NEEDS)),
             fill_grads=fill_grads,
-            rule=current_device.following_arguments(rule.function) if self._switches_device(rule) else rule.function,
-            arguments=", ".join(["_d_op", *first, *node.arguments_for(rule, name, {Source.SAVED: saved})]),
+            run=run,
             accept_grads=accept_grads.accepting(node, self.module),
             match=backward_fallback.match_grads,
             node=node,

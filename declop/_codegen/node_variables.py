@@ -18,7 +18,7 @@ def can_print(plan: NodePlan) -> bool:
     definition, rule = plan.operator.definition, plan.rule
     if rule is None:
         return not (definition.is_random or definition.options.effects)
-    if rule.consumes or (plan.takes_saved and (plan.new or plan.untracked)):
+    if plan.takes_saved and (plan.new or plan.untracked):
         return False
     kinds = {Source.RESULT: definition.result, Source.RESIDUALS: definition.residuals}
     columns = (column for source, kind in kinds.items() if kind and rule.takes(source) for column in kind.columns)
@@ -66,6 +66,8 @@ class NodeVariables(NodeInputs):
         self.state |= {self.meta(each): each.each("({0}.shape, {0}.dtype, {0}.device)") for each in self.with_meta}
         if plan.takes_saved:
             self.state["_d_from_save"] = "_d_from_save"
+        if plan.rule and plan.rule.consumes:  # This list gets an item once the rule has overwritten the residuals.
+            self.state["_d_overwritten"] = "[]"
 
     def of(self, positions: Iterable[int]) -> list[Variable]:
         return [self.at[position] for position in positions]

@@ -24,7 +24,7 @@ from .._torch import callers, functions, library, tracing
 from .._types.annotations import Site, read
 from .._types.kind import Arity, Kind, Mismatch, all_of, tupled
 from .._types.scope import Scope
-from . import accept_outputs, cached_dispatch, direct_call
+from . import accept_outputs, cached_dispatch, direct_call, under_mode
 from .node_inputs import NodeInputs, can_generate_nodes
 from .source import Module, indented
 from .variables import Variable, names, packing, slots_in, tensors
@@ -150,7 +150,9 @@ class _OverloadWriter:
             return declines
         numbers = [(variable.name, slot.default, [slot.column]) for variable, slot in zip(self.slots, slots)]
         tests = all_of(*(shortcut.test for shortcut in shortcuts), *direct_call.signs_of_zeros(numbers, module))
-        lines = direct_call.looking_up(self.operator, module, "", tests, guarded, self.decline)
+        passed = [f"{slot.name}={each.name}" if slot.keyword else each.name for each, slot in zip(self.slots, slots)]
+        to_mode = under_mode.lines(self.operator, module, tests, guarded, passed)
+        lines = direct_call.looking_up(self.operator, module, "", tests, guarded, self.decline, to_mode)
         if self.operator.definition.options.autocast:
             lines += ["if _d_casts:", f"    {self.decline}"]
         lines += [

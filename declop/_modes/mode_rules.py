@@ -44,7 +44,7 @@ def _is_declared(operator: Operator, kind: type) -> bool:
 
 def rules_for(operator: Operator, kind: type) -> list[PythonRule]:
     """What the op does under this mode, or with this subclass, in the order in which it is tried."""
-    if sharding.is_registered(operator, kind) and not kernels.candidates(operator, kind):
+    if issubclass(kind, Tensor) and sharding.is_registered(operator, kind) and not kernels.candidates(operator, kind):
         return []  # not remembered, since a strategy may be registered later
     return _rules_for(operator, kind)
 

@@ -135,10 +135,10 @@ def for_fake_tensors(registration: Registration, rule: Callable[[Operator, Flat]
 
 def in_python(operator: Operator, kind: type) -> library.Handler | None:
     """For a dispatch mode, or a Tensor subclass."""
-    patches.extend_cache_keys(describe_for_caches)  # in case another finder imported the caches
     rules = table.mode_rules()(operator, kind)
     if not rules:
         return None
+    patches.extend_cache_keys(describe_for_caches)  # in case another finder imported the caches
 
     @tracing.skip_dynamo
     def handler(owner: Any, func: object, types: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
+from torch.utils._device import DeviceContext
 
 from . import C, for_speed, keys
 
@@ -21,9 +22,10 @@ NAMES: dict[str, object] = {
     "_d_forward_ad": forward_ad,
 }
 
-WATCHED_TEST = (
-    "_d_function_mode() or _d_dispatch_modes() or _d_profiler._is_profiler_enabled or _d_forward_ad._current_level >= 0"
+WATCHED_APART_FROM_DISPATCH_MODES = (
+    "_d_function_mode() or _d_profiler._is_profiler_enabled or _d_forward_ad._current_level >= 0"
 )
+WATCHED_TEST = f"_d_dispatch_modes() or {WATCHED_APART_FROM_DISPATCH_MODES}"
 """As source, over `NAMES`: something is active that a `tensor_guard` may not see.
 
 It overlooks torch's own dispatch modes, those that ignore compiled code, and any that another thread has entered.
@@ -34,6 +36,27 @@ def is_watched() -> bool:
     is_profiled = getattr(profiler, "_is_profiler_enabled", True)
     has_mode = C._is_torch_function_mode_enabled() or C._len_torch_dispatch_stack()
     return bool(has_mode or is_profiled or forward_ad._current_level >= 0)
+
+
+push_function_mode, pop_function_mode = C._push_on_torch_function_stack, C._pop_torch_function_stack
+
+
+def function_modes_can_act() -> bool:
+    return not C._is_torch_function_all_disabled()
+
+
+def pop_default_device() -> object:
+    """If the only `__torch_function__` mode is that of a default device, take it off the stack and return it.
+
+    All that it does with a call of an op is to set itself aside meanwhile.
+    """
+    if C._len_torch_function_stack() != 1:
+        return None
+    mode = pop_function_mode()
+    if type(mode) is DeviceContext:
+        return mode
+    push_function_mode(mode)
+    return None
 
 
 def is_plain(tensor: object) -> bool:

@@ -134,6 +134,10 @@ def has_autograd(keys: KeySet) -> bool:
     return any(map(keys.has, _AUTOGRAD_LEVELS))
 
 
+def without_autograd(keys: KeySet) -> KeySet:
+    return keys - _AUTOGRAD
+
+
 def is_at_the_top() -> bool:
     """False inside a kernel or a mode, where the dispatcher has turned off keys that a kernel would turn on again."""
     return not _is_excluded(_CONJUGATE) and (torch.is_inference_mode_enabled() or with_autograd() is _NOTHING)
@@ -191,9 +195,18 @@ OF_TRANSFORMS = (
 def as_kernel() -> contextlib.AbstractContextManager[object]:
     """Under a dispatch mode, torch turns off every key above the mode's. So `x.conj() * y` would lose its conjugation,
     and `torch.func` would fail."""
-    if C._are_functorch_transforms_active():
-        return with_autograd(*LAZY_VIEWS)
-    return with_autograd(*LAZY_VIEWS, *OF_TRANSFORMS, *(() if included().has(_FUNCTIONALIZE) else ["Functionalize"]))
+    state = C._are_functorch_transforms_active(), torch.is_inference_mode_enabled()
+    sets = _as_kernel(included().raw_repr(), excluded().raw_repr(), *state)
+    guard: contextlib.AbstractContextManager[object] = C._ForceDispatchKeyGuard(*sets)
+    return guard
+
+
+@functools.cache
+def _as_kernel(include: int, exclude: int, is_transformed: bool, is_inference: bool) -> tuple[KeySet, KeySet]:
+    also: tuple[str, ...] = LAZY_VIEWS
+    if not is_transformed:
+        also += OF_TRANSFORMS if from_raw(include).has(_FUNCTIONALIZE) else (*OF_TRANSFORMS, "Functionalize")
+    return _with_autograd(include, exclude, also, is_inference)
 
 
 def without(key: str) -> contextlib.AbstractContextManager[object]:

@@ -258,6 +258,12 @@ class Library:
             patches.retire_overload(self._overload)
 
 
+def redispatcher(overload: Any) -> Handler:
+    """`overload.redispatch`, without its Python frame."""
+    redispatch: Handler = overload._handle.redispatch_boxed
+    return redispatch
+
+
 def below(key_set: keys.KeySet) -> keys.KeySet:
     """The keys that are left once the first has had its turn."""
     key = keys.top(key_set)

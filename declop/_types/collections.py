@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .kind import Arity, Column, Columns, Inline, Kind, Namer, Shortcut, all_of, counter, has_type, nest
+from .kind import Arity, Column, Columns, Inline, Kind, Mismatch, Namer, Shortcut, all_of, counter, has_type, nest
 from .leaves import Leaf
 
 
@@ -138,6 +138,12 @@ class OptionalItems(Leaf):
         return self.items.normalise(value)
 
 
+def _paired(path: str, keys: Sequence[Any], values: Sequence[Any]) -> dict[Any, Any]:
+    if len(keys) != len(values):
+        raise Mismatch(f"the slots of {path} do not make a dict")
+    return dict(zip(keys, values))
+
+
 class Entries(Kind):
     """A dict. It keeps its order."""
 
@@ -179,6 +185,21 @@ class Entries(Kind):
         loop, each = f"for {k}, {v} in {source}.items()", all_of(key.test, value.test)
         test = all_of(has_type(source, dict, name), each and f"{name(all)}([{each} {loop}])")
         return Shortcut(test, f"{{{k}: {value.value or v} {loop}}}", _tensors(value, v, f"{source}.values()"))
+
+    def inline(self, source: str, name: Namer) -> Inline | None:
+        k, v = (f"_d_{word}{len(self.walk())}" for word in ("key", "value"))
+        key, value = self.key.inline(k, name), self.value.inline(v, name)
+        if not (key and value and self._has_plain_entries):
+            return None
+        each = f"{name(all)}([{all_of(key.test, value.test)} for {k}, {v} in {source}.items()])"
+        return Inline(all_of(has_type(source, dict, name), each), (f"[*{source}]", f"[*{source}.values()]"))
+
+    @property
+    def _has_plain_entries(self) -> bool:
+        return not self.counted and self.key.exact is not None and self.value.exact is not None
+
+    def _rebuilding(self, slots: Sequence[str], name: Namer, gradient: bool) -> str | None:
+        return f"{name(_paired)}({self.path!r}, {slots[0]}, {slots[1]})" if self._has_plain_entries else None
 
     def normalise(self, value: Any) -> Any:
         if not is_mapping(value):

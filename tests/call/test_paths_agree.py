@@ -337,19 +337,43 @@ class CountsDerived(Counts):
     backward = None
 
 
+class Keyed(Base):
+    def forward(self, parts: dict[str, Tensor], k: int) -> dict[str, Tensor]:
+        note(parts)
+        return {"product": parts["x"] * parts.pop("y"), "same": parts["x"]}
+
+    def backward(self, grad, parts, k):
+        note(grad, parts)
+        found = {"y": grad["product"] * parts["x"].conj(), "x": grad["product"] * parts["y"].conj() + grad["same"]}
+        return [found, {"parts": found}, {"x": found["x"]}][int(k)]
+
+
+class KeyedDerived(Keyed):
+    backward = None
+
+
+class Consumes(Base):
+    def forward(self, x: Tensor, y: Tensor, k: int) -> WithResiduals[Tensor, Tensor]:
+        return WithResiduals(x * x + y, (2 * x).conj().resolve_conj())
+
+    def backward(self, grad, residuals: Mut[Tensor]):
+        return residuals.mul_(grad), grad
+
+
 class Logs(Written, effects=True):
     pass
 
 
 PLAIN = Written, ByName, Misshapen, Complex, Reordered, Kernel, Cast, Chosen, Hidden, Revealed, Unused, Opaque, Draws
 CALLS = {
-    **{cls.__name__: cls.apply for cls in (*PLAIN, Signed, Saves, SavesAndNames, SavesForKernel, Logs)},
+    **{cls.__name__: cls.apply for cls in (*PLAIN, Signed, Saves, SavesAndNames, SavesForKernel, Consumes, Logs)},
     **{
         cls.__name__: lambda x, y, k, cls=cls: cls.apply([x, y, x][: 1 + (k == 1)], y, [None, x if k else x * 1], [k])[
             0
         ]
         for cls in (Lists, ListsByKernel, ListsDerived)
     },
+    **{cls.__name__: lambda x, y, k, cls=cls: cls.apply({"x": x, "y": y}, k) for cls in (Keyed, KeyedDerived)},
     "Structured": structured,
     "Skips": lambda x, y, k: Skips.apply(x, y, x.detach() if k == 1 else y),
     "Derived": lambda x, y, k: Derived(gain=3)(x, y, k),
