@@ -174,4 +174,5 @@ def _module(all_calls: fx.GraphModule, inputs: Sequence[Any], body: Sequence[fx.
     for node in body:
         copy(node)
     graph.output(fx.node.map_arg(result, copy))
+    higher_order.use_current_levels(graph)
     return fx.GraphModule(all_calls, graph)

@@ -156,6 +156,25 @@ def surely_equal(first: Any, second: Any) -> bool:
     return tracing.surely(first == second)
 
 
+_POSITION_OF_LEVEL = {"_wrap_for_grad": 1, "_unwrap_for_grad": 1, "_add_batch_dim": 2, "_remove_batch_dim": 1}
+
+
+def use_current_levels(graph: torch.fx.Graph) -> None:
+    """Dynamo writes the level of a `torch.func` transform as a number, which holds only at the depth where it traced.
+
+    A subgraph may run inside further transforms, or fewer. So it gets the level that entering the transform returns.
+    """
+    entered: list[torch.fx.Node] = []
+    for node in graph.nodes:
+        name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+        if name.endswith("_increment_nesting"):
+            entered.append(node)
+        elif name.endswith("_decrement_nesting") and entered:
+            entered.pop()
+        elif name in _POSITION_OF_LEVEL and entered:
+            node.update_arg(_POSITION_OF_LEVEL[name], entered[-1])
+
+
 def example_of(node: torch.fx.Node) -> Any:
     """What Dynamo took a node's value to be."""
     return node.meta["example_value"]

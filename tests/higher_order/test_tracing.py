@@ -1,4 +1,5 @@
 import io
+from collections.abc import Callable
 
 import pytest
 import torch
@@ -239,3 +240,25 @@ def test_compiled_inside_transforms():
     assert_close(compiled(gradients(op))(x, weight), gradients(plain)(x, weight))
     op, plain = ORACLES["written"]
     assert_close(torch.compile(gradients(op), backend="aot_eager")(x, weight), gradients(plain)(x, weight))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.func.grad(lambda t: t.sin().sum()),
+        torch.vmap(torch.cos),
+        lambda t: torch.func.jvp(torch.sin, (t,), (t,))[1],
+    ],
+    ids=["grad", "vmap", "jvp"],
+)
+def test_a_function_with_a_transform_runs_inside_the_transform_of_a_backward(function):
+    class Call(declop.HigherOrderOp):
+        def forward(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            return fn(x)
+
+        def backward(self, grad, fn, x):
+            return torch.func.vjp(fn, x)[1](grad)[0]
+
+    x = torch.randn(3, requires_grad=True)
+    compiled = torch.compile(lambda x: Call.apply(function, x), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (compiled, function)))
