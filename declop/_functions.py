@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, Protocol, TypedDict, TypeVar, overload
+from typing import Any, Concatenate, Literal, Protocol, TypedDict, TypeVar, overload
 
 import attrs
 import torch
@@ -45,6 +45,8 @@ class Info:
     overload: library.TypedOverload
     kernels: tuple[str, ...]
     """The names that `use` takes. For an imported op, the dispatch keys that have a kernel."""
+    backward_kernels: tuple[str, ...] = ()
+    """`use` takes these names too."""
 
 
 def current_operator(op: object) -> Operator:
@@ -65,7 +67,8 @@ def info(op: Op | type[Op]) -> Info:
         keys = tables.registered(main.name()) if library.is_defined(main.name()) else ()
         return Info(target.qualname, library.schema_of(main), main, tuple(keys))
     operator = current_operator(op)
-    return Info(operator.qualname, operator.signature.schema, operator.overload, forcing.kernel_names(operator))
+    names = forcing.kernel_names(operator), forcing.backward_names(operator)
+    return Info(operator.qualname, operator.signature.schema, operator.overload, *names)
 
 
 def lookup(qualname: str) -> type[Op]:
@@ -163,6 +166,16 @@ def kernel(
     target: str | torch.device | library.DispatchKey,
     *,
     of: Callable[..., OpWith[_Op, P, R]],
+    backward: Literal[False] = False,
+    when: Callable[Concatenate[_Op, ...], object] | None = None,
+    **options: Unpack[KernelOptions],
+) -> Callable[[Callable[Concatenate[_Op, P], R]], Callable[Concatenate[_Op, P], R]]: ...
+@overload
+def kernel(  # a backward kernel picks its parameters by name
+    target: str | torch.device | library.DispatchKey,
+    *,
+    of: type[_Op],
+    backward: Literal[True],
     when: Callable[Concatenate[_Op, ...], object] | None = None,
     **options: Unpack[KernelOptions],
 ) -> Callable[[Callable[Concatenate[_Op, P], R]], Callable[Concatenate[_Op, P], R]]: ...
@@ -179,6 +192,7 @@ def kernel(
     target: str | torch.device | library.DispatchKey | type,
     *,
     of: None = None,
+    backward: bool = False,
     when: Callable[..., object] | None = None,
     **options: Unpack[KernelOptions],
 ) -> Callable[[_Function], _Function]: ...
@@ -198,6 +212,7 @@ def kernel(
         of: An op. A plain function then becomes a kernel of that op, until it is passed to `unregister`.
         when: Gets the op and the kernel's arguments. It may return `Unsupported(reason)` in place of False.
         priority: 0 by default, as for a method that is named after its device.
+        backward: It is a backward kernel. It takes the gradient, and then names what it needs, as `backward` does.
         requires: Modules that must be installed. They are not imported to find out.
         dtypes: Those that the floating and complex tensor arguments may have.
         contiguous: The kernel gets contiguous tensors, copied only if they are not. Writes are copied back.

@@ -1,4 +1,4 @@
-"""The op `<name>_backward`, whose kernels are `backward_cpu`, `backward_cuda` and so on. Graphs hold it whole."""
+"""The op `<name>_backward`, whose kernels run the backward kernels of an op. Graphs hold it whole."""
 
 from __future__ import annotations
 
@@ -7,15 +7,28 @@ import functools
 import attrs
 from torch import Tensor
 
+from .._dispatch import kernel_options
 from .._dispatch.operator import Operator
 from .._lower.inferred import infer
+from .._lower.signature import Flat
 from .._markers import Mark
-from .._read.definition import Definition, Identity, Kernel, Method, Options, Parameter, Rule
+from .._read.definition import (
+    BackwardKernel,
+    Declarations,
+    Definition,
+    Function,
+    Identity,
+    Kernel,
+    Method,
+    Options,
+    Parameter,
+)
 from .._types.annotations import Site, read
 from .._types.kind import Kind
 from .._types.scope import Scope
-from . import serialized_backward
-from .written_backward import run_rule, with_copied_residuals
+from . import deferred, serialized_backward, written_backward
+
+_MAX_TEXTS = 256
 
 
 class _NoFields:
@@ -30,17 +43,43 @@ def _types() -> tuple[tuple[Parameter, ...], Kind]:
     return parameters, read(list[Tensor], site)
 
 
-def _kernel(operator: Operator, rule: Rule) -> Method:
+def kernels_for(operator: Operator) -> tuple[Kernel, ...]:
+    by_key = operator.definition.backward_kernels.items()
+    return tuple(
+        _kernel(operator, each) for key, rule in by_key for each in rule.kernels or [BackwardKernel(rule, key)]
+    )
+
+
+def _kernel(operator: Operator, kernel: BackwardKernel) -> Kernel:
+    rule = kernel.method
+
     def run(_: object, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
+        if rule.name == "forward":
+            return deferred.run_derived_backward(operator, grads, saved, sizes, text)
         record, output_grads = serialized_backward.deserialize(operator, rule, grads, sizes, text)
         if rule.consumes:  # to a compiler this op writes nothing, so it overwrites only copies
-            saved = with_copied_residuals(record, saved)
-        return serialized_backward.as_declared(run_rule(record, rule, saved, output_grads), record.wanted())
+            saved = written_backward.with_copied_residuals(record, saved)
+        found = written_backward.run_rule(record, kernel_options.wrap_backward(operator, kernel), saved, output_grads)
+        return serialized_backward.as_declared(found, record.wanted())
 
-    return Method(rule.name, run, rule.place)
+    def refusal(flat: Flat, when: Function | None) -> str | None:
+        grads, saved, sizes, text = flat
+        if when is None and kernel.declared == Declarations() and text in known_to_fit:
+            return None
+        record, output_grads = serialized_backward.deserialize(operator, rule, grads, sizes, text)
+        reason = written_backward.refusal(record, kernel, when, saved, output_grads)
+        if reason is None and len(known_to_fit) < _MAX_TEXTS:
+            known_to_fit.add(text)
+        return reason
+
+    known_to_fit: set[str] = set()  # For a kernel with no conditions, that depends on nothing but the text.
+    method = Method(rule.name, run, rule.place)
+    declared = attrs.evolve(kernel.declared, contiguous=False)  # `run` sees to that
+    return Kernel(method, kernel.target, kernel.priority, kernel.when, declared, kernel, refusal)
 
 
 def make(operator: Operator) -> Operator:
+    """It has no kernels yet."""
     own = operator.definition
 
     def fake(_: object, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
@@ -59,7 +98,6 @@ def make(operator: Operator) -> Operator:
         result=result,
         forward=Method("forward", fake, own.place),
         has_body=False,
-        kernels=tuple(Kernel(_kernel(operator, rule), key) for key, rule in own.backward_kernels.items()),
         fake=Method("fake", fake, own.place),
     )
     return Operator(_NoFields, definition, infer(definition), forward_op=operator)

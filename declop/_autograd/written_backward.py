@@ -5,13 +5,24 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import attrs
 from torch import Tensor
 
-from .._dispatch import current_device, escape_detection, fast_path, first_calls
+from .._dispatch import (
+    current_device,
+    declarations,
+    escape_detection,
+    fast_path,
+    first_calls,
+    forcing,
+    kernel_options,
+    kernels,
+)
 from .._lower.signature import map_slots
 from .._read.code import may_fall_off_its_end
-from .._read.definition import Rule, Source
+from .._read.definition import BackwardKernel, Function, Rule, Source
 from .._torch import autograd, guards, keys, tracing
+from .._types.kind import Arity
 from .._types.leaves import Nothing
 from . import requires_grad, serialized_backward
 from .call_record import CallRecord, TensorMeta, cloned
@@ -20,8 +31,8 @@ from .function import Gradients, TensorFunction
 from .plan import plan_for
 
 
-def run_rule(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
-    """Gives a gradient, or None, for each input that wants one."""
+def _with_grads(record: CallRecord, rule: Rule, grads: Gradients) -> tuple[list[object], CallRecord]:
+    """What a rule takes before the values that it names, and the record with gradients in place of the outputs."""
     signature, plan = record.operator.signature, plan_for(record.operator, rule)
 
     def grad_of(meta: TensorMeta) -> Tensor:
@@ -36,6 +47,12 @@ def run_rule(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gra
         first = [] if isinstance(signature.result.kind, Nothing) else [in_result_structure(with_grads, rule.width)]
     if rule.derived_slots:
         first.insert(0, [meta.requires_grad for meta in record.metas(rule.derived_slots)])
+    return first, with_grads
+
+
+def run_rule(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+    """Gives a gradient, or None, for each input that wants one."""
+    first, with_grads = _with_grads(record, rule, grads)
     call = record.with_tensors(saved)
     with requires_grad.as_in_eager_mode(record, rule, saved):
         if not (fast_path.DEBUG or record.is_first_call):
@@ -55,7 +72,9 @@ def run(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradient
         # The backward op would work on copies, and a profiler should not change what a backward pass allocates.
         if (rule.consumes or not guards.is_watched()) and guards.are_plain(tensors):
             with autograd.modes(False, False):
-                return current_device.call(tensors, run_rule, record, rule, saved, grads)
+                chosen = _choose(record, rule, saved, grads) if rule.kernels else rule
+                if chosen is not None:
+                    return current_device.call(tensors, run_rule, record, chosen, saved, grads)
         assert operator.backward_op is not None
         return list(operator.backward_op.call(serialized_backward.serialize(record, saved, grads))[0])
     try:
@@ -68,6 +87,54 @@ def run(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradient
             f"backward is not plain torch code ({escape_detection.summary(error)})",
             f"Name it backward_{keys.method_name(keys.backend_of(tensors))}, so that nothing looks inside",
         ) from error
+
+
+def _choose(record: CallRecord, joined: Rule, saved: Sequence[Tensor], grads: Gradients) -> Rule | None:
+    """One of the kernels that a rule stands for. With None, the backward op derives the gradients or raises."""
+    backward_op = record.operator.backward_op
+    assert backward_op is not None
+    is_tuned = forcing.request_for(backward_op).chooser is not None
+    flat = serialized_backward.serialize(record, saved, grads) if is_tuned else None
+    for kernel in kernels.ranked(backward_op, joined.kernels[0].target, flat):
+        own = kernel.backward
+        if own is not None and refusal(record, own, kernel.when, saved, grads) is None:
+            return None if own.method.name == "forward" else kernel_options.wrap_backward(record.operator, own)
+    return None
+
+
+def refusal(
+    record: CallRecord, kernel: BackwardKernel, when: Function | None, saved: Sequence[Tensor], grads: Gradients
+) -> str | None:
+    """Why a backward kernel does not take a backward pass, or None if it does."""
+    rule, plan = kernel.method, plan_for(record.operator, kernel.method)
+    if reason := unsaved(record, rule):
+        return reason
+    dtypes = [
+        ("its gradient", meta.dtype) for meta in record.metas([at for at in plan.grads_taken if at in plan.outputs])
+    ]
+    for want in rule.parameters:
+        if want.source in (Source.ARGUMENT, Source.NEW):
+            dtypes += [(want.name, meta.dtype) for meta in record.metas_for(want)]
+    if (reason := declarations.unmet(kernel.declared, dtypes)) or when is None:
+        return reason
+    first, with_grads = _with_grads(record, rule, grads)
+    asking = attrs.evolve(rule, function=when, overwrites=frozenset())
+    return kernels.read_answer(record.operator, when, record.with_tensors(saved).call(asking, *first, grads=with_grads))
+
+
+def unsaved(record: CallRecord, rule: Rule) -> str | None:
+    """A kernel that was added after the forward pass, or after a program was exported, may name what was not saved."""
+    for want in rule.parameters:
+        if want.source in (Source.NEEDS, Source.SAVED):
+            is_there = bool(record.needs) if want.source is Source.NEEDS else record.saved is not None
+        else:
+            columns, positions = record.plan.columns, record.plan.positions(want)
+            has_gaps = any(record.values[at] is None and columns[at].arity is not Arity.MAYBE for at in positions)
+            metas = record.metas([at for at in positions if not columns[at].structural])
+            is_there = want.source is Source.GRAD or not (has_gaps or any(meta.saved_index is None for meta in metas))
+        if not is_there:
+            return f"it takes {want.name}, which the forward pass did not save"
+    return None
 
 
 def as_function_of_grads(record: CallRecord, rule: Rule, saved: Sequence[Tensor], like: Gradients) -> TensorFunction:

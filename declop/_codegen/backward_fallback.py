@@ -17,6 +17,7 @@ from .._autograd.call_record import CallRecord, TensorMeta
 from .._autograd.function import Gradients
 from .._autograd.saved_tensors import FromSave, make_record
 from .._lower.signature import Flat, map_slots
+from .._read.definition import Rule
 from .._torch import autograd, memory
 from .node_variables import NodeVariables
 from .variables import Variable
@@ -132,13 +133,12 @@ def complete_record(
 
 
 def match_grads(
-    node: NodeVariables, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients, value: object
+    node: NodeVariables, rule: Rule, ctx: Any, saved: Sequence[Tensor | None], grads: Gradients, value: object
 ) -> Gradients:
     """For what `backward` returned, where the generated code did not accept it as it was."""
     record = _from_state(node, ctx)
     complete = _complete(record, saved, grads)[0]
-    assert node.plan.rule is not None
-    found = _spread(record, complete.wanted(), check_grads.match_grads(complete, node.plan.rule, value))
+    found = _spread(record, complete.wanted(), check_grads.match_grads(complete, rule, value))
     return (None, *found) if node.constants else tuple(found)
 
 

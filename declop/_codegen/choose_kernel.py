@@ -89,6 +89,12 @@ def declared_tests(declared: Declarations, given: Iterable[Variable], module: Mo
     return tests
 
 
+def contiguous_test(given: Iterable[Variable], backend: str, module: Module) -> str:
+    """It holds if no tensor needs a copy. Not every layout can be asked."""
+    tests = [f"not {each.any('(not {}.is_contiguous())', module.name)}" for each in given]
+    return (all_of(*tests) or "True") if backend in keys.DEVICES else "False"
+
+
 def when_test(operator: Operator, when: Function, arguments: str, module: Module) -> str:
     """Any true answer but True itself is looked at more closely, since it may be a reason that was meant to decline."""
     name, own = module.name, module.name(when, "when")
@@ -157,11 +163,10 @@ class _ChainWriter:
 
     def _run(self, kernel: Kernel, given: Sequence[Variable]) -> list[str]:
         lines = [self._call(self.operator.function_of(kernel.method), kernel.method)]
-        if not (kernel.declared.contiguous and self.backend in keys.DEVICES):
+        if not kernel.declared.contiguous:
             return lines
-        tests = [f"not {each.any('(not {}.is_contiguous())', self.name)}" for each in given]
-        inner = kernel_options.for_contiguous_arguments(self.operator, kernel)
-        return [f"if {all_of(*tests) or True}:", f"    {self._call(inner, kernel.method)}", *lines]
+        inner = self._call(kernel_options.for_contiguous_arguments(self.operator, kernel), kernel.method)
+        return [f"if {contiguous_test(given, self.backend, self.module)}:", f"    {inner}", *lines]
 
     def _call(self, function: Function, method: Method) -> str:
         return f"return {self.name(function)}({self.given}{', needs=_d_needs' if method.takes_needs else ''})"

@@ -10,20 +10,20 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
 from .._autograd import check_grads, compiled_autograd
 from .._autograd.backward import residuals_overwritten
 from .._autograd.call_record import TensorMeta, cloned
-from .._dispatch import current_device
 from .._read.definition import Rule, Source
 from .._torch import guards, keys
 from .._types import tree
 from .._types.kind import all_of, tupled
 from .._types.leaves import Nothing
 from .._types.records import Record
-from . import accept_grads, backward_fallback, create_graph, recompute
+from . import accept_grads, backward_fallback, choose_backward, create_graph, recompute
 from .node_variables import NodeVariables
 from .source import Module, any_of, passing
 from .variables import Variable, names, packing, unpacking
@@ -51,7 +51,7 @@ _WRITTEN = """
     $fill_grads
     $run
     $accept_grads
-    return $match($node, _d_ctx, _d_saved, $grads, _d_value)
+    return $match($node, $rule, _d_ctx, _d_saved, $grads, _d_value)
 """
 
 _RUN_OR_WATCH = """
@@ -194,14 +194,12 @@ class _BackwardWriter:
                 fill_grads.append(f"{grad.name} = {name(_filled)}({grad.name}, {node.meta(output)})")
             elif len(used) > 1:
                 fill_grads += [f"if {grad.name} is None:", f"    {grad.name} = {name(_zeros)}({node.meta(output)})"]
-        first = [f"{name(cloned)}({grad})" if "" in rule.overwrites else grad for grad in self._result_grad(rule)]
-        saved = f"{name(_with_tensors)}(_d_from_save, _d_saved)"
-        if self.definition.saved is not None:
-            saved = f"{name(self.definition.saved, 'kind')}.rebuild({saved})"
-        arguments = ", ".join(["_d_op", *first, *node.arguments_for(rule, name, {Source.SAVED: saved})])
-        function = current_device.following_arguments(rule.function) if self._switches_device(rule) else rule.function
+        backends = [backend for backend, own in self.definition.backward_kernels.items() if own is rule]
+        function, arguments = choose_backward.on_device(backends, rule.function), self._arguments(rule)
         run = ["_d_overwritten.append(True)"] if rule.consumes else []
-        if create_graph.is_enough(self.plan):
+        if rule.kernels:
+            run += choose_backward.lines(node, self.module, self._arguments, _grads(used), self.grads)
+        elif create_graph.is_enough(self.plan):
             run += self.module.fill(
                 _RUN_OR_WATCH,
                 watched=name(create_graph.WatchedBackward(self.plan), "watched"),
@@ -223,13 +221,17 @@ class _BackwardWriter:
             accept_grads=accept_grads.accepting(node, self.module),
             match=backward_fallback.match_grads,
             node=node,
+            rule="_d_rule" if rule.kernels else rule,
             grads=self.grads,
         )
 
-    def _switches_device(self, rule: Rule) -> bool:
-        """Autograd makes the device of the gradient current, and that need not be the device of the kernel."""
-        by_key = self.definition.backward_kernels.items()
-        return any(current_device.matters_for(backend) for backend, own in by_key if own is rule)
+    def _arguments(self, rule: Rule, with_copies: bool = True) -> str:
+        name, rule = self.name, rule if with_copies else attrs.evolve(rule, overwrites=frozenset())
+        first = [f"{name(cloned)}({grad})" if "" in rule.overwrites else grad for grad in self._result_grad(rule)]
+        saved = f"{name(_with_tensors)}(_d_from_save, _d_saved)"
+        if self.definition.saved is not None:
+            saved = f"{name(self.definition.saved, 'kind')}.rebuild({saved})"
+        return ", ".join(["_d_op", *first, *self.node.arguments_for(rule, name, {Source.SAVED: saved})])
 
     def _result_grad(self, rule: Rule) -> list[str]:
         kind, slots = self.definition.result, self.node.grads(self.node.result)

@@ -275,7 +275,6 @@ def _chooser(operator: Operator, table: TuningTable | None) -> Chooser | None:
 
 
 def forced_name(operator: Operator) -> str | None:
-    keep_graph_while(operator, lambda: request_for(operator).forced, "forced")
     return request_for(operator).forced
 
 

@@ -7,16 +7,18 @@ the general rules, generated code and the checker all call it as they would any 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import attrs
 import torch
 from torch import Tensor
 
 from .._markers import WithResiduals
-from .._read.definition import Function, Kernel, Method, Style
+from .._read.definition import BackwardKernel, Function, Kernel, Method, Rule, Source, Style
 from .._types import tree
-from .operator import Operator
+from .._types.leaves import Nothing
+from .operator import Operator, cached_per_operator
 
 
 def wrap_all(operator: Operator, kernels: Iterable[Kernel]) -> dict[Method, Function]:
@@ -26,7 +28,10 @@ def wrap_all(operator: Operator, kernels: Iterable[Kernel]) -> dict[Method, Func
 
 def wrap(operator: Operator, kernel: Kernel) -> Function:
     function = for_contiguous_arguments(operator, kernel)
-    return _making_contiguous(operator, function) if kernel.declared.contiguous else function
+    if not kernel.declared.contiguous:
+        return function
+    uses = [_Use(p.name, p.style, p.kind.holds_tensors, p.kind.mutable) for p in operator.definition.parameters]
+    return _making_contiguous(function, uses)
 
 
 def for_contiguous_arguments(operator: Operator, kernel: Kernel) -> Function:
@@ -43,11 +48,32 @@ def contiguous(value: object) -> Any:
     return copy.requires_grad_() if value.requires_grad and not copy.requires_grad else copy
 
 
-def _making_contiguous(operator: Operator, function: Function) -> Function:
-    parameters = operator.definition.parameters
-    positional = [parameter for parameter in parameters if not parameter.by_keyword]
-    by_name = {parameter.name: parameter for parameter in parameters if parameter.style is Style.KEYWORD_ONLY}
-    others = next((parameter for parameter in parameters if parameter.style is Style.VAR_KEYWORD), None)
+@cached_per_operator
+def wrap_backward(operator: Operator, kernel: BackwardKernel) -> Rule:
+    """The rule to call for a backward kernel. What that overwrites is its own, so nothing is copied back."""
+    rule, definition = kernel.method, operator.definition
+    if not kernel.declared.contiguous:
+        return rule
+    uses = [] if isinstance(definition.result, Nothing) else [_Use("", Style.POSITIONAL_ONLY, True, False)]
+    for want in rule.parameters:
+        holds_tensors = want.source is not Source.ARGUMENT or definition.parameters[want.argument].kind.holds_tensors
+        uses.append(_Use(want.name, want.style, holds_tensors, False))
+    return attrs.evolve(rule, function=_making_contiguous(rule.function, uses))
+
+
+class _Use(NamedTuple):
+    """How a kernel uses one of its parameters."""
+
+    name: str
+    style: Style
+    holds_tensors: bool
+    is_written: bool
+
+
+def _making_contiguous(function: Function, uses: Sequence[_Use]) -> Function:
+    positional = [use for use in uses if use.style <= Style.VAR_POSITIONAL]
+    by_name = {use.name: use for use in uses if use.style is Style.KEYWORD_ONLY}
+    others = next((use for use in uses if use.style is Style.VAR_KEYWORD), None)
 
     @functools.wraps(function)
     def run(op: object, /, *args: object, **kwargs: object) -> Any:
@@ -61,10 +87,10 @@ def _making_contiguous(operator: Operator, function: Function) -> Function:
                 written[id(copies[id(leaf)])] = leaf
             return copies[id(leaf)]
 
-        def convert(parameter: Any, value: object) -> object:
-            if parameter is None or not parameter.kind.holds_tensors:
+        def convert(use: _Use | None, value: object) -> object:
+            if use is None or not use.holds_tensors:
                 return value
-            return tree.map_leaves(functools.partial(replace, parameter.kind.mutable), value)
+            return tree.map_leaves(functools.partial(replace, use.is_written), value)
 
         given = [convert(positional[min(at, len(positional) - 1)], value) for at, value in enumerate(args)]
         result = function(op, *given, **{name: convert(by_name.get(name, others), kwargs[name]) for name in kwargs})

@@ -143,6 +143,8 @@ def _reasons(operator: Operator, kernels: Iterable[Kernel], backend: str | type,
 
 def refusal(operator: Operator, kernel: Kernel, flat: Flat) -> str | None:
     """Why a kernel does not take a call, or None if it does. The `when` is asked last, so it may rely on the rest."""
+    if kernel.refusal is not None:
+        return kernel.refusal(flat, kernel.when)
     arguments = operator.signature.arguments
     dtypes = ((each.parameter.name, tensor.dtype) for each in arguments for tensor in each.tensors(flat))
     if reason := declarations.unmet(kernel.declared, dtypes):

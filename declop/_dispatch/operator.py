@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, Signature
-from .._read.definition import Definition, Function, Kernel, Method
+from .._read.definition import BackwardKernel, Definition, Function, Kernel, Method
 from .._torch import keys, library, tracing
 from . import current_device
 
@@ -42,6 +42,8 @@ class Operator:
 
         self.kernels: tuple[Kernel, ...] = definition.kernels
         """The class's own, and those that others have added."""
+        self.backward_kernels: tuple[BackwardKernel, ...] = definition.own_backward_kernels
+        """Likewise."""
         self.wrapped: dict[Method, Function] = {}
         """For the kernels that are not called as they are written: what `kernel_options` has made of them."""
         self.backward_op: Operator | None = None
@@ -59,6 +61,9 @@ class Operator:
         """State that another module has for this op. It is made once, and is freed with the op."""
         state: _State = self._kept.get(make) or self._kept.setdefault(make, make(self))
         return state
+
+    def all_kernels(self) -> list[Kernel | BackwardKernel]:
+        return [*self.kernels, *self.backward_kernels]
 
     def on_change(self, listener: Callable[[], None]) -> None:
         self._listeners.append(listener)

@@ -31,7 +31,12 @@ class KernelChoice(NamedTuple):
 
 def _gradient(table: Table, tensors: Sequence[Tensor], backend: str) -> Row | None:
     records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return table.at(keys.autograd_key(backend))[-1] if records else None
+    if not records:
+        return None
+    key = keys.autograd_key(backend)
+    if isinstance(table, ClassTable) and table.is_ours(key) and not table.kernel_rows(key)[1]:
+        return table.otherwise(key)
+    return table.at(key)[-1]
 
 
 def of_imported(table: Table, args: Sequence[object], kwargs: Mapping[str, object]) -> KernelChoice:

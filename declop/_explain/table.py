@@ -12,7 +12,7 @@ from .._compile import shape_annotations
 from .._dispatch import declarations, kernels, registry
 from .._dispatch.operator import Operator
 from .._errors import Place, place_of
-from .._read.definition import Kernel, Method, Rule
+from .._read.definition import BackwardKernel, Kernel, Method, Rule
 from .._register import borrowed, table
 from .._register.existing import Attachment
 from .._torch import keys, library, tables
@@ -38,8 +38,10 @@ def name_of(target: str | type) -> str:
     return target if isinstance(target, str) else target.__name__
 
 
-def when_of(kernel: Kernel) -> object:
-    return getattr(kernel.when, "__name__", kernel.when)
+def _conditions(kernel: Kernel | BackwardKernel) -> list[str]:
+    notes = [f"priority {kernel.priority}"] if kernel.priority else []
+    notes += declarations.describe(kernel.declared)
+    return [*notes, f"when {getattr(kernel.when, '__name__', kernel.when)}"] if kernel.when else notes
 
 
 def registered_row(key: str, served: tables.Served | None) -> Row:
@@ -113,9 +115,9 @@ class ClassTable(Table):
         return [*table.targets_of(operator.kernels), *backward, *autocast, *theirs]
 
     def written(self, key: str, method: Method | Rule, *notes: str) -> Row:
-        cls, function = self.operator.cls, inspect.unwrap(method.function)
-        added = [kernel for kernel in self.operator.kernels if kernel not in self.operator.definition.kernels]
-        is_plugin = any(kernel.method is method for kernel in added)
+        operator, cls, function = self.operator, self.operator.cls, inspect.unwrap(method.function)
+        own = {*operator.definition.kernels, *operator.definition.own_backward_kernels}
+        is_plugin = any(kernel.method is method and kernel not in own for kernel in operator.all_kernels())
         if is_plugin and getattr(function, "__module__", None) == borrowed.__name__:
             origin, notes = "inherited", ("calls the op of the parent",)
         elif is_plugin:
@@ -133,9 +135,7 @@ class ClassTable(Table):
         rows, is_closed = [], False
         for kernel in kernels.candidates(self.operator, key):
             notes = [
-                f"priority {kernel.priority}" if kernel.priority else "",
-                *declarations.describe(kernel.declared),
-                f"when {when_of(kernel)}" if kernel.when else "",
+                *_conditions(kernel),
                 f"for {name_of(kernel.target)}" if kernel.target != key else "",
                 "only if forced" if is_closed else "",
             ]
@@ -149,7 +149,20 @@ class ClassTable(Table):
             has_fake = key == "Meta" and tables.fake_source(self.qualname) not in (None, "declop")
             return [r._replace(serves="register_fake") if has_fake and r.origin != "missing" else r for r in rows]
         rows, is_closed = self.kernel_rows(key)
-        return rows if is_closed else [*rows, self.otherwise(key)]
+        return rows if is_closed else [*rows, *(self._backward_kernel_rows(key) or [self.otherwise(key)])]
+
+    def _backward_kernel_rows(self, key: str) -> list[Row]:
+        """Empty unless the backward pass has a choice."""
+        backends = [each for each in self.operator.definition.backward_kernels if keys.autograd_key(each) == key]
+        rule = choose_rule(self.operator, backends[0]) if backends else None
+        rows = []
+        for kernel in rule.kernels if rule else ():
+            if kernel.method.name == "forward":
+                rows.append(self._from_forward(key, "recomputed and differentiated"))
+            else:
+                is_fallback = kernel.method is self.operator.definition.backward
+                rows.append(self.written(key, kernel.method, *([] if is_fallback else _conditions(kernel))))
+        return rows
 
     def otherwise(self, key: str) -> Row:
         """What serves a key of declop's where no kernel does."""
@@ -201,7 +214,15 @@ class ClassTable(Table):
         backward_op = None if rule is operator.definition.backward else operator.backward_op
         notes = [f"kernel of {backward_op.qualname}"] if backward_op else []
         names = [want.name for want in rule.parameters if want.source.name not in ("NEEDS", "GRAD")]
-        return self.written(key, rule, *notes, f"saves {' and '.join(names) or 'nothing'}")
+        row = self.written(
+            key, rule.kernels[0].method if rule.kernels else rule, *notes, f"saves {' and '.join(names) or 'nothing'}"
+        )
+        if not (rule.kernels and backward_op):
+            return row
+        # Their conditions are about the gradient too, so only the backward pass can tell which of them runs.
+        return row._replace(
+            serves=" or else ".join(k.method.name for k in kernels.ranked(backward_op, backend)) or row.serves
+        )
 
     def _derivative(self, key: str, method: str, how: str) -> Row:
         operator, definition = self.operator, self.operator.definition

@@ -17,7 +17,7 @@ from .._torch import keys
 from .._types.annotations import Site
 from .._types.leaves import Nothing
 from .._types.scope import Scope
-from . import code
+from . import backward_kernels, code
 from .definition import Definition, Function, Identity, Method, Options, Parameter, Source, Style
 from .inheritance import Member, is_method_name, methods_of
 from .marks import KernelMark, marks_of
@@ -87,10 +87,15 @@ class _Reader:
         return Template(self.title, Method("forward", function, place, bool(needs)), parameters)
 
     def marks(self, name: str, member: Member) -> tuple[KernelMark, ...]:
-        key = keys.method_key(name)
-        if marks_of(member.value) and is_method_name(name) and key is None:
-            raise DefinitionError(f"{self.title}.{name} is a rule, so it cannot be a kernel too. Give it another name.")
-        return marks_of(member.value) or ((KernelMark(key, 0, None),) if key else ())
+        """A method that is named after a device needs no mark."""
+        marks, key = marks_of(member.value), keys.method_key(name.removeprefix("backward_"))
+        is_backward = name.startswith("backward_") and key is not None
+        if marks and is_method_name(name) and (key is None or (is_backward and not marks[0].backward)):
+            remedy = "Add backward=True to its mark" if is_backward else "Give it another name"
+            raise DefinitionError(f"{self.title}.{name} is a rule, so it cannot be a kernel too. {remedy}.")
+        if len({mark.backward for mark in marks}) > 1:
+            raise DefinitionError(f"{self.title}.{name} has backward=True in only some of its marks. Give it to all.")
+        return marks or ((KernelMark(key, 0, None, backward=is_backward),) if key else ())
 
     def definition(self) -> Definition:
         statement, title, functions = self.statement, self.title, self.functions
@@ -99,17 +104,19 @@ class _Reader:
         with blaming(f"{title}.forward ({forward.place})"):
             result, residuals = read_result(self.signature.return_annotation, self.site_of("forward"))
             check_returned_arguments(result, template.parameters)
-        marks = ((name, mark) for name, member in self.members.items() for mark in self.marks(name, member))
-        kernels = tuple(template.kernel(name, functions[name], mark, self.site_of(name)) for name, mark in marks)
+        marks = [(name, mark) for name, member in self.members.items() for mark in self.marks(name, member)]
+        kernels = tuple(
+            template.kernel(n, functions[n], mark, self.site_of(n)) for n, mark in marks if not mark.backward
+        )
         check_ties(title, kernels)
         reader = RuleReader(title, template.parameters, result, residuals is not None, "save" in functions)
-        names = [n for n in functions if n in ("save", "jvp") or (n.startswith("backward") and is_method_name(n))]
-        rules = {name: reader.rule(name, functions[name], self.site_of(name)) for name in names}
-        by_key = {key: rule for name, rule in rules.items() if (key := keys.method_key(name.removeprefix("backward_")))}
-        user = next((rule for rule in by_key.values() if rule.takes(Source.SAVED)), None)
+        names = {"backward", "save", "jvp", *(name for name, mark in marks if mark.backward)}
+        rules = {name: reader.rule(name, functions[name], self.site_of(name)) for name in functions if name in names}
+        own = tuple(backward_kernels.read(title, rules[name], mark, result) for name, mark in marks if mark.backward)
+        check_ties(title, own)
         may_lack_body = kernels or statement.identity.existing or not isinstance(result, Nothing)
         is_empty = may_lack_body and code.is_empty(forward.function)
-        return Definition(
+        definition = Definition(
             title=title,
             place=statement.place,
             identity=statement.identity,
@@ -125,13 +132,18 @@ class _Reader:
             flops=self.optional(template, "flops"),
             vmap=self.optional(template, "vmap", "dims"),
             backward=rules.get("backward"),
-            backward_kernels=by_key,
+            own_backward_kernels=own,
             save=rules.get("save"),
-            saved=read_saved(title, rules["save"], user, self.site_of("save")) if user else None,
             jvp=rules.get("jvp"),
             sharding=functions.get("sharding"),
             samples=functions.get("samples"),
         )
+        if not own:
+            return definition
+        by_key = backward_kernels.by_backend(definition, own)
+        user = next((rule for rule in by_key.values() if rule.takes(Source.SAVED)), None)
+        saved = read_saved(title, rules["save"], user, self.site_of("save")) if user else None
+        return attrs.evolve(definition, backward_kernels=by_key, saved=saved)
 
     def optional(self, template: Template, name: str, *leading: str) -> Method | None:
         if name not in self.functions:

@@ -65,6 +65,10 @@ class Kernel:
     priority: int = 0
     when: Function | None = None
     declared: Declarations = Declarations()
+    backward: BackwardKernel | None = None
+    """For a kernel of the op `<name>_backward`, the backward kernel that it runs."""
+    refusal: Callable[[list[Any], Function | None], str | None] | None = None
+    """Such a kernel must unpack its flat call to test its declarations, and the `when` that it is given."""
 
 
 class Source(enum.Enum):
@@ -103,9 +107,21 @@ class Rule:
     """Its other parameters that are annotated `Mut`, with "" for the first. It gets copies of those."""
     derived_slots: tuple[int, ...] = ()
     """For a higher-order op, the slots whose gradients it takes from `forward`. It is told first which need one."""
+    kernels: tuple[BackwardKernel, ...] = ()
+    """Where it stands for several backward kernels, or for one with conditions: those, in the order of priority."""
 
     def takes(self, source: Source, argument: int = -1) -> bool:
         return any(want.source is source and want.argument == argument for want in self.parameters)
+
+
+@attrs.frozen(eq=False)
+class BackwardKernel:
+    method: Rule
+    """Its name is "forward" for the last resort that differentiates `forward`."""
+    target: str
+    priority: int = 0
+    when: Function | None = None
+    declared: Declarations = Declarations()
 
 
 @attrs.frozen
@@ -154,8 +170,9 @@ class Definition:
     kernels: tuple[Kernel, ...] = ()
     fake: Method | None = None
     backward: Rule | None = None
+    own_backward_kernels: tuple[BackwardKernel, ...] = ()
     backward_kernels: Mapping[str, Rule] = attrs.Factory(dict)
-    """By dispatch key."""
+    """By dispatch key, one rule for all its backward kernels. Registration adds those of plug-ins."""
     save: Rule | None = None
     saved: Kind | None = None
     """What `save` returns, where a backward kernel takes it."""
@@ -174,6 +191,17 @@ class Definition:
         """Whether it may draw random numbers, from torch's generator or from one that it is given."""
         kinds = (kind for parameter in self.parameters + self.fields for kind in parameter.kind.walk())
         return self.options.random or any(getattr(kind, "cls", None) is torch.Generator for kind in kinds)
+
+    @property
+    def why_not_rerun(self) -> str | None:
+        """Why no derivative may be taken from a second run of `forward`, as far as the class shows."""
+        if not self.has_body:
+            return "forward has no body"
+        if self.options.surrogate:
+            return "surrogate=True says that forward's derivative is not the one to use"
+        if self.is_random:
+            return "a second run of forward would draw other random numbers"
+        return "a second run of forward would repeat its effects" if self.options.effects else None
 
     @property
     def has_written_derivative(self) -> bool:

@@ -14,7 +14,14 @@ from .._torch import keys, library, tracing
 from .definition import Declarations, Function
 
 ATTRIBUTE = "_declop_kernel"
-_DEFAULTS = {"priority": 0, "requires": (), "dtypes": None, "contiguous": False, "deterministic": True}
+_DEFAULTS = {
+    "priority": 0,
+    "requires": (),
+    "dtypes": None,
+    "contiguous": False,
+    "deterministic": True,
+    "backward": False,
+}
 
 
 class KernelMark(NamedTuple):
@@ -22,6 +29,7 @@ class KernelMark(NamedTuple):
     priority: int
     when: Function | None
     declared: Declarations = Declarations()
+    backward: bool = False
 
 
 def marks_of(member: object) -> tuple[KernelMark, ...]:
@@ -58,7 +66,11 @@ def read_mark(target: object, when: object, given: Mapping[str, object]) -> Kern
     if when is not None and not callable(when):
         problem = f"declop.kernel: when= must be a function of the op and its arguments, but is {when!r}"
         raise DefinitionError(f"{problem}.\nFor a condition that is known now, put the kernel under an `if`.")
-    return KernelMark(read_target(target), priority, when, _declarations(options))
+    mark = KernelMark(read_target(target), priority, when, _declarations(options), _flag(options, "backward"))
+    if mark.backward and (mark.target not in keys.BACKENDS or mark.target == "Meta"):
+        problem = f"a backward kernel is for a backend, such as 'cuda', but its target is {target!r}"
+        raise DefinitionError(f"declop.kernel: {problem}.\nFor every device, write `backward`.")
+    return mark
 
 
 def _flag(options: Mapping[str, object], option: str) -> bool:

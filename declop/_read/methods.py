@@ -19,7 +19,7 @@ from .._types.annotations import Site, UnknownType
 from .._types.kind import Mismatch
 from .._types.lazy_annotations import annotations_of
 from . import code
-from .definition import NO_DEFAULT, Function, Kernel, Method, Parameter, Style
+from .definition import NO_DEFAULT, BackwardKernel, Function, Kernel, Method, Parameter, Style
 from .marks import KernelMark
 from .parameters import read_parameter
 
@@ -135,7 +135,7 @@ class Template:
 
     def kernel(self, name: str, function: Function, mark: KernelMark, site: Site | None = None) -> Kernel:
         is_mode = isinstance(mark.target, type) and issubclass(mark.target, tracing.DispatchMode)
-        kernel = Kernel(self.method(name, function, site, allows_mode=is_mode), *mark)
+        kernel = Kernel(self.method(name, function, site, allows_mode=is_mode), *mark[:4])
         if mark.when is not None:
             self._check_predicate(name, mark.when)
         return kernel
@@ -173,13 +173,19 @@ def _same_default(default: object, expected: Parameter) -> bool:
         return False
 
 
-def check_ties(title: str, kernels: Sequence[Kernel]) -> None:
-    seen: dict[tuple[object, int], Kernel] = {}
+def rank_of(kernel: Kernel | BackwardKernel) -> object:
+    """No two kernels of an op may have the same."""
+    return type(kernel), kernel.target, kernel.priority
+
+
+def check_ties(title: str, kernels: Sequence[Kernel | BackwardKernel]) -> None:
+    seen: dict[object, Kernel | BackwardKernel] = {}
     for kernel in kernels:
-        other = seen.setdefault((kernel.target, kernel.priority), kernel)
+        other = seen.setdefault(rank_of(kernel), kernel)
         if other is not kernel:
             target = getattr(kernel.target, "__name__", kernel.target)
-            problem = f"{title} has two kernels for {target} with priority {kernel.priority}"
+            sort = "backward kernels" if isinstance(kernel, BackwardKernel) else "kernels"
+            problem = f"{title} has two {sort} for {target} with priority {kernel.priority}"
             both = "".join(f"  {each.method.name} ({each.method.place})\n" for each in (other, kernel))
             remedy = "Give one of them another priority: @declop.kernel(..., priority=...)."
             raise DefinitionError(f"{problem}.\n{both}{remedy}")

@@ -49,13 +49,14 @@ class RuleReader:
         for index, parameter in enumerate(self.parameters):
             if parameter.kind.mutable:
                 special[f"new_{parameter.name}"] = Source.NEW, index
-                if rule.startswith("backward"):
+                if rule not in ("save", "jvp"):
                     special[f"grad_{parameter.name}"] = Source.GRAD, index
         arguments = {parameter.name: (Source.ARGUMENT, index) for index, parameter in enumerate(self.parameters)}
         return special | {f"{name}_": meaning for name, meaning in special.items()} | arguments
 
     def rule(self, name: str, function: Function, site: Site) -> Rule:
-        takes_gradient = name.startswith("backward") and not isinstance(self.result, Nothing)
+        is_backward = name not in ("save", "jvp")
+        takes_gradient = is_backward and not isinstance(self.result, Nothing)
         leading = ["self"]
         if takes_gradient or name == "jvp":
             leading.append("grad" if takes_gradient else "tangents")
@@ -71,9 +72,9 @@ class RuleReader:
             wants.append(RuleParameter(parameter.name, parameter.kind, source, index))
             if source is Source.RESIDUALS:
                 consumes |= _marks_mut(parameter.annotation, site)
-            elif name.startswith("backward") and _marks_mut(parameter.annotation, site):
+            elif is_backward and _marks_mut(parameter.annotation, site):
                 overwrites.add(parameter.name)
-        if consumes and not name.startswith("backward"):
+        if consumes and not is_backward:
             raise DefinitionError(
                 f"{self.title}.{name} ({place_of(function)}) may not overwrite the residuals: backward reads them "
                 "later.\nDrop Mut from `residuals`."

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from .._dispatch.operator import Operator
 from .._errors import DefinitionError
-from .._read import inheritance
-from .._read.definition import Function, Kernel
+from .._read import backward_kernels, inheritance
+from .._read.definition import BackwardKernel, Definition, Function, Kernel
 from .._read.marks import KernelMark
-from .._read.methods import Template, as_function, check_ties
+from .._read.methods import Template, as_function, check_ties, rank_of
+from .._read.rules import RuleReader
 from .._types.annotations import Site
 from .._types.scope import Scope
 from . import borrowed
@@ -20,7 +21,7 @@ _ATTRIBUTE = "_declop_plugins"
 
 
 class Plugin(NamedTuple):
-    kernel: Kernel
+    kernel: Kernel | BackwardKernel
     module: str
     qualname: str
     run: object
@@ -40,14 +41,22 @@ class Plugin(NamedTuple):
 def read(operator: Operator, function: Function, mark: KernelMark) -> Plugin:
     inner = inspect.unwrap(function)
     name, scope = getattr(function, "__name__", type(function).__name__), getattr(inner, "__globals__", {})
-    if name == "forward":
-        raise DefinitionError(f"A kernel of {operator.title} cannot be called forward, which is taken. Rename it.")
+    if name == "forward" or (mark.backward and name in ("backward", "save", "jvp")):
+        raise DefinitionError(f"A kernel of {operator.title} cannot be called {name}, which is taken. Rename it.")
     if inspect.isfunction(function):
         as_function(operator.title, name, function)
-    template = Template(operator.title, operator.definition.forward, operator.definition.parameters)
-    kernel = template.kernel(name, function, mark, Site("", Scope(scope)))
+    kernel = _kernel(operator.definition, name, function, mark, Site("", Scope(scope)))
     qualname = getattr(function, "__qualname__", f"<{id(function)}>")
     return Plugin(kernel, getattr(function, "__module__", ""), qualname, scope.get("__spec__"))
+
+
+def _kernel(own: Definition, name: str, function: Function, mark: KernelMark, site: Site) -> Kernel | BackwardKernel:
+    if not mark.backward:
+        return Template(own.title, own.forward, own.parameters).kernel(name, function, mark, site)
+    if not any(parameter.kind.differentiable for parameter in own.parameters):
+        raise DefinitionError(f"{name} could never run: no argument of {own.title} is a differentiable tensor.")
+    reader = RuleReader(own.title, own.parameters, own.result, own.residuals is not None, own.save is not None)
+    return backward_kernels.read(own.title, reader.rule(name, function, site), mark, own.result)
 
 
 def of(cls: type) -> tuple[Plugin, ...]:
@@ -60,18 +69,22 @@ def store(cls: type, plugins: Sequence[Plugin]) -> None:
     setattr(cls, _ATTRIBUTE, tuple(plugins))
 
 
-def kernels_of(operator: Operator) -> tuple[Kernel, ...]:
+def _own(operator: Operator) -> list[Kernel | BackwardKernel]:
+    return [*operator.definition.kernels, *operator.definition.own_backward_kernels]
+
+
+def kernels_of(operator: Operator) -> tuple[Kernel | BackwardKernel, ...]:
     """The class's kernels, its plug-ins, and those of parents that mean the same. A subclass's own win a tie."""
     cls = operator.cls
-    kernels = [*operator.definition.kernels, *(plugin.kernel for plugin in of(cls))]
+    kernels = [*_own(operator), *(plugin.kernel for plugin in of(cls))]
     check_ties(operator.title, kernels)
     for parent in cls.__mro__[1:]:
         offered, their = [plugin.kernel for plugin in of(parent)], vars(parent).get("_declop")
         if their is not None and their.definition.identity.existing and not operator.definition.identity.existing:
             offered.append(borrowed.for_subclasses(their))
         if offered and inheritance.means_the_same(cls, parent):
-            taken = {(kernel.target, kernel.priority) for kernel in kernels}
-            kernels += [kernel for kernel in offered if (kernel.target, kernel.priority) not in taken]
+            taken = {rank_of(kernel) for kernel in kernels}
+            kernels += [kernel for kernel in offered if rank_of(kernel) not in taken]
     return tuple(kernels)
 
 
@@ -91,10 +104,10 @@ def hand_over(old: Operator, new: Operator) -> list[Plugin]:
     module = new.cls.__module__
     spec = getattr(inspect.getmodule(new.cls), "__spec__", None)
     is_same = old.signature.schema == new.signature.schema and inheritance.has_same_code(old.cls, new.cls)
-    taken = {(kernel.target, kernel.priority) for kernel in new.definition.kernels}
+    taken = {rank_of(kernel) for kernel in _own(new)}
     kept = []
     if is_same and "<locals>" not in new.cls.__qualname__:
-        free = [plugin for plugin in plugins if (plugin.kernel.target, plugin.kernel.priority) not in taken]
+        free = [plugin for plugin in plugins if rank_of(plugin.kernel) not in taken]
         # A module that is loading again will add its own.
         kept = [plugin for plugin in free if plugin.module != module or plugin.run is spec]
     store(new.cls, kept)

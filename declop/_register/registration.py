@@ -5,11 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import attrs
+
 from .._compile import invalidation
 from .._dispatch import forcing, kernel_options, registry
 from .._dispatch.operator import Operator
 from .._errors import DefinitionError
-from .._read.definition import Function, Kernel
+from .._read import backward_kernels
+from .._read.definition import BackwardKernel, Function, Kernel, Source
 from .._read.marks import KernelMark
 from .._torch import library, patches
 from . import handlers, helper_ops, plugins, table
@@ -22,20 +25,15 @@ def register(operator: Operator) -> None:
         from . import existing
 
         existing.guard_forward(operator)
-    if operator.definition.backward_kernels:
-        from .._autograd import backward_op
-
-        operator.backward_op = backward_op.make(operator)
-    group = [member for member in (operator.backward_op, operator) if member is not None]
     origin = operator.cls.__module__, operator.cls.__qualname__
     with registry.lock:
         helper_ops.define()
         patches.extend_cache_keys(handlers.describe_for_caches)
-        for member in group:
-            _check_free(member, origin)
         old = registry.current(operator.qualname)
+        _check_free(operator, origin)
         dropped = plugins.hand_over(old, operator) if old else []
         _store_kernels(operator, plugins.kernels_of(operator))
+        group = [member for member in (operator.backward_op, operator) if member is not None]
         before = {member.qualname: registry.current(member.qualname) for member in group}
         try:
             for member in group:
@@ -119,12 +117,36 @@ def unregister(operator: Operator) -> None:
         _retire(operator, f"{operator.title} ({operator.qualname}) was unregistered. Run its class statement again.")
 
 
-def _store_kernels(operator: Operator, kernels: tuple[Kernel, ...]) -> None:
+def _store_kernels(operator: Operator, kernels: Sequence[Kernel | BackwardKernel]) -> None:
+    forward = tuple(kernel for kernel in kernels if isinstance(kernel, Kernel))
+    backward = tuple(kernel for kernel in kernels if isinstance(kernel, BackwardKernel))
+    if backward != operator.backward_kernels or (backward and operator.backward_op is None):
+        _store_backward_kernels(operator, backward)
     # A call on another thread may have chosen a kernel that goes, so its wrapper stays.
-    operator.wrapped |= kernel_options.wrap_all(operator, [k for k in kernels if k.method not in operator.wrapped])
-    operator.kernels = kernels
+    operator.wrapped |= kernel_options.wrap_all(operator, [k for k in forward if k.method not in operator.wrapped])
+    operator.kernels = forward
     for member in filter(None, (operator.backward_op, operator)):
         member.changed()
+
+
+def _store_backward_kernels(operator: Operator, kernels: tuple[BackwardKernel, ...]) -> None:
+    """The op `<name>_backward` stays once it is made, since a graph may hold it."""
+    from .._autograd import backward_op
+
+    definition, where = operator.definition, f"{operator.title} ({operator.definition.place})"
+    is_changed = kernels != operator.backward_kernels
+    by_key = backward_kernels.by_backend(definition, kernels) if is_changed else definition.backward_kernels
+    if operator.python_call is not None and (is_changed or any(rule.kernels for rule in by_key.values())):
+        problem = "a higher-order op can have one backward kernel for each backend, in its class and with no conditions"
+        raise DefinitionError(f"{where}: {problem}.")
+    if definition.saved is None and any(rule.takes(Source.SAVED) for rule in by_key.values()):
+        problem = "a backward pass can carry `saved` only if a backward kernel of the class itself takes it"
+        raise DefinitionError(f"{where}: {problem}.\nAdd the kernel in a subclass, and not with of=.")
+    made = operator.backward_op or backward_op.make(operator)
+    _check_free(made, (operator.cls.__module__, operator.cls.__qualname__))
+    operator.definition = attrs.evolve(definition, backward_kernels=by_key)
+    operator.backward_kernels, made.kernels = kernels, backward_op.kernels_for(operator)
+    operator.backward_op = made
 
 
 def add_kernel(operator: Operator, function: Function, mark: KernelMark) -> None:
@@ -146,7 +168,8 @@ def remove_kernel(function: Function) -> bool:
 
 def _set_plugins(changes: Mapping[type, Sequence[plugins.Plugin]]) -> None:
     before = {cls: plugins.of(cls) for cls in changes}
-    affected = {op: op.kernels for cls in changes for op in plugins.ops_under(cls) if op.is_current}
+    under = (op for cls in changes for op in plugins.ops_under(cls) if op.is_current)
+    affected = {op: op.all_kernels() for op in under}
     try:
         for cls, given in changes.items():
             plugins.store(cls, given)
@@ -158,14 +181,17 @@ def _set_plugins(changes: Mapping[type, Sequence[plugins.Plugin]]) -> None:
         raise
 
 
-def _set_kernels(changes: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> None:
+def _set_kernels(changes: Iterable[tuple[Operator, Sequence[Kernel | BackwardKernel]]]) -> None:
     for operator, kernels in changes:
-        targets = [kernel.target for kernel in set(kernels) ^ set(operator.kernels)]
-        if not targets:
+        changed = set(kernels) ^ set(operator.all_kernels())
+        if not changed:
             continue
         _store_kernels(operator, kernels)
-        registry.registrations[operator.qualname].update_keys()
+        entry = registry.registrations[operator.qualname]
+        if operator.backward_op is not None and registry.current(operator.backward_op.qualname) is None:
+            _install(operator.backward_op, entry.origin)
+        entry.update_keys()
         # A graph picks among the backends' kernels as it runs. All else was decided when it was traced.
-        is_live = all(isinstance(target, str) and table.is_backend(target) for target in targets)
+        is_live = all(type(k) is Kernel and isinstance(k.target, str) and table.is_backend(k.target) for k in changed)
         if not is_live or operator.definition.identity.existing:  # an existing composite was traced through
             invalidation.invalidate(operator)
