@@ -10,12 +10,16 @@ import contextlib
 import threading
 from typing import Any
 
+import torch
+
 from .._dispatch import aliasing, escape_detection, subclasses
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, tensors_in
 from .._read.keywords import TORCH_NAMESPACES
 from .._torch import export, tracing
+
+_LARGEST_CONSTANT = 1024
 
 
 class _Expansion(threading.local):
@@ -38,6 +42,31 @@ class Decomposition:
         return signature.to_dispatcher(expand(self.operator, flat), flat)
 
 
+class _ConstantsAsOps(tracing.DispatchMode):
+    """`run_decompositions` cannot add a constant to a program, so a constant tensor is built from its numbers."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, operator: Operator) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operator = operator
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.lift_fresh.default or tracing.has_no_data(args):
+            return func(*args, **(kwargs or {}))
+        [constant] = args
+        if constant.numel() > _LARGEST_CONSTANT:
+            reason = (
+                f"forward uses a constant tensor of {constant.numel()} elements, which torch cannot add to a program"
+            )
+            raise self.operator.missing("cannot be decomposed", reason, "Pass that tensor as an argument")
+        with tracing.real_tensors():
+            numbers = constant.flatten().tolist()
+        like = {"dtype": constant.dtype, "device": constant.device}
+        items = [torch.full((1,), number, **like) for number in numbers] or [torch.empty(0, **like)]
+        return torch.cat(items).view(constant.shape).clone()
+
+
 def check(operator: Operator) -> None:
     if not operator.definition.has_body:
         raise _refuse(operator, "forward has no body")
@@ -58,7 +87,7 @@ def expand(operator: Operator, flat: Flat) -> Flat:
     check(operator)
     before, _state.is_expanding = _state.is_expanding, True
     try:
-        with subclasses.as_kernel(), escape_detection.watching():
+        with subclasses.as_kernel(), escape_detection.watching(), _ConstantsAsOps(operator):
             return aliasing.clone_if_aliased(operator.run(operator.definition.forward, flat), tensors_in(flat))
     except Exception as error:
         if isinstance(error, MissingRuleError) or not (

@@ -92,6 +92,8 @@ def _from_forward(operator: Operator, flat: Flat) -> Flat:
         with tracing.private_sizes([*flat, *tensors_in(flat)]) as public, escape_detection.watching():
             returns = _run(operator, operator.definition.forward, stand_ins)
     except Exception as error:
+        if "SymInt" in str(error) and any(map(_is_known_symbol, flat)):  # as from `manual_seed`, which takes only ints
+            return _from_forward(operator, [int(value) if _is_known_symbol(value) else value for value in flat])
         is_about_data = escape_detection.leaves_torch(error) or tracing.is_data_dependent(error)
         if isinstance(error, MissingRuleError) or not is_about_data:
             raise
@@ -103,6 +105,10 @@ def _from_forward(operator: Operator, flat: Flat) -> Flat:
         else _fresh_result(value, public)
         for column, value in zip(operator.signature.returns, returns)
     ]
+
+
+def _is_known_symbol(value: object) -> bool:
+    return isinstance(value, torch.SymInt) and tracing.hint(value) is not None
 
 
 def _run(operator: Operator, method: Method, flat: Flat) -> Flat:

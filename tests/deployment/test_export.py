@@ -194,3 +194,22 @@ def test_jit_trace_records_the_op(trains, tmp_path):
     results = [call(x, weight) for call in (torch.jit.load(tmp_path / "traced.pt"), function)]
     assert_close(*results)
     assert_close(*(torch.autograd.grad(result.sum(), weight) for result in results))
+
+
+@pytest.mark.parametrize("size", [6, 2000])
+def test_a_forward_with_constant_tensors_is_decomposed_or_refused_by_name(size):
+    table = torch.randn(size // 2, 2)
+
+    class Constants(declop.Op):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return x * torch.tensor([2, 3]) + table * torch.tensor(0.5)
+
+    x = torch.randn(2)
+    program = torch.export.export(Module(Constants.apply), (x,))
+    if size > 1024:
+        with pytest.raises(declop.MissingRuleError, match="constant tensor of 2000 elements"):
+            program.run_decompositions(declop.decompositions(Constants))
+    else:
+        decomposed = program.run_decompositions(declop.decompositions(Constants))
+        assert "constants" not in str(decomposed.graph)
+        torch.testing.assert_close(decomposed.module()(x), x * torch.tensor([2, 3]) + table / 2)

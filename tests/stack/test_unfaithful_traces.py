@@ -222,3 +222,36 @@ def test_a_callback_of_the_garbage_collector_is_not_taken_for_the_method():
     finally:
         gc.callbacks.pop()
     assert phases and not is_opaque(graphs)
+
+
+def test_a_seed_that_changes_between_calls():
+    def noise(x, seed):
+        return torch.rand(x.shape, generator=torch.Generator().manual_seed(seed))
+
+    class Reseeded(Op):
+        def forward(self, x: Tensor, seed: int) -> Tensor:
+            return x * noise(x, seed)
+
+        def backward(self, grad, seed):
+            return grad * noise(grad, seed)
+
+    x, compiled = torch.ones(3, requires_grad=True), torch.compile(Reseeded(), backend="aot_eager", fullgraph=True)
+    for seed in (2, 3, 4):
+        torch.testing.assert_close(torch.autograd.grad(compiled(x, seed).sum(), x)[0], noise(x, seed))
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="torch tests no guard before a compiled backward pass")
+def test_a_variable_that_is_rebound_between_forward_and_backward():
+    factor = 2.0
+
+    class Late(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.clone()
+
+        def backward(self, grad):
+            return grad * factor
+
+    x = torch.ones((), requires_grad=True)
+    result = torch.compile(Late(), backend="aot_eager", fullgraph=True)(x)
+    factor = 9.0
+    assert torch.autograd.grad(result, x)[0] == 9
