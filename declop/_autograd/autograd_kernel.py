@@ -1,14 +1,14 @@
 """What an op does at one level of autograd: plain autograd, or one `torch.func` transform.
 
-It runs the op below that level, and then attaches the results to a node. An op that writes runs on a copy, and `copy_`
-brings the new value back, so that views and several results behave as they do for any in-place op.
+It runs the op below that level, and then attaches the results to a node. An op that writes does so in place where
+`in_place.py` allows. Elsewhere it runs on a copy, and `copy_` brings the new value back.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -16,9 +16,9 @@ from .._compile import saved_before_write
 from .._dispatch import backend_kernel, fast_path, first_calls, kernel_checks, mutation
 from .._dispatch.operator import Operator
 from .._dtensor import sharding
-from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
+from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, tracing, transforms
-from . import derived, jvp, lost_numbers, single_run
+from . import derived, in_place, jvp, lost_numbers, single_run
 from .backward import Backward
 from .call_record import CallRecord
 from .function import function_for
@@ -99,6 +99,8 @@ def differentiate(operator: Operator, given: Flat, level: AutogradLevel, maybe_d
         further_in, flat, given = flat[signature.needs] or needs, flat.copy(), given.copy()
         flat[signature.needs] = given[signature.needs] = [here or bool(there) for here, there in zip(needs, further_in)]
 
+    for tensor in pick(flat, plan.new):
+        in_place.protect_saved(transforms.innermost(tensor))
     run_once = functools.partial(single_run.if_needed, plan, given, flat, needs, is_reverse, is_dual)
     if plan.outputs and (returns := lost_numbers.check_single_run(operator, given, run_once)) is not None:
         return returns
@@ -110,14 +112,20 @@ def _record(
 ) -> Flat:
     operator, before, copied = plan.operator, flat, list[bool]()
     is_first_call = kernel_checks.is_first_call(operator, flat, is_recorded=True)
+    direct: _DirectWrites | None = None
     if plan.new:
-        copied = mutation.to_copy(operator, flat, is_dual)
+        copied = mutation.tracked(operator, flat, is_dual)
+        tracked = [tensor for tensor, flag in zip(pick(flat, operator.signature.mutable), copied) if flag]
+        if tracked and not operator.definition.options.mutates:
+            in_place.refuse_forbidden(operator, flat, tracked)
+        if tracked and in_place.why_copied(plan, flat, tracked, is_dual) is None:
+            direct = _DirectWrites(plan, flat, copied)
         flat = mutation.apart_from_writes(operator, flat, plan.tensor_arguments if is_dual else plan.saved_or_read)
         if is_dual:  # a snapshot would have no tangent
             before = map_slots(torch.clone, flat, plan.new)
         else:
             before = map_slots(saved_before_write.snapshot, flat, plan.read_before_write)
-    returns, new = level.run(flat, copied)
+    returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
     if is_dual:  # autograd copies each tangent into a tensor with the strides of its primal
         returns = map_slots(
             lambda t: t.clone() if _is_expanded(t) else t, returns, operator.signature.differentiable_returns
@@ -135,12 +143,43 @@ def _record(
         if (is_dual or is_transformed) and record.takes_untracked:
             saved = with_anchors(record, saved, inputs)
         backward = Backward(record, is_transformed)
-        function_for(operator).attach(
-            inputs, outputs + extra, saved, backward, functools.partial(jvp.jvp, call, outputs)
-        )
-    if plan.new:
+        forward_mode = functools.partial(jvp.jvp, call, outputs)
+        declare = direct.declare if direct else None
+        function_for(operator).attach(inputs, outputs + extra, saved, backward, forward_mode, declare)
+    if direct:
+        direct.finish()
+    elif plan.new:
         mutation.write_back(operator, given, new, copied)
     return returns
+
+
+class _DirectWrites:
+    """The steps of `in_place.py`, for the `Mut` tensors of one call that autograd tracks."""
+
+    def __init__(self, plan: NodePlan, flat: Flat, is_tracked: Sequence[bool]) -> None:
+        self.plan, self.mutable, self.is_tracked = plan, plan.operator.signature.mutable, is_tracked
+        self.tensors = pick(flat, self.mutable)
+        self.pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Each tracked tensor, and the output of the node that stands for its new value."""
+
+    def run(self, level: AutogradLevel, flat: Flat, before: Flat) -> tuple[Flat, Flat]:
+        new = [in_place.begin(tensor) if flag else tensor for tensor, flag in zip(self.tensors, self.is_tracked)]
+        returns = level.run(fill(flat, new, self.mutable))[0]
+        inputs = set(map(id, pick(before, self.plan.inputs)))
+        for index, tensor in enumerate(self.tensors):
+            if self.is_tracked[index]:
+                if id(tensor) in inputs:
+                    new[index] = in_place.as_output(tensor, new[index])
+                self.pairs.append((tensor, new[index]))
+        return returns, fill(flat, new, self.mutable)
+
+    def declare(self, ctx: Any) -> None:
+        for tensor, output in self.pairs:
+            in_place.declare(ctx, tensor, output, self.plan.saves_new_values)
+
+    def finish(self) -> None:
+        for tensor, output in self.pairs:
+            in_place.finish(tensor, output)
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

@@ -25,7 +25,9 @@ TensorFunction: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 def _forward(ctx: Any, parts: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
-    outputs, saved, ctx.vjp, _ = ctx.parts = parts
+    outputs, saved, ctx.vjp, _, declare = ctx.parts = parts
+    if declare is not None:
+        declare(ctx)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*saved)
     return tuple(outputs)
@@ -45,7 +47,7 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-    outputs, _, _, jvp = ctx.parts
+    outputs, _, _, jvp, _ = ctx.parts
     # Autograd turns forward mode off here, which would silently stop it for the transforms further out too.
     with autograd.modes(torch.is_grad_enabled(), True):
         found = jvp(tangents)
@@ -66,10 +68,19 @@ class AutogradFunction:
         self._apply: TensorFunction = autograd.node(name, _prepare_for_compiled_autograd, **methods)
 
     def attach(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], saved: Sequence[Tensor], vjp: Vjp, jvp: Jvp
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        saved: Sequence[Tensor],
+        vjp: Vjp,
+        jvp: Jvp,
+        declare: Callable[[Any], None] | None = None,
     ) -> Sequence[Tensor]:
-        """Make `outputs` depend on `inputs`, at the innermost level. Only `saved` and `vjp` outlive this call."""
-        parts = [outputs, saved, vjp, jvp]
+        """Make `outputs` depend on `inputs`, at the innermost level. Only `saved` and `vjp` outlive this call.
+
+        `declare` gets the node's context, to tell it of the inputs that were written.
+        """
+        parts = [outputs, saved, vjp, jvp, declare]
         try:
             if not transforms.active():
                 return self._apply(parts, *inputs)

@@ -73,6 +73,7 @@ class NodePlan:
         self.saved_or_read = [slot for slot in self.tensor_arguments if slot in self.saved + self.read_by_save]
         self.read_before_write = [slot for slot in self.new if slot in self.saved_or_read]
         """The `Mut` arguments that must be cloned before the kernel overwrites them."""
+        self.saves_new_values = not set(self.new.values()).isdisjoint(self.saved + self.read_by_save)
 
         self.untracked = [position for position in self.saved if position >= count and position not in self.outputs]
         """Saved values, such as residuals, that may depend on the inputs in ways that autograd does not know."""
@@ -136,3 +137,9 @@ class NodePlan:
 @cached_per_operator
 def plan_for(operator: Operator, rule: Rule | None) -> NodePlan:
     return NodePlan(operator, rule)
+
+
+def may_save_new_values(operator: Operator) -> bool:
+    """Whether the plan of any backend does."""
+    rules = filter(None, [operator.definition.backward, *operator.definition.backward_kernels.values()])
+    return any(plan_for(operator, rule).saves_new_values for rule in rules)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._autograd import saved_tensors
+from .._autograd import in_place, saved_tensors
 from .._autograd.plan import choose_rule, plan_for
 from .._dispatch.operator import Operator
 from .._read.definition import Source
@@ -16,7 +16,7 @@ from . import accept_outputs, backward_fallback, function_backward
 from .node_inputs import can_generate_nodes
 from .node_variables import NodeVariables, can_print
 from .source import Module, passing
-from .variables import names, packing, slots_in, unpacking
+from .variables import Variable, names, packing, slots_in, unpacking
 
 _FORWARD = """
     def _d_forward(_d_ctx, $parameters):
@@ -36,11 +36,11 @@ _RUN_SAVE = """
     _d_from_save, _d_more, _d_extra = $split_saved($plan, _d_value, $unsaved, $tracked, $plain, $outputs)
 """
 
-_COPY_BACK = """
+_WITH_WRITES = """
     def _d_record($parameters):
         $unpack_arguments
         _d_result, $new = $apply($arguments)[-1]
-        $copy_back
+        $finish_writes
         return _d_result
 """
 
@@ -106,15 +106,16 @@ class _ForwardWriter:
         )
 
     def _prepare(self) -> list[str]:
-        """Lines that make the instance, `needs`, and the copies of `Mut` arguments."""
+        """Lines that make the instance, `needs`, and the aliases of `Mut` arguments."""
         node, save = self.variables, self.definition.save
         lines = [] if node.op is None else [f"_d_op = {self.name(node.op, 'op')}"]
         if self.definition.forward.takes_needs or (self.plan.takes_saved and save and save.takes(Source.NEEDS)):
             lines += node.reading_needs(self.lengths, self.name)
         for tensor in node.written:
             old, clone = tensor.prefixed("old").name, tensor.each("{}.clone()")
-            if tensor in node.copied:
-                lines.append(f"{old}, {tensor.name} = {tensor.name}, {clone}")
+            if tensor in node.tracked:
+                alias = tensor.prefixed("target").each(self.name(in_place.begin) + "({})")
+                lines.append(f"{old}, {tensor.name} = {tensor.name}, {alias}")
             else:
                 lines.append(f"{old} = {clone if tensor in node.saved else tensor.name}")
                 lines.append(tensor.each(self.name(autograd.bump_versions, "bump_versions") + "(({},))"))
@@ -130,7 +131,16 @@ class _ForwardWriter:
                 lines.append(f"{variable.name} = {slot}")
         for tensor, new in node.new.items():
             lines.append(f"{new.name}, {tensor.name} = {tensor.name}, {tensor.prefixed('old').name}")
+        for tensor in node.tracked:
+            lines += self._declare_write(tensor)
         return lines
+
+    def _declare_write(self, tensor: Variable) -> list[str]:
+        new, target, lines = self.variables.new[tensor].name, tensor.prefixed("target"), []
+        if tensor not in self.variables.saved:
+            lines.append(f"{new} = " + target.each(f"{self.name(in_place.as_output)}({{}}, {new})"))
+        is_saved = self.plan.saves_new_values
+        return [*lines, target.each(f"{self.name(in_place.declare)}(_d_ctx, {{}}, {new}, {is_saved})")]
 
     def _save(self) -> list[str]:
         node, plan, lines = self.variables, self.plan, []
@@ -166,28 +176,28 @@ class _ForwardWriter:
         node, result = self.variables, "_d_result" if self.with_residuals else self.result
         if self.returns_result:
             return result
-        last = [tupled([result, *(node.new[tensor].name for tensor in node.copied)])]
+        last = [tupled([result, *(node.new[tensor].name for tensor in node.tracked)])]
         return packing(node.outputs + node.extra_outputs, *(["*_d_extra", *last] if self.plan.takes_saved else last))
 
     def _record(self, apply: Callable[..., Any]) -> list[str]:
-        """Where the kernel wrote to copies, `copy_` makes that an in-place op like any other."""
+        """The function that applies the node, and then finishes the record of its writes."""
         node, name = self.variables, self.name
-        if not node.copied:
+        if not node.tracked:
             return [f"def _d_record({self.parameters}):", f"    return {name(apply)}({self.parameters})[-1][0]"]
-        keeps_old_value = [tensor for tensor in node.copied if tensor in node.saved]
+        keeps_old_value = [tensor for tensor in node.tracked if tensor in node.saved]
         inputs = [each.each("{}.clone()") if each in keeps_old_value else each.spread for each in node.inputs]
-        copy_back = [tensor.each(f"{{}}.copy_({node.new[tensor].name})") for tensor in node.copied]
+        lines = [tensor.each(f"{name(in_place.finish)}({{}}, {node.new[tensor].name})") for tensor in node.tracked]
         result, kind = "_d_result.result" if self.with_residuals else "_d_result", self.definition.result
-        if kind.mutable:  # the caller gets its own tensor back, and not the copy
+        if kind.mutable:  # the caller gets its own tensor back, and not the alias
             written, slots = iter(node.written), zip(kind.columns, slots_in(kind, result, name))
             own = [next(written).name if column.mutable else slot for column, slot in slots]
-            copy_back.append(f"{result} = {kind.rebuilding(own, name)}")
+            lines.append(f"{result} = {kind.rebuilding(own, name)}")
         return self.module.fill(
-            _COPY_BACK,
+            _WITH_WRITES,
             parameters=self.parameters,
             unpack_arguments=self._unpack_arguments(),
-            new=", ".join(node.new[tensor].name for tensor in node.copied),
+            new=", ".join(node.new[tensor].name for tensor in node.tracked),
             apply=apply,
             arguments=", ".join(self.constants + inputs),
-            copy_back=copy_back,
+            finish_writes=lines,
         )

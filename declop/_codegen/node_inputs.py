@@ -9,8 +9,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from .._autograd import in_place
+from .._autograd.plan import may_save_new_values
 from .._dispatch.operator import Operator
-from .._torch import autograd, memory
+from .._torch import autograd, memory, writes
 from .._types.kind import Arity, Kind, Namer, tupled
 from .source import Module, any_of
 from .variables import Variable, names, packing, tensors
@@ -53,8 +55,8 @@ class NodeInputs:
         self.tensors = tensors(variables)
         self.inputs = [variable for variable in variables if variable.column.differentiable]
         self.written = [variable for variable in variables if variable.column.mutable]
-        self.copied = [variable for variable in self.written if variable.column.differentiable]
-        """The kernel writes to copies of these."""
+        self.tracked = [variable for variable in self.written if variable.column.differentiable]
+        """The node gives these their new history."""
 
         self.plain = ["_d_op"] if operator.definition.fields else []
         """The names of all that is no tensor."""
@@ -65,6 +67,8 @@ class NodeInputs:
         self.counted = lists if len(lists) > 1 else []
         """The lists whose lengths are among the constants."""
         self.constants += [variable.prefixed("length").name for variable in self.counted]
+        # Where the old value is saved, the node's input is a copy, so the tensor to write comes by itself.
+        self.constants += [variable.prefixed("target").name for variable in self.tracked]
 
     def value(self, index: int, name: Namer) -> str:
         """Source for an argument, as a method gets it: a list or a dict that it could change is made anew."""
@@ -87,6 +91,7 @@ class NodeInputs:
         for parameter, slots, own in zip(self.parameters, self.slots, given):
             sources.update(zip(names(slots) or [parameter.name], own))
         sources |= {each.prefixed("length").name: f"{name(len)}({sources[each.name]})" for each in self.counted}
+        sources |= {each.prefixed("target").name: sources[each.name] for each in self.tracked}
 
         def here(variables: Sequence[Variable]) -> list[Variable]:
             return [Variable(sources[variable.name], variable.column) for variable in variables]
@@ -94,8 +99,10 @@ class NodeInputs:
         unfit = [each.each("{}.requires_grad") for each in here(self.written) if not each.column.differentiable]
         if self.written:
             others = [tensor for tensor in self.tensors if tensor not in self.written]
-            groups = (self.copied, [tensor for tensor in self.written if tensor not in self.copied], others)
+            groups = (self.tracked, [tensor for tensor in self.written if tensor not in self.tracked], others)
             unfit.append(f"not {name(_can_write)}({', '.join(packing(here(group)) for group in groups)})")
+        if self.tracked and may_save_new_values(self.operator):
+            unfit.append(f"{name(writes.has_saved_tensor_hooks)}()")
         arguments = [variable.spread for variable in here(self.inputs)]
         if self.constants:
             arguments.insert(0, tupled([sources[constant] for constant in self.constants]))
@@ -103,13 +110,13 @@ class NodeInputs:
 
 
 def _can_write(
-    copied: Sequence[Tensor | None], written: Sequence[Tensor | None], read: Sequence[Tensor | None]
+    tracked: Sequence[Tensor | None], written: Sequence[Tensor | None], read: Sequence[Tensor | None]
 ) -> bool:
-    """Whether the tensors to copy are floating ones, and nothing that is written shares its storage."""
-    own = [memory.storage_identity(tensor) for tensor in (*copied, *written) if tensor is not None]
+    """Whether the tracked tensors are floating ones that can be written in place, and nothing that is written shares its storage."""
+    own = [memory.storage_identity(tensor) for tensor in (*tracked, *written) if tensor is not None]
     others = [memory.storage_identity(tensor) for tensor in read if tensor is not None]
     is_apart = len(set(own)) == len(own) and set(own).isdisjoint(others)
-    return is_apart and all(tensor is None or autograd.is_inexact(tensor) for tensor in copied)
+    return is_apart and all(t is None or (autograd.is_inexact(t) and in_place.is_possible(t)) for t in tracked)
 
 
 def _with_own_fields(operator: Operator, op: object) -> object:

@@ -49,7 +49,7 @@ class NodeVariables(NodeInputs):
             self.residuals = [Variable(f"_d_residual{i}", column) for i, column in columns]
             self.at |= zip(positions, (self.residuals[index] for index in signature.residuals.returned))
         self.outputs, self.extra_outputs, self.saved = map(self.of, (plan.outputs, plan.extra_outputs, plan.saved))
-        self.is_single = signature.result.is_plain and not (self.copied or self.extra_outputs or plan.takes_saved)
+        self.is_single = signature.result.is_plain and not (self.tracked or self.extra_outputs or plan.takes_saved)
         """The node gives one tensor, and not a tuple."""
 
         # Each item of the state costs time on every call, so it holds only what cannot be found out later: from a saved
@@ -59,7 +59,7 @@ class NodeVariables(NodeInputs):
         self.with_meta = [tensor for tensor in tensors(self.residuals) if tensor.is_list]
         if not self.is_single:
             self.with_meta += [tensor for tensor in tensors(self.result) if not tensor.column.mutable]
-            self.with_meta += [self.new[tensor] for tensor in self.copied]
+            self.with_meta += [self.new[tensor] for tensor in self.tracked]
         self.state = {word: word for word in self.plain + [each.name for each in returned if not each.column.is_tensor]}
         """The name of each item of `ctx.state`, and the source that computes it."""
         self.state |= {self.meta(each): each.each("{}.shape") for each in self.with_shape}

@@ -1,7 +1,7 @@
 """Arguments that are written in place.
 
-Under autograd the kernel writes to a copy, and `copy_` brings the new value back. So views, lists and several results
-all work as they do for any in-place op.
+Where autograd cannot record a write to the argument itself (`_autograd/in_place.py`), the kernel writes to a copy, and
+`copy_` brings the new value back. So views, lists and several results all work as they do for any in-place op.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def at_lazy_view(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     return returns
 
 
-def to_copy(operator: Operator, flat: Flat, is_dual: bool) -> list[bool]:
+def tracked(operator: Operator, flat: Flat, is_dual: bool) -> list[bool]:
     """For each `Mut` tensor, whether autograd has to know of its new value."""
     signature = operator.signature
     flags = [
@@ -56,7 +56,7 @@ def to_copy(operator: Operator, flat: Flat, is_dual: bool) -> list[bool]:
 def refuse_overlap(
     operator: Operator, flat: Flat, copied: Sequence[bool], purpose: str, among: Sequence[Tensor] | None = None
 ) -> None:
-    """A kernel that runs on a copy would not see its own writes through another argument, or one of `among`."""
+    """A derivative or a graph would not see the kernel's writes through another argument, or one of `among`."""
     signature, tensors = operator.signature, tensors_in(flat)
     if not transforms.active() and len(set(map(memory.storage_identity, tensors))) == len(tensors):
         return

@@ -1,0 +1,68 @@
+"""Autograd's own rules for in-place writes and views, and the parts of a node that concern them."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from torch import Tensor
+
+from . import C, autograd, memory
+
+_ORDINARY_VIEW = C._autograd.CreationMeta.DEFAULT
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that autograd takes this one for a view of; or else the tensor itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_restricted_view(tensor: Tensor) -> bool:
+    """A view from `unbind`, from a Function or from `no_grad`. Autograd cannot follow a write to it or to its base."""
+    return tensor._is_view() and C._autograd._get_creation_meta(tensor) != _ORDINARY_VIEW
+
+
+def is_forbidden(tensor: Tensor) -> bool:
+    """Whether autograd refuses to record a write to this tensor."""
+    return is_restricted_view(tensor) or (tensor.requires_grad and base_of(tensor).is_leaf)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Autograd does not check the version of a tensor that a hook has packed."""
+    return C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def mark_dirty(ctx: Any, tensor: Tensor) -> None:
+    """Unlike the method of that name, this adds to those that are marked already."""
+    ctx.dirty_tensors = (*(ctx.dirty_tensors or ()), tensor)
+
+
+def take_history(tensor: Tensor, alias: Tensor) -> None:
+    """Give a tensor the history of an alias of it, through which it has been written.
+
+    `copy_` sees that both are the same memory, and only records itself. It also counts a write. That write has been
+    counted already, and a node may have saved the alias since, so the count is first taken back.
+    """
+    C._autograd._unsafe_set_version_counter((tensor,), (tensor._version - 1,))
+    if C._len_torch_dispatch_stack() and tensor.is_set_to(alias):  # a mode would take it for a real copy
+        with autograd.unseen_by_modes():
+            tensor.copy_(alias)
+    else:
+        tensor.copy_(alias)
+
+
+def copy_saved(ctx: Any, storage: int | None) -> None:
+    """Let a node keep copies of its saved tensors in this storage, unless they are freed or overwritten already."""
+    with contextlib.suppress(RuntimeError):
+        for tensor, saved in zip(ctx.saved_tensors, ctx._raw_saved_tensors):
+            if tensor is not None and memory.storage_identity(tensor) == storage:
+                saved.register_hooks(_packed, _unpacked)
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def _unpacked(tensor: Tensor) -> Tensor:
+    return tensor
