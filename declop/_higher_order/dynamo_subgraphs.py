@@ -21,7 +21,7 @@ from .._dispatch import autocast, registry
 from .._dispatch.operator import Operator
 from .._dispatch.serialized_call import Template, from_template, to_template
 from .._lower.signature import Flat, map_slots, tensors_in
-from .._torch import autograd, higher_order, tracing
+from .._torch import autograd, higher_order, patches, tracing
 from . import calls, capture
 from .calls import TracedCall
 from .closure import FUNCTION_SLOTS, Closure
@@ -41,6 +41,7 @@ _last = _Last()
 @tracing.assume_constant_result
 def _prepare() -> None:
     torch.compiler.allow_in_graph(probe)
+    patches.allow_aliased_subgraph_inputs(higher_order.SubgraphOperator)
 
 
 @tracing.assume_constant_result

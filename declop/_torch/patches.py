@@ -257,6 +257,14 @@ def set_code(function: types.FunctionType, code: types.CodeType) -> None:
     getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)
 
 
+@_patch("before 2.16")
+def allow_aliased_subgraph_inputs(kind: type) -> None:
+    """Dynamo refuses a function that closes over a view of its operand. That is harmless, since neither is written."""
+    variable = T._dynamo.variables.higher_order_ops.BaseHOPVariable
+    if variable.supports_aliasing is False:
+        variable.supports_aliasing = property(lambda own: isinstance(own.value, kind))
+
+
 @_patch()
 def keep_in_graphs(overload: Any) -> None:
     """List an op among torch.fx's side effects, so that a call whose results were all known while tracing is kept."""

@@ -262,3 +262,19 @@ def test_a_function_with_a_transform_runs_inside_the_transform_of_a_backward(fun
     x = torch.randn(3, requires_grad=True)
     compiled = torch.compile(lambda x: Call.apply(function, x), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (compiled, function)))
+
+
+def test_a_function_that_closes_over_a_view_of_the_operand():
+    class Call(declop.HigherOrderOp):
+        def forward(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            return fn(x)
+
+        def cpu(self, fn, x):
+            return fn(x)
+
+    def model(x):
+        row = x[0]
+        return Call.apply(lambda t: t * row, x)
+
+    x, compiled = torch.randn(2, 2, requires_grad=True), torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (compiled(x), x * x[0])))
