@@ -1,0 +1,111 @@
+"""What a tuning costs and gains: `python -m benchmarks.tuning [ROUNDS]`.
+
+The gain is measured on the calls that the example model makes for two prompts and the tokens that follow them.
+"""
+
+import contextlib
+import functools
+import statistics
+import sys
+
+import torch
+from torch import Tensor
+
+import declop
+from declop import Op
+from declop._calls.calls import calls_of
+from declop._dispatch import kernels, registry
+
+from .report import line
+from .timing import Row, _time, interleaved, sides
+
+PROMPTS, TOKENS = (16, 256), 8
+
+
+class UntunedAdd(Op, namespace="bench"):
+    """It has no kernel to choose, so it never looks at a tuning."""
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.add(x, y)
+
+
+class TunedAdd(Op, namespace="bench"):
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.add(x, y)
+
+    def cpu(self, x, y):
+        return torch.add(x, y)
+
+
+def rows():
+    tensor = {"dtype": "float32", "shape": ["2..8"], "contiguous": True}
+    entry = {"op": "bench::tuned_add", "device": "cpu", "arguments": {"x": tensor, "y": tensor}, "kernel": "forward"}
+    tuning, functions = declop.Tuning([entry]), {"declop": TunedAdd.apply, "untuned": UntunedAdd.apply, "add": torch.add}
+    yield Row("a tuned call", sides(torch.ones(4), torch.ones(4), **functions), {}, lambda: tuning)
+    pairs = [(torch.ones(size), torch.ones(size)) for size in range(1, 17)]
+    in_turn = {name: lambda f=f: [f(x, y) for x, y in pairs] for name, f in functions.items()}
+    yield Row("tuned calls of 16 sizes in turn", in_turn, {}, lambda: tuning, calls=10)
+
+
+def look_up(rounds):
+    for row in rows():
+        with row.context():
+            times = interleaved(row.contestants, rounds, row.calls)
+        added = times.over_rounds(lambda each: (each["declop"] - each["untuned"]) / each["add"])
+        line(row.work, f"{times.typical('declop'):.1f} µs", f"adds {added:.2f}x torch.add", "0.5x")
+
+
+def record_generation():
+    from transformers import LlamaForCausalLM
+
+    from .model import FusedLlama, _config
+
+    torch.manual_seed(0)
+    config = _config(layers=2)
+    config.vocab_size = 256
+    model = FusedLlama(LlamaForCausalLM(config).eval())
+    with declop.record() as calls:
+        for length in PROMPTS:
+            model.generate(torch.randint(256, (1, length)), TOKENS)
+    return calls
+
+
+def _in_block(block, function):
+    """Microseconds for one call. The first call in a block works out what the block asks for."""
+    with block:
+        function()
+        return _time(function, max(1, min(20, int(500 / _time(function, 1)))))
+
+
+@torch.no_grad()
+def _time_call(operator, flat, tuning, rounds):
+    """With the tuning, with the fixed priorities, and with the best kernel forced, which skips its `when` too."""
+    args, kwargs = operator.signature.rebuild(flat)
+    function = functools.partial(operator.instance(flat), *args, **kwargs)
+    accepted = kernels.accepting(operator, kernels.candidates(operator, "CPU"), flat)
+    names = [*(kernel.method.name for kernel in accepted), "forward"]
+    blocks = [tuning, contextlib.nullcontext(), *(declop.use(operator.cls, name) for name in names)]
+    times = [[_in_block(block, function) for block in blocks] for _ in range(rounds)]
+    tuned, fixed, *forced = map(statistics.median, zip(*times))
+    return tuned, fixed, min(forced)
+
+
+def library(rounds):
+    calls = record_generation()
+    tuning, totals = declop.tune(calls, quiet=True), {}
+    for name in calls.counts:
+        operator = registry.current(name)
+        for call in calls_of(calls, operator):
+            times = torch.tensor(_time_call(operator, call.flat(operator), tuning, rounds)) * call.count
+            totals[name] = totals.get(name, 0) + times
+    totals[f"all {sum(calls.counts.values())} calls, of {len(calls)} kinds"] = sum(totals.values())
+    for work, (tuned, fixed, best) in totals.items():
+        ratios = f"{tuned / best:.3f}x the best for each call; fixed priorities: {fixed / best:.3f}x"
+        line(f"tuned: {work}", f"{tuned / 1000:.2f} ms", ratios, "1.05x" if work not in calls.counts else "")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    count = int(sys.argv[1]) if sys.argv[1:] else 40
+    look_up(10 * count)
+    library(count)
