@@ -143,6 +143,7 @@ class Calls:
             instance, (args, kwargs) = operator.instance(flat), operator.signature.rebuild(flat)
             fields = {field.alias: getattr(instance, field.name) for field in attrs.fields(operator.cls) if field.init}
             found.append(Sample(*args, **kwargs, **fields))
+            found[-1].op = instance
         return found
 
     def save(self, path: str | os.PathLike[str]) -> None:

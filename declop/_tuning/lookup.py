@@ -1,8 +1,8 @@
 """Remembering which kernel a tuning has for a call, so that the next call like it costs one look-up.
 
 Matching entries takes many microseconds, and reading the shape, dtype, strides and device of two tensors in Python
-takes half as long as a `torch.add`. So the look-up is by one size and the other values that entries name, and a guard
-in C++ then compares all the rest.
+takes half as long as a `torch.add`. So a guard in C++ compares the tensors. The last call's guard is tried first, as a
+model repeats a call in each layer. The others are found by one size, and by the other values that entries name.
 """
 
 from __future__ import annotations
@@ -26,17 +26,23 @@ _GUARDS_PER_KEY = 8
 
 _CHOOSE = """
     def _d_choose($slots):
-        for _d_guard, _d_name in $guarded($key, ()):
-            if _d_guard($tensors):
-                return _d_name
-        return $find($key, [$slots])
+        global _d_last
+        _d_guard, _d_name, _d_values = _d_last
+        if $same_values _d_guard($tensors):
+            return _d_name
+        for _d_entry in $guarded(($size, $values), ()):
+            if _d_entry[0]($tensors):
+                _d_last = _d_entry
+                return _d_entry[1]
+        return $find(($size, $values), [$slots])
 """
 
 
 class _Memo:
     def __init__(self, match: Callable[[Flat], str | None]) -> None:
         self.match = match
-        self.guarded: dict[Hashable, tuple[tuple[Callable[..., bool], str | None], ...]] = {}
+        self.guarded: dict[Hashable, tuple[tuple[Callable[..., bool], str | None, Hashable], ...]] = {}
+        """By a size and the other values: a guard, the kernel's name, and those values again."""
         self.by_form: dict[Hashable, str | None] = {}
         """Also for the calls that no guard can describe, such as one that has a tensor twice."""
 
@@ -52,7 +58,7 @@ class _Memo:
                 self.clear()
         return self.by_form.setdefault(form, self.match(flat()))
 
-    def find(self, key: Hashable, flat: Flat) -> str | None:
+    def find(self, key: tuple[int, Hashable], flat: Flat) -> str | None:
         tensors = tensors_in(flat)
         if not guards.can_guard(list({id(tensor): tensor for tensor in tensors}.values())):
             return self.match(flat)
@@ -60,14 +66,20 @@ class _Memo:
         name, known = self.remembered(form, lambda: flat), self.guarded.get(key, ())
         if len(known) < _GUARDS_PER_KEY and guards.can_guard(tensors):
             guard = guards.layout_guard(tensors, [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors])
-            self.guarded[key] = (*known, (guard, name))
+            self.guarded[key] = (*known, (guard, name, key[1]))
         return name
 
 
 def forward_chooser(operator: Operator, named: Collection[int], match: Callable[[Flat], str | None]) -> Chooser:
     """`match`, with a memory. Of the slots that hold no tensor, it may read only those at the `named` positions."""
     module, memo = Module(operator.qualname), _Memo(match)
-    operator.on_change(memo.clear)  # A plug-in may have brought a kernel that an entry names.
+
+    def forget() -> None:
+        memo.clear()
+        module.globals["_d_last"] = (lambda *tensors: False), None, None
+
+    forget()
+    operator.on_change(forget)  # A plug-in may have brought a kernel that an entry names.
     slots, key, tensors, sizes = [], [], [], []
     for index, slot in enumerate(operator.signature.slots):
         column, source = slot.column, f"_d_slot{index}"
@@ -83,11 +95,13 @@ def forward_chooser(operator: Operator, named: Collection[int], match: Callable[
             key.append(f"{module.name(_sizes)}({source})")
         elif index in named or column.base == "Device":
             key.append(f"{module.name(_hashable)}({source})" if "[]" in column.type else source)
-    key += sizes[:1]
+    values = key[0] if len(key) == 1 else tupled(key)
     lines = module.fill(
         _CHOOSE,
         slots=", ".join(slots),
-        key=key[0] if len(key) == 1 else tupled(key),
+        size=sizes[0] if sizes else "0",
+        values=values,
+        same_values=f"{values} == _d_values and" if key else "",
         tensors=", ".join(tensors),
         guarded=memo.guarded.get,
         find=memo.find,

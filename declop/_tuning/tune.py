@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._calls.calls import Calls, RecordedCall, calls_of, has_backward
-from .._compare.tensors import is_dense, show
+from .._compare.tensors import is_dense, short
 from .._dispatch import registry
 from .._dispatch.operator import Operator
 from .._errors import ArgumentError
@@ -43,7 +44,7 @@ class _Findings:
     """What is printed at the end."""
 
     def __init__(self) -> None:
-        self.rows = [["op", "tensors", "calls", "pass", "default", "chosen", "gain", "others"]]
+        self.rows = [["op", "tensors (* not contiguous)", "calls", "pass", "default", "chosen", "gain", "others"]]
         self.rejected: dict[str, str] = {}
         self.declined: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
@@ -55,6 +56,16 @@ class _Findings:
             if reasons:
                 blocks.append("\n".join([f"{title}:", *(f"  {name}: {reason}" for name, reason in reasons.items())]))
         return "\n\n".join(blocks)
+
+
+def _in_brief(tensors: Iterable[Tensor]) -> str:
+    """Such as `float32 2x8 8 int64 2`. A tensor that is not contiguous has a star."""
+    words, dtype = [], None
+    for tensor in tensors:
+        if tensor.dtype is not dtype:
+            words.append(short(dtype := tensor.dtype))
+        words.append(("x".join(map(str, tensor.shape)) or "scalar") + ("" if tensor.is_contiguous() else "*"))
+    return " ".join(words)
 
 
 class _OpTuner:
@@ -150,7 +161,7 @@ class _OpTuner:
             else:
                 timers = {name: candidates.backward_timer(forward[0], name) for name in names}
             winner, seconds = contest.decide(timers, self.options.seconds)
-            tensors = ", ".join(map(show, candidates.trial.inputs.values()))
+            tensors = _in_brief(candidates.trial.inputs.values())
         timed = {name: f"{name} {duration(seconds[name])}" for name in names}
         before = timed.get(default, f"{default}, which is wrong")
         gain = f"{seconds[default] / seconds[winner]:.2f}x" if default in seconds and seconds[winner] else ""
