@@ -40,7 +40,10 @@ class TunedAdd(Op, namespace="bench"):
 def rows():
     tensor = {"dtype": "float32", "shape": ["2..8"], "contiguous": True}
     entry = {"op": "bench::tuned_add", "device": "cpu", "arguments": {"x": tensor, "y": tensor}, "kernel": "forward"}
-    tuning, functions = declop.Tuning([entry]), {"declop": TunedAdd.apply, "untuned": UntunedAdd.apply, "add": torch.add}
+    tuning, functions = (
+        declop.Tuning([entry]),
+        {"declop": TunedAdd.apply, "untuned": UntunedAdd.apply, "add": torch.add},
+    )
     yield Row("a tuned call", sides(torch.ones(4), torch.ones(4), **functions), {}, lambda: tuning)
     pairs = [(torch.ones(size), torch.ones(size)) for size in range(1, 17)]
     in_turn = {name: lambda f=f: [f(x, y) for x, y in pairs] for name, f in functions.items()}

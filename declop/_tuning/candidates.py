@@ -22,13 +22,27 @@ class CannotTune(Exception):
 
 
 class _BackwardProbe:
-    """A stand-in for a tuning. It chooses nothing, and notes the calls of backward ops that it is asked about."""
+    """A stand-in for a tuning. It notes the calls of backward ops that it is asked about."""
 
     def __init__(self) -> None:
         self.asked: dict[Operator, Flat] = {}
+        self.answer: str | None = None
 
     def chooser(self, operator: Operator) -> forcing.Chooser | None:
-        return (lambda *flat: self.asked.update({operator: list(flat)})) if operator.forward_op else None
+        return functools.partial(self._choose, operator) if operator.forward_op else None
+
+    def _choose(self, operator: Operator, *flat: object) -> str | None:
+        self.asked[operator] = list(flat)
+        return self.answer
+
+    @contextlib.contextmanager
+    def answering(self, answer: str | None) -> Iterator[None]:
+        self.answer = answer
+        try:
+            with forcing.Tuned(self):
+                yield
+        finally:
+            self.asked.clear()
 
 
 _probe = _BackwardProbe()  # An op remembers each table that it has met, so there is only one.
@@ -60,32 +74,31 @@ class Candidates:
             raise CannotTune(f"its kernels cannot be verified: {doubt}")
         return {impl.name: verifier.kernel_fault(impl) for impl in impls}
 
-    def backward_faults(self, kernel: str) -> dict[str, str | None]:
-        """`kernel` is a forward kernel that is right."""
-        names = self._backward_names() if self.requiring_grad and forcing.backward_names(self.operator) else []
+    def backward_call(self) -> Flat | None:
+        """The call of the op `<name>_backward` that follows this one, if there is any."""
+        backward_op = self.operator.backward_op
+        if backward_op is None or not (self.requiring_grad and kernels.candidates(backward_op, self.trial.backend)[1:]):
+            return None
+        with _probe.answering(None):
+            with contextlib.suppress(Exception):  # What the default raises is found later.
+                _timing.backward_work(self.trial, self.trial.op, self.requiring_grad)()()
+            return _probe.asked.get(backward_op)
+
+    def backward_faults(self, flat: Flat, kernel: str) -> dict[str, str | None]:
+        """`flat` is the `backward_call`, and `kernel` a forward kernel that is right."""
+        backward_op, trial = self.operator.backward_op, self.trial
+        assert backward_op is not None
+        self._note_declined(backward_op, flat)
+        accepted = kernels.accepting(backward_op, kernels.candidates(backward_op, trial.backend), flat)
+        names = [each.method.name for each in accepted]
         if len(names) < 2:
             return dict.fromkeys(names)
 
         def call(inputs: Inputs) -> Outputs:
-            self.trial.seed()
-            return self.trial.call(inputs)
+            trial.seed()
+            return trial.call(inputs)
 
         return {name: self.verifier.gradient_fault(call, name, self._forcing(kernel, name)) for name in names}
-
-    def _backward_names(self) -> list[str]:
-        backward_op = self.operator.backward_op
-        assert backward_op is not None
-        with contextlib.suppress(Exception), forcing.Tuned(_probe):  # What the default raises is found later.
-            _timing.backward_work(self.trial, self.trial.op, self.requiring_grad)()()
-        flat = _probe.asked.get(backward_op)
-        _probe.asked.clear()
-        if flat is None:
-            return []
-        self._note_declined(backward_op, flat)
-        accepted = kernels.accepting(backward_op, kernels.candidates(backward_op, self.trial.backend), flat)
-        return [
-            kernel.method.name for kernel in accepted if kernel.method.name in forcing.backward_names(self.operator)
-        ]
 
     def _note_declined(self, operator: Operator, flat: Flat) -> None:
         for kernel in kernels.candidates(operator, self.trial.backend):
@@ -93,10 +106,13 @@ class Candidates:
                 self.declined[kernel.method.name] = reason
 
     @contextlib.contextmanager
-    def _forcing(self, *names: str) -> Iterator[None]:
+    def _forcing(self, kernel: str, backward_kernel: str | None = None) -> Iterator[None]:
         with contextlib.ExitStack() as blocks:
-            for name in names:
-                blocks.enter_context(forcing.use(self.operator, name))
+            blocks.enter_context(forcing.use(self.operator, kernel))
+            if backward_kernel == "forward":  # `use` would take that name for the forward kernel.
+                blocks.enter_context(_probe.answering(backward_kernel))
+            elif backward_kernel is not None:
+                blocks.enter_context(forcing.use(self.operator, backward_kernel))
             yield
 
     def forward_timer(self, kernel: str) -> Callable[[], float]:

@@ -15,10 +15,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .._autograd import serialized_backward
 from .._autograd.call_record import TensorMeta
 from .._dispatch.operator import Operator
 from .._dispatch.serialized_call import torch_name
 from .._lower.signature import Flat, tensors_in
+from .._read.definition import Source
+from .._torch import keys
 from .._types import handles
 
 JSON: TypeAlias = dict[str, Any]
@@ -41,7 +44,7 @@ def device_model(device: torch.device) -> str:
 
 def device_of(flat: Flat) -> torch.device:
     """Where a call computes."""
-    devices = [tensor.device for kind in (Tensor, TensorMeta) for tensor in tensors_in(flat, kind)]
+    devices = [tensor.device for tensor in tensors_in(flat)]
     devices = devices or [slot for slot in flat if isinstance(slot, torch.device)] or [torch.get_default_device()]
     found: torch.device = next((device for device in devices if device.type != "cpu"), devices[0])
     return found
@@ -53,20 +56,36 @@ def is_device(name: str, device: torch.device) -> bool:
 
 
 def slot_positions(operator: Operator) -> dict[str, dict[str, int]]:
-    """For each section of an entry, the names that it may hold, with their positions in a flat call."""
-    signature = operator.signature
+    """For each section of an entry, the names that it may hold, with their positions in a flat forward call.
+
+    A backward pass is sure to know only the arguments that its kernels take, on whichever device they are.
+    """
+    own = operator.forward_op or operator
+    signature, arguments = own.signature, own.signature.arguments
+    if operator.forward_op is not None:
+        rules = own.definition.backward_kernels.values()
+        arguments = tuple(each for i, each in enumerate(arguments) if any(r.takes(Source.ARGUMENT, i) for r in rules))
     return {
         section: {signature.slots[index].name: index for binding in bindings for index in binding.slots}
-        for section, bindings in zip(SECTIONS, (signature.fields, signature.arguments))
+        for section, bindings in zip(SECTIONS, (signature.fields, arguments))
     }
 
 
 def describe_call(operator: Operator, flat: Flat) -> JSON:
-    """Its fields and arguments. Generators and `Opaque` objects have nothing that a file could name."""
-    return {
-        section: {name: _describe(flat[index]) for name, index in positions.items() if not _is_object(flat[index])}
-        for section, positions in slot_positions(operator).items()
-    }
+    """Generators and `Opaque` objects are left out, since they have nothing that a file could name."""
+    positions, described = slot_positions(operator), JSON()
+    if (own := operator.forward_op) is not None:
+        grads, _, sizes, outline = flat
+        rule = own.definition.backward_kernels.get(keys.of_device(device_of(flat)))
+        taken = [each for i, each in enumerate(own.signature.arguments) if rule and rule.takes(Source.ARGUMENT, i)]
+        positions["arguments"] = {own.signature.slots[index].name: index for each in taken for index in each.slots}
+        flat = serialized_backward.deserialize(own, None, grads, sizes, outline)[0].flat
+        described["grad"] = _describe(TensorMeta.of(grads[0])) if grads else None
+    for section, own_positions in positions.items():
+        described[section] = {
+            name: _describe(flat[at]) for name, at in own_positions.items() if not _is_object(flat[at])
+        }
+    return described
 
 
 def _is_object(slot: object) -> bool:
@@ -76,7 +95,7 @@ def _is_object(slot: object) -> bool:
 def _describe(value: Any) -> Any:
     if isinstance(value, Tensor | TensorMeta):
         described = {"dtype": torch_name(value.dtype), "shape": None}
-        if isinstance(value, TensorMeta):  # A backward pass does not know the strides of the arguments.
+        if isinstance(value, TensorMeta):  # A backward pass is not told apart by strides.
             return described | {"shape": None if value.shape is None else list(value.shape)}
         if value.is_nested:
             return described

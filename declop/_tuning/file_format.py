@@ -80,12 +80,14 @@ class EntryReader:
         return [self._entry(f"entries[{index}]", entry) for index, entry in enumerate(entries)]
 
     def _entry(self, place: str, given: Any) -> JSON:
-        self._check_keys(place, given, (*_TEXTS, *SECTIONS))
+        self._check_keys(place, given, (*_TEXTS, *SECTIONS, "grad"))
         entry: JSON = {}
         for key, value in given.items():
             if key in SECTIONS:
                 self._check_keys(f"{place}.{key}", value)
                 entry[key] = {name: self._value(f"{place}.{key}.{name}", item) for name, item in value.items()}
+            elif key == "grad":
+                entry[key] = self._tensor(f"{place}.grad", value)
             elif isinstance(value, str) and (value.strip() or key == "note"):
                 entry[key] = value.strip()
             elif value is not None:  # null counts as left out
@@ -94,6 +96,8 @@ class EntryReader:
             self._expected(f"{place}.op", 'a qualified name, such as "mylib::rms_norm"', entry.get("op"))
         if "kernel" not in entry and "backward" not in entry:
             self._fail(place, 'names no kernel. Give it "kernel", "backward" or both, or remove it.')
+        if "kernel" in entry and "grad" in entry:
+            self._fail(place, 'has "kernel" and "grad", which no forward call has. Make it two entries.')
         return entry | {"op": entry["op"].removesuffix(".default")}
 
     def _value(self, place: str, value: Any) -> Any:

@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .._autograd import serialized_backward
 from .._codegen.source import Module
 from .._dispatch.forcing import Chooser
 from .._dispatch.operator import Operator
@@ -50,20 +49,20 @@ class _Memo:
         self.guarded.clear()
         self.by_form.clear()
 
-    def remembered(self, form: Hashable, flat: Callable[[], Flat]) -> str | None:
+    def remembered(self, form: Hashable, flat: Flat) -> str | None:
         try:
             return self.by_form[form]
         except KeyError:
             if len(self.by_form) >= _REMEMBERED:
                 self.clear()
-        return self.by_form.setdefault(form, self.match(flat()))
+        return self.by_form.setdefault(form, self.match(flat))
 
     def find(self, key: tuple[int, Hashable], flat: Flat) -> str | None:
         tensors = tensors_in(flat)
         if not guards.can_guard(list({id(tensor): tensor for tensor in tensors}.values())):
             return self.match(flat)
         form = key, *[(tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) for tensor in tensors]
-        name, known = self.remembered(form, lambda: flat), self.guarded.get(key, ())
+        name, known = self.remembered(form, flat), self.guarded.get(key, ())
         if len(known) < _GUARDS_PER_KEY and guards.can_guard(tensors):
             guard = guards.layout_guard(tensors, [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors])
             self.guarded[key] = (*known, (guard, name, key[1]))
@@ -111,15 +110,13 @@ def forward_chooser(operator: Operator, named: Collection[int], match: Callable[
 
 
 def backward_chooser(operator: Operator, match: Callable[[Flat], str | None]) -> Chooser:
-    """For the op `<name>_backward` of this op. Its string describes the forward call, which is what entries name."""
+    """For an op `<name>_backward`, whose string already describes the forward call."""
     memo = _Memo(match)
     operator.on_change(memo.clear)
 
     def choose(grads: list[Tensor], saved: list[Tensor], sizes: Sequence[int], outline: str) -> str | None:
-        def forward_call() -> Flat:
-            return serialized_backward.deserialize(operator, None, grads, sizes, outline)[0].flat
-
-        return memo.remembered((outline, *sizes), forward_call)
+        form = outline, *sizes, *[(grad.shape, grad.dtype, grad.device) for grad in grads[:1]]
+        return memo.remembered(form, [grads, saved, sizes, outline])
 
     return choose
 

@@ -66,7 +66,8 @@ def split(described: JSON, varying: Collection[str]) -> CallShape:
             arguments[name] = size(value)
         elif not (name in varying and type(value) is float):
             arguments[name] = without_sizes(value)
-    return CallShape(json.dumps(described | {"arguments": arguments}), tuple(sizes))
+    grad = {"grad": without_sizes(described["grad"])} if "grad" in described else {}
+    return CallShape(json.dumps(described | {"arguments": arguments} | grad), tuple(sizes))
 
 
 def entries_for(winners: dict[CallShape, JSON]) -> Iterator[tuple[CallShape, JSON]]:

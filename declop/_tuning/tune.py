@@ -6,7 +6,7 @@ import collections
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from .._dispatch.operator import Operator
 from .._errors import ArgumentError
 from .._explain.report import table
 from .._functions import current_operator
-from .._lower.signature import tensors_in
+from .._lower.signature import Flat, tensors_in
 from .._op import Op
 from .._types.kind import describe
 from ..testing._state import isolated
@@ -31,6 +31,8 @@ from .tuning import Tuning
 
 _PASSES = {"kernel": "forward", "backward": "backward"}
 """The keys of an entry that name a kernel, and the pass that each is for."""
+_Step: TypeAlias = tuple[RecordedCall, str]
+"""One pass of one call: the call, and a key of `_PASSES`."""
 
 
 class _TuneOptions(NamedTuple):
@@ -71,45 +73,50 @@ def _in_brief(tensors: Iterable[Tensor]) -> str:
 class _OpTuner:
     def __init__(self, operator: Operator, calls: Calls, options: _TuneOptions, findings: _Findings) -> None:
         self.operator, self.calls, self.options, self.findings = operator, calls, options, findings
-        self.taking: dict[tuple[RecordedCall, str], list[str]] = {}
-        """For a call and a key of `_PASSES`, the kernels that take it, with the default first."""
+        self.varying: set[str] = set()
+        self.shapes: dict[_Step, ranges.CallShape] = {}
+        self.taking: dict[_Step, list[str]] = {}
+        """The kernels that take a step, with the default first."""
         self.wrong: set[tuple[str, str]] = set()
         """Families of calls, each with a kernel that is wrong on one. Entries reach beyond the sizes that were tried,
         so that kernel serves no call of the family."""
 
     def entries(self) -> Iterator[JSON]:
-        by_shape = self._by_shape()
-        for step, (shape, calls) in enumerate(by_shape.items(), 1):
-            self._show("verifying", step, len(by_shape))
-            for call in calls:
-                with self._unless_impossible(), self._candidates(call) as candidates:
-                    self._verify(shape, call, candidates)
-        winners: dict[ranges.CallShape, JSON] = {shape: {} for shape in by_shape}
-        notes = collections.defaultdict(list)
-        for step, (shape, calls) in enumerate(by_shape.items(), 1):
-            self._show("timing", step, len(by_shape))
-            for key in _PASSES:
+        described = self._forward_descriptions()
+        self.varying = ranges.varying_numbers(list(described.values()))
+        for count, call in enumerate(described, 1):
+            self._show("verifying call", count, len(described))
+            self.shapes[call, "kernel"] = ranges.split(described[call], self.varying)
+            with self._unless_impossible(), self._candidates(call) as candidates:
+                self._verify(call, candidates)
+        for key, name in _PASSES.items():
+            # Calls that an entry cannot tell apart are timed once, by the most frequent.
+            by_shape = collections.defaultdict(list)
+            for call in (call for call in described if (call, key) in self.shapes):
+                by_shape[self.shapes[call, key]].append(call)
+            winners: dict[ranges.CallShape, JSON] = {shape: {} for shape in by_shape}
+            notes = {}
+            for count, (shape, calls) in enumerate(by_shape.items(), 1):
+                self._show(f"timing {name} pass", count, len(by_shape))
                 with self._unless_impossible():
-                    if found := self._choose(shape, calls, key):
-                        winners[shape][key] = found[0]
-                        notes[shape].append(found[1])
-        for shape, entry in ranges.entries_for(winners):
-            yield entry | {"note": "; ".join(notes[shape])}
+                    if found := self._choose(calls, key):
+                        winners[shape][key], notes[shape] = found
+            yield from (entry | {"note": notes[shape]} for shape, entry in ranges.entries_for(winners))
 
-    def _by_shape(self) -> dict[ranges.CallShape, list[RecordedCall]]:
-        """Calls that an entry cannot tell apart are together, with the most frequent first."""
-        operator, described = self.operator, {}
-        for call in calls_of(self.calls, operator):
-            flat = call.flat(operator, self.options.device)
+    def _forward_descriptions(self) -> dict[RecordedCall, JSON]:
+        """With the most frequent call first."""
+        described = {}
+        for call in sorted(calls_of(self.calls, self.operator), key=lambda call: -call.count):
+            flat = call.flat(self.operator, self.options.device)
             if all(map(is_dense, tensors_in(flat))):
-                device = entries.device_model(entries.device_of(flat))
-                described[call] = {"op": operator.qualname, "device": device} | entries.describe_call(operator, flat)
+                described[call] = self._describe(self.operator, flat)
             else:
-                self.findings.skipped[operator.title] = "calls with sparse, quantized or nested tensors"
-        varying, found = ranges.varying_numbers(list(described.values())), collections.defaultdict(list)
-        for call in sorted(described, key=lambda call: -call.count):
-            found[ranges.split(described[call], varying)].append(call)
-        return found
+                self.findings.skipped[self.operator.title] = "calls with sparse, quantized or nested tensors"
+        return described
+
+    def _describe(self, operator: Operator, flat: Flat) -> JSON:
+        device = entries.device_model(entries.device_of(flat))
+        return {"op": self.operator.qualname, "device": device} | entries.describe_call(operator, flat)
 
     @contextlib.contextmanager
     def _unless_impossible(self) -> Iterator[None]:
@@ -128,31 +135,30 @@ class _OpTuner:
         with isolated(candidates.trial.devices, candidates.trial.generators):
             yield candidates
 
-    def _verify(self, shape: ranges.CallShape, call: RecordedCall, candidates: Candidates) -> None:
-        forward = candidates.forward_faults()
-        right = [name for name, fault in forward.items() if fault is None]
-        backward = candidates.backward_faults(right[0]) if right else {}
-        self.taking[call, "kernel"], self.taking[call, "backward"] = list(forward), list(backward)
-        for name, fault in [*forward.items(), *backward.items()]:
-            if fault is not None:
-                self.wrong.add((shape.family, name))
-                self.findings.rejected.setdefault(f"{self.operator.title}.{name}", f"on {candidates.trial}, {fault}")
+    def _verify(self, call: RecordedCall, candidates: Candidates) -> None:
+        faults, backward_op = {"kernel": candidates.forward_faults()}, self.operator.backward_op
+        right = [name for name, fault in faults["kernel"].items() if fault is None]
+        if right and backward_op is not None and (flat := candidates.backward_call()) is not None:
+            self.shapes[call, "backward"] = ranges.split(self._describe(backward_op, flat), self.varying)
+            faults["backward"] = candidates.backward_faults(flat, right[0])
+        for key, found in faults.items():
+            self.taking[call, key] = list(found)
+            for name in filter(found.get, found):
+                self.wrong.add((self.shapes[call, key].family, name))
+                reason = f"on {candidates.trial}, {found[name]}"
+                self.findings.rejected.setdefault(f"{self.operator.title}.{name}", reason)
         for name, reason in candidates.declined.items():
             self.findings.declined.setdefault(f"{self.operator.title}.{name}", reason)
 
-    def _right(self, shape: ranges.CallShape, call: RecordedCall, key: str) -> list[str]:
-        return [name for name in self.taking.get((call, key), ()) if (shape.family, name) not in self.wrong]
+    def _right(self, call: RecordedCall, key: str) -> list[str]:
+        return [name for name in self.taking[call, key] if (self.shapes[call, key].family, name) not in self.wrong]
 
-    def _choose(self, shape: ranges.CallShape, calls: Sequence[RecordedCall], key: str) -> tuple[str, str] | None:
+    def _choose(self, calls: Sequence[RecordedCall], key: str) -> tuple[str, str] | None:
         """The kernel that is to replace the default in one pass, and a note that says why."""
         call = next((call for call in calls if len(self.taking.get((call, key), ())) > 1), None)
         if call is None:
             return None
-        default, names, forward = (
-            self.taking[call, key][0],
-            self._right(shape, call, key),
-            self._right(shape, call, "kernel"),
-        )
+        default, names, forward = self.taking[call, key][0], self._right(call, key), self._right(call, "kernel")
         if not (names and forward):
             raise CannotTune(f"no kernel is right in the {_PASSES[key]} pass")
         with self._candidates(call) as candidates:
@@ -171,10 +177,10 @@ class _OpTuner:
         self.findings.rows.append([self.operator.title, tensors, count, _PASSES[key], before, *chosen, others])
         return None if winner == default else (winner, f"{timed[winner]} against {before}")
 
-    def _show(self, doing: str, step: int, steps: int) -> None:
+    def _show(self, doing: str, count: int, total: int) -> None:
         """Before the work, so that a crash points at its cause."""
         if not self.options.quiet:
-            print(f"{self.operator.title}: {doing} call {step} of {steps}", file=sys.stderr, flush=True)
+            print(f"{self.operator.title}: {doing} {count} of {total}", file=sys.stderr, flush=True)
 
 
 def tune(

@@ -80,18 +80,18 @@ class Tuning:
         """declop calls this once for each op, and for its backward op. The result names the kernel for a flat call."""
         own, key = operator.forward_op or operator, "backward" if operator.forward_op else "kernel"
         found = {i: entry for i, entry in enumerate(self._entries) if entry["op"] == own.qualname and key in entry}
-        found = {index: entry for index, entry in found.items() if self._fits(own, index)}
+        found = {index: entry for index, entry in found.items() if self._fits(operator, index)}
         if not found:
             return None
         match = functools.partial(self._match, operator, found, key)
         if operator.forward_op is not None:
-            return lookup.backward_chooser(own, match)
+            return lookup.backward_chooser(operator, match)
         positions = matching.slot_positions(own)
         named = {positions[part][name] for entry in found.values() for part in SECTIONS for name in entry.get(part, ())}
         return lookup.forward_chooser(own, named, match)
 
     def _match(self, operator: Operator, entries: dict[int, JSON], key: str, flat: Flat) -> str | None:
-        described, device = matching.describe_call(operator.forward_op or operator, flat), matching.device_of(flat)
+        described, device = matching.describe_call(operator, flat), matching.device_of(flat)
         for index, entry in entries.items():
             if "device" in entry and not matching.is_device(entry["device"], device):
                 continue
@@ -104,11 +104,12 @@ class Tuning:
 
     def _fits(self, operator: Operator, index: int) -> bool:
         """Whether an entry names only what the op has, each in a form that a call could match."""
+        slots = (operator.forward_op or operator).signature.slots
         for section, positions in matching.slot_positions(operator).items():
             for name, pattern in self._entries[index].get(section, {}).items():
                 if name not in positions:
                     problem = f"{operator.title} has no {name!r} among its {section}: {', '.join(positions) or 'none'}"
-                elif not _can_match(pattern, declared := operator.signature.slots[positions[name]].column.type):
+                elif not _can_match(pattern, declared := slots[positions[name]].column.type):
                     problem = f"{name} of {operator.title} has the type {declared}, which {pattern!r} cannot match"
                 else:
                     continue
@@ -132,8 +133,10 @@ class Tuning:
             if (operator := registry.current(entry["op"])) is None or operator.forward_op is not None:
                 hint = suggest(entry["op"], (each.qualname for each in registry.operators()))
                 self._ignore(entry["op"], index, f"no op {entry['op']} has been defined.{hint}")
-            elif not (operator.kernels or operator.backward_op):  # Such an op never asks a tuning.
-                self._ignore(entry["op"], index, f"{operator.title} has no kernel but forward.")
+            elif "backward" in entry and not forcing.backward_names(operator):  # Then no tuning is ever asked.
+                self._ignore(entry["op"], index, f"{operator.title} has no backward kernel.")
+            elif entry.get("kernel", "forward") != "forward" and not operator.kernels:
+                self._ignore((entry["op"], entry["kernel"]), index, f"{operator.title} has no kernel but forward.")
 
     def _ignore(self, cause: object, index: int, problem: str) -> None:
         if cause not in self._warned:

@@ -30,6 +30,15 @@ class Affine(Op, namespace="stored_calls"):
         ran.append("narrow")
         return x * sum(weights) + self.shift
 
+    def backward(self, grad, x, weights):
+        ran.append("backward")
+        return grad * sum(weights), [grad * x for _ in weights]
+
+    @declop.kernel("cpu", backward=True, contiguous=True)
+    def wide_backward(self, grad, x, weights):
+        ran.append("wide_backward")
+        return grad * sum(weights), [grad * x for _ in weights]
+
 
 def make_calls():
     grid, weight = torch.arange(12.0).reshape(3, 4), torch.tensor([1.0, 2.0, 3.0], requires_grad=True)

@@ -32,4 +32,7 @@ def test_a_stored_tuning_opens():
     with pytest.warns(declop.DeclopWarning, match="no NVIDIA H9000"), tuning:
         for shift, rows, dtype in [(0.5, 8, None), (0.5, 9, None), (0.0, 8, None), (0.0, 100, torch.bfloat16)]:
             Affine(shift=shift)(torch.ones(rows, 3, dtype=dtype), [torch.ones(3)])
-    assert ran == ["narrow", "wide", "wide", "forward"]
+        for rows in (4, 5):
+            Affine()(torch.ones(rows, 3, requires_grad=True), [torch.ones(3)]).sum().backward()
+    assert ran[:4] == ["narrow", "wide", "wide", "forward"]
+    assert [name for name in ran if "backward" in name] == ["backward", "wide_backward"]

@@ -70,12 +70,77 @@ class Double(Op, namespace="raced"):
 def test_each_call_gets_its_fastest_kernel_and_so_do_sizes_near_it(capsys, tmp_path):
     tuned(lambda: [Double()(torch.randn(size)) for size in (2, 3, 16, 25, 100)], quiet=False).save(tmp_path / "t.json")
     out, err = capsys.readouterr()
-    assert "Double: timing call 5 of 5" in err and "Double.unready: it is never ready" in out
+    assert "Double: timing forward pass 5 of 5" in err and "Double.unready: it is never ready" in out
     assert "for_large 21600.00 ms  for_small 16000.00 ms  1.35x" in out
     with declop.Tuning.load(tmp_path / "t.json") as tuning:
         small = [size for size in range(1, 120) if kernel_for(Double(), torch.ones(size)) == "for_small"]
         assert kernel_for(Double(), torch.ones(2).double()) == "for_large"
     assert small == [*range(1, 5), *range(8, 21)] and len(tuning.entries) == 2
+
+
+def triple(name, seconds, grad):
+    spend(name, seconds)
+    return grad * 3
+
+
+class Triple(Op, namespace="raced"):
+    """Its backward kernels take no argument, so only the gradient tells its calls apart."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * 3
+
+    @declop.kernel("cpu", backward=True, priority=3)
+    def for_large(self, grad):
+        return triple("for_large", 20, grad)
+
+    @declop.kernel("cpu", backward=True, priority=2)
+    def for_small(self, grad):
+        return triple("for_small", len(grad), grad)
+
+    @declop.kernel("cpu", backward=True, priority=1)
+    def wrong(self, grad):
+        return grad * 3.01
+
+    @declop.kernel("cpu", backward=True, when=lambda op, grad: len(grad) > 1000)
+    def unready(self, grad):
+        return grad * 3
+
+
+def train(op, size):
+    x = torch.ones(size, requires_grad=True)
+    op(x * 1).sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_backward_kernels_are_verified_timed_and_looked_up(is_compiled, capsys):
+    op = Triple()
+    model = torch.compile(lambda x: op(x * 1), backend="aot_eager", dynamic=True) if is_compiled else op
+    tuning = tuned(lambda: [train(model, size) for size in (4, 100)], quiet=False)
+    rejected, _, declined = capsys.readouterr().out.partition("Rejected:")[2].partition("Declined")
+    assert "Triple.wrong" in rejected and "the gradient of x differs" in rejected and "Triple.unready" in declined
+    with tuning:
+        chosen = [kernel_for(train, model, size) for size in (4, 100, 5, 100) * 3]
+        assert train(model, 4).tolist() == [3] * 4
+    assert chosen == ["for_small", "for_large"] * 6
+
+
+def test_calls_with_no_backward_pass_get_no_backward_kernel():
+    assert tuned(lambda: Triple()(torch.ones(4))).entries == []
+
+
+def test_a_wrong_backward_kernel_gives_way_to_the_derivative_of_forward():
+    class Square(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * x
+
+        @declop.kernel("cpu", backward=True, contiguous=True)
+        def halved(self, grad, x):
+            return grad * x
+
+    with tuned(lambda: train(Square(), 3)) as tuning:
+        assert [train(Square(), 4).tolist() for _ in range(4)] == [[2] * 4] * 4
+    assert tuning.entries[0]["arguments"] == {"x": {"dtype": "float32", "shape": ["2..6"]}}
 
 
 def test_tuning_leaves_the_recording_the_callers_tensors_and_the_generator_alone():

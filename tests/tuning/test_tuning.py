@@ -143,6 +143,7 @@ def file_with(*entries, **top):
         (file_with(entry(), 3), "entries[1] must be an object, but is 3"),
         (file_with(entry(op="Shift")), "entries[0].op must be a qualified name"),
         (file_with(entry(None)), "entries[0] names no kernel"),
+        (file_with(entry(grad={})), 'entries[0] has "kernel" and "grad"'),
         (file_with(entry(kernal="x")), 'entries[0] has the unknown key "kernal"'),
         (file_with(entry(note="x")).replace("note", "kernel"), 'entries[0] has the key "kernel" twice'),
         (file_with(entry(arguments={"x": {"dtype": "flaot16"}})), "entries[0].arguments.x.dtype must be a dtype"),
