@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+import declop
 from declop._cli import check
 from declop._cli.main import main
 from declop.testing import _timing
@@ -61,6 +62,13 @@ def test_bench_does_not_time_wrong_results_or_gradients(path, capsys):
         main(["bench", f"{LIBRARY}:Rectify", "--calls", path, "--seconds", "0", "--no-compile", "--sample", "0"]) == 1
     )
     assert "WRONG: result differs from what forward gives" in capsys.readouterr().out
+
+
+def test_bench_times_the_kernel_that_it_names_under_a_tuning(path, capsys):
+    with declop.Tuning([{"op": "commanded::rectify", "kernel": "copying"}]):
+        main(["bench", f"{LIBRARY}:Rectify", "--calls", path, "--seconds", "0", "--no-compile", "--json"])
+    first = json.loads(capsys.readouterr().out)[0]["timings"][0]
+    assert (first["name"], first["wrong"]) == ("clamping", None) and first["backward"] is not None
 
 
 def test_bench_verifies_compiled_forward(path, capsys, monkeypatch):

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import threading
 
+import attrs
 import pytest
 import torch
 from torch import Tensor
@@ -113,6 +114,22 @@ def test_structured_arguments_and_fields_survive_a_file(tmp_path):
     [sample] = reloaded(calls, tmp_path).samples(Rich)
     assert sample.kwargs == {"dtype": torch.float64, "gain": 2j, "config": config} and sample.args[1] is None
     torch.testing.assert_close(sample.args[0], xs, rtol=0, atol=0)
+
+
+def test_a_converter_does_not_run_again_for_a_check():
+    seen = set()
+
+    class Percent(Op):
+        share: float = attrs.field(converter=lambda value: value / 100)
+
+        def forward(self, x: Tensor) -> Tensor:
+            seen.add(self.share)
+            return x * self.share
+
+    with declop.record() as calls:
+        Percent(share=50)(torch.ones(2))
+    declop.testing.check(Percent, calls=calls, only="mutation")
+    assert seen == {0.5}
 
 
 def test_weights_that_many_kinds_read_are_stored_once_unless_they_change():
