@@ -16,6 +16,8 @@ from declop._dispatch import fast_path
 from declop._dispatch.first_calls import FirstCalls
 from declop._register.entry import Entry
 
+from . import forked
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -33,18 +35,18 @@ class Passing(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def run_python(*arguments, source=None, cwd=None, env=None, check=True, timeout=600):
-    """Run a new interpreter that imports this checkout's declop. `source` is a program to run."""
+def run_python(*arguments, source=None, cwd=None, env=None, check=True, timeout=600, fresh=False):
+    """Run another interpreter that imports this checkout's declop. `source` is a program to run.
+
+    Unless it is `fresh`, it has imported torch and Dynamo already, and it ends without running exit handlers.
+    """
     path = os.pathsep.join(filter(None, [(env or {}).get("PYTHONPATH"), str(ROOT), os.environ.get("PYTHONPATH")]))
-    program = ["-c", textwrap.dedent(source)] if source else []
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments), *program],
-        cwd=cwd,
-        env={**os.environ, **(env or {}), "PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+    words = [*map(str, arguments), *(["-c", textwrap.dedent(source)] if source else [])]
+    options = {"cwd": cwd, "env": {**os.environ, **(env or {}), "PYTHONPATH": path}, "timeout": timeout}
+    if fresh or not forked.IS_POSSIBLE:
+        done = subprocess.run([sys.executable, *words], capture_output=True, text=True, **options)
+    else:
+        done = forked.run(words, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

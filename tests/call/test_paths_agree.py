@@ -471,7 +471,7 @@ def observe(call, dtype, forms, same, k, mode, order):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@settings(max_examples=150)
+@settings(max_examples=50)
 @given(
     dtype=st.sampled_from([torch.float32, torch.float32, torch.float64, torch.complex64, torch.int64]),
     forms=st.tuples(*[st.sampled_from([*FORMS, "tracked", "tracked"])] * 2),

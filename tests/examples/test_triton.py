@@ -40,7 +40,7 @@ def compare_with_torch(device):
 
 def test_in_the_interpreter():
     source = f"import torch, {__name__} as tests; torch.manual_seed(0); tests.compare_with_torch('cpu')"
-    run_python(source=source, env={"TRITON_INTERPRET": "1"})
+    run_python(source=source, env={"TRITON_INTERPRET": "1"}, fresh=True)
 
 
 def test_the_kernels_compile_for_a_gpu(monkeypatch, tmp_path):

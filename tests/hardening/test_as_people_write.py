@@ -103,7 +103,7 @@ def test_without_docstrings_and_asserts():
         except declop.MissingRuleError:
             print(x.grad.item(), "Total" in declop.explain(Total))
     """
-    assert run_python("-OO", source=SOURCE + textwrap.dedent(use)).stdout == "2.0 True\n"
+    assert run_python("-OO", source=SOURCE + textwrap.dedent(use), fresh=True).stdout == "2.0 True\n"
 
 
 def test_a_class_that_a_function_has_replaced_raises():

@@ -78,7 +78,7 @@ def test_workers_receive_ops_and_the_interpreter_exits_cleanly(tmp_path):
             atexit.register(lambda: print("at exit", torch.ops.main.scale(torch.ones(1), factor=2.0).item()))
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    done = run_python(tmp_path / "script.py")
+    done = run_python(tmp_path / "script.py", fresh=True)
     assert done.stdout.splitlines() == ["fork True [2.0]", "spawn True [2.0]", "at exit 2.0"]
     assert "Error" not in done.stderr and "Exception" not in done.stderr
 
