@@ -37,7 +37,10 @@ def _program(arguments, cwd, env, streams):
     os.environ.clear()
     os.environ.update(env)
     first, *rest = arguments
-    sys.path[:0] = [os.getcwd() if first.startswith("-") else os.path.dirname(first), *env["PYTHONPATH"].split(os.pathsep)]
+    sys.path[:0] = [
+        os.getcwd() if first.startswith("-") else os.path.dirname(first),
+        *env["PYTHONPATH"].split(os.pathsep),
+    ]
     if first == "-c":
         sys.argv, sys.modules["__main__"] = ["-c", *rest[1:]], types.ModuleType("__main__")
         exec(rest[0], vars(sys.modules["__main__"]))

@@ -274,4 +274,4 @@ def test_eager_use_loads_nothing_heavy():
         torch.ops.main.square(torch.ones((), requires_grad=True)).backward()
         print([name for name in ("torch._dynamo", "declop.testing", "declop._cli") if name in sys.modules])
     """
-    assert run_python(source=source).stdout == "[]\n"
+    assert run_python(source=source, fresh=True).stdout == "[]\n"

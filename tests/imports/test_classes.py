@@ -62,6 +62,7 @@ def test_torchs_other_namespaces_import():
 
 def test_importing_registers_nothing_and_loads_no_compiler():
     run_python(
+        fresh=True,
         source="""
         import sys, torch, declop
         def state():
@@ -72,7 +73,7 @@ def test_importing_registers_nothing_and_loads_no_compiler():
         from declop.ops.aten import Add, Addmm
         assert state() == before and not declop._dispatch.registry.operators()
         assert "torch._dynamo" not in sys.modules and "sympy" not in sys.modules
-        """
+        """,
     )
 
 

@@ -85,7 +85,9 @@ def test_a_new_process_sees_edits_and_hits_the_cache_without_them(tmp_path):
         env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "PYTHONHASHSEED": str(number)}
         # With no C++ to compile, the test takes a third of the time.
         setup = f"import torch._inductor.config as c; c.fallback_by_default = True; REVERSED = {reverse}"
-        return json.loads(run_python("-B", source=setup + PROGRAM, cwd=tmp_path, env=env, fresh=True).stdout.splitlines()[-1])
+        return json.loads(
+            run_python("-B", source=setup + PROGRAM, cwd=tmp_path, env=env, fresh=True).stdout.splitlines()[-1]
+        )
 
     def expected(factor, hit):
         own = dict.fromkeys(["backward", "helper", "inlined", "size"], factor) | {"Mut": 2 if factor == 2 else 4}
@@ -306,6 +308,7 @@ def test_guards_do_not_stop_compiling_ahead_of_time(tmp_path):
 
 def test_the_key_is_extended_even_if_the_op_is_never_traced():
     run_python(
+        fresh=True,
         source="""
         import sys, torch, declop
 
@@ -318,5 +321,5 @@ def test_the_key_is_extended_even_if_the_op_is_never_traced():
         from torch._inductor.codecache import FxGraphHashDetails
         assert "main::twice(Tensor x)" in str(FxGraphHashDetails(graph, [], {}, []).declop_ops)
         assert not any("Codecache" in repr(finder) for finder in sys.meta_path)
-        """
+        """,
     )

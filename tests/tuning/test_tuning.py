@@ -176,7 +176,10 @@ def test_the_environment_names_a_tuning_for_the_whole_process(tmp_path):
         Affine()(torch.ones(2), [torch.ones(2)])
         print(ran, "torch._dynamo" in sys.modules)
     """
-    assert run_python(source=source, env={"DECLOP_TUNING": str(tmp_path / "mine.json")}).stdout == "['narrow'] False\n"
+    assert (
+        run_python(source=source, env={"DECLOP_TUNING": str(tmp_path / "mine.json")}, fresh=True).stdout
+        == "['narrow'] False\n"
+    )
 
 
 def test_a_missing_file_in_the_environment_is_an_error(monkeypatch):
