@@ -323,6 +323,19 @@ def hash_symints(is_allowed: Callable[[types.FrameType], bool]) -> None:
 
 
 @_patch()
+@functools.cache
+def find_out_variants(find_own: Callable[[Any], Any]) -> None:
+    """Let Inductor ask declop first for an op's variant with `Tag.out`, on a torch that has that tag.
+
+    Inductor would take any such overload of the op's own name. But it cannot call one from a C++ wrapper, and for some
+    signatures it passes the arguments in the wrong order, so each node has to be looked at.
+    """
+    module: Any = importlib.import_module("torch._library._out_variant")
+    find_theirs = module.to_out_variant
+    module.to_out_variant = lambda overload: find_own(overload) or find_theirs(overload)
+
+
+@_patch()
 def inline_float_arguments() -> None:
     """Write the present value of each symbolic float into the node that Dynamo is tracing, and guard on it.
 
