@@ -170,6 +170,10 @@ class Backward:
             self.has_overwritten_residuals = not may_come_back and guards.are_plain([*saved, *present])
             if not self.has_overwritten_residuals:
                 saved = written_backward.with_copied_residuals(self.record, saved, present)
+        if self.operator.definition.options.gufunc is not None and rule is not self.operator.definition.backward:
+            from .._gufunc import backward
+
+            return backward.run(self.record, rule, saved, grads)
         return written_backward.run(self.record, rule, saved, grads)
 
     def _run_watched(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> tuple[Gradients, bool]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -70,6 +70,20 @@ def check(operator: Operator, flat: Flat) -> CallShapes:
 
 
 def fit(core: CoreSignature, shapes: Sequence[Shape | None]) -> CallShapes:
+    """Given a shape for each tensor argument. A call is checked at each dispatch key, so the answers are remembered."""
+    key = tuple(shapes)
+    try:
+        found: CallShapes | None = core.known.get(key)
+    except TypeError:  # a symbolic size has no hash
+        return _fit(core, shapes)
+    if found is None:
+        if len(core.known) >= _REMEMBERED:
+            core.known.clear()
+        found = core.known[key] = _fit(core, shapes)
+    return found
+
+
+def _fit(core: CoreSignature, shapes: Sequence[Shape | None]) -> CallShapes:
     given = {operand: shape for operand, shape in zip(core.arguments, shapes) if shape is not None}
     leading: tuple[Any, ...] = ()
     sizes: dict[str, Any] = {}
@@ -135,7 +149,7 @@ def check_results(core: CoreSignature, shapes: CallShapes, operands: Sequence[Op
 
 def checking(operator: Operator, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """For generated code, whose kernels take the op, `needs` if `forward` does, and then the arguments."""
-    core, known = signature.of(operator), set[Hashable]()
+    core = signature.of(operator)
     first = 2 if operator.definition.forward.takes_needs else 1
     getters = [
         _getter(argument, index, argument.slots.index(operand.position))
@@ -145,12 +159,7 @@ def checking(operator: Operator, kernel: Callable[..., Any]) -> Callable[..., An
     ]
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        shapes = tuple([None if (tensor := get(args, kwargs)) is None else tensor.shape for get in getters])
-        if shapes not in known:
-            fit(core, shapes)
-            if len(known) >= _REMEMBERED:
-                known.clear()
-            known.add(shapes)
+        fit(core, [None if (tensor := get(args, kwargs)) is None else tensor.shape for get in getters])
         return kernel(*args, **kwargs)
 
     return checked

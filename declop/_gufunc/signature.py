@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from .._dispatch.operator import Operator
 from .._errors import DefinitionError
@@ -38,6 +38,8 @@ class CoreSignature:
         self.arguments = self._arguments(operator, left)
         self.written = [operand for operand in self.arguments if operand.position in operator.signature.mutable]
         self.results, self.residuals = self._returns(operator, right)
+        self.known: dict[Hashable, Any] = {}
+        """What `shapes.fit` has found, by the shapes of the arguments."""
 
     def _refuse(self, problem: str, remedy: str) -> DefinitionError:
         return DefinitionError(f"{self.title} ({self._place}): gufunc={self.text!r} {problem}.\n{remedy}.")

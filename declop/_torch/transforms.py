@@ -20,14 +20,18 @@ unwrap_if_dead: Callable[[Tensor], Tensor] = _F.unwrap_if_dead
 is_batched: Callable[[Tensor], bool] = _F.is_batchedtensor
 is_legacy_batched: Callable[[Tensor], bool] = _F.is_legacy_batchedtensor
 
+_KINDS = {int(kind): name for name, kind in _F.TransformType.__members__.items()}
+"""Asking such an enum for its name searches all its members."""
+
 
 class TransformLevel:
     """The innermost transform. `kind` is "Grad", "Jvp", "Vmap" or "Functionalize"."""
 
     def __init__(self) -> None:
-        self._interpreter: Any = coerce_cinterpreter(_F.peek_interpreter_stack())
-        self.kind: str = self._interpreter.key().name
-        self._number: int = self._interpreter.level()
+        top = _F.peek_interpreter_stack()
+        self._interpreter: Any = coerce_cinterpreter(top)
+        self.kind: str = _KINDS[int(top.key())]
+        self._number: int = top.level()
 
     @contextlib.contextmanager
     def lowered(self) -> Iterator[None]:
@@ -97,7 +101,7 @@ def entering_vmap(size: int, randomness: str = "error") -> Iterator[TransformLev
 
 def kinds() -> list[str]:
     """The active transforms, outermost first."""
-    return [interpreter.key().name for interpreter in _F.get_interpreter_stack() or ()]
+    return [_KINDS[int(interpreter.key())] for interpreter in _F.get_interpreter_stack() or ()]
 
 
 def layers(tensor: Tensor) -> list[Tensor]:

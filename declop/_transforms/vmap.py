@@ -172,10 +172,10 @@ class Batch:
         operator = self.operator
         if (operator.forward_op or operator).definition.options.gufunc is None:
             return None
-        from .._gufunc import vmap
+        from .._gufunc import backward, vmap
 
         if operator.forward_op is not None:
-            return vmap.call_backward(operator, self.flat, self.batched, self.size)
+            return backward.call(operator, self.flat, self.batched, self.size)
         if (operator.definition.is_random and self.randomness == "same") or vmap.changes_dtype(self.flat, self.batched):
             return None
         return vmap.call(operator, self.flat, self.batched, self.size, awaiting.operator is operator)
