@@ -58,8 +58,10 @@ class Bessel(Op, namespace="bench", gufunc="(),()->()"):
 
 
 class NumPyTotal(Op, namespace="bench"):
-    def forward(self, xs: list[Tensor], unused: Tensor) -> Tensor:
-        return torch.stack(xs).sum(0) * float(np.size(xs[0].detach().numpy()))
+    """If only the first result is used, a gradient is missing, and declop must show that NumPy has not lost it."""
+
+    def forward(self, xs: list[Tensor]) -> tuple[Tensor, Tensor]:
+        return torch.stack(xs[1:]).sum(0) * np.size(xs[0].detach().numpy()), 2 * xs[0]
 
 
 def block(x, up, down):
@@ -109,7 +111,7 @@ def _special_function():
 def _long_list():
     def step(count):
         xs = [torch.ones(4, requires_grad=True) for _ in range(count)]
-        return lambda: torch.autograd.grad(NumPyTotal.apply(xs, torch.ones(())).sum(), xs)
+        return lambda: torch.autograd.grad(NumPyTotal.apply(xs)[0].sum(), xs, allow_unused=True)[1]
 
     contestants = {"declop": step(3000), "a list of 300": step(300)}
     work = "derived backward of a list of 3,000 tensors, when `forward` touches NumPy"

@@ -27,21 +27,29 @@ def run(
         if is_callers_error() or not escape_detection.leaves_torch(error):
             raise
         return None
+    return finished(operator, returns, flat, [*others, *pick(flat, operator.signature.differentiable)])
+
+
+def finished(operator: Operator, returns: Flat, flat: Flat, inputs: Sequence[Tensor]) -> Flat:
+    """What `forward` gave, as tensors of their own. If autograd has lost track of all, their backward pass raises."""
     shared = {id(tensor) for tensor in tensors_in(flat)}
 
     def own(tensor: Tensor) -> Tensor:
         inner = transforms.innermost(tensor)
-        is_shared = id(tensor) in shared or memory.is_view(inner) or (tensor.is_leaf and tensor.requires_grad)
+        is_shared = id(tensor) in shared or (tensor.is_leaf and tensor.requires_grad)
         is_shared = is_shared or (memory.storage_identity(inner) or 0) in storages
+        # A view of what forward has computed, as from a final reshape, is nobody else's.
+        is_shared = is_shared or (
+            memory.is_view(inner) and not (tensor is inner and autograd.is_view_of_computed(inner))
+        )
         shared.add(id(tensor))
+        storages.add(memory.storage_identity(inner))
         return tensor.clone() if is_shared else tensor
 
     storages = {memory.storage_identity(transforms.innermost(tensor)) for tensor in tensors_in(flat)}
     returns = map_slots(own, returns)
     outputs = derived.outputs_of(operator, returns, flat)
-    inputs = [
-        tensor for tensor in (*others, *pick(flat, operator.signature.differentiable)) if autograd.is_tracked(tensor)
-    ]
+    inputs = [tensor for tensor in inputs if autograd.is_tracked(tensor)]
     if not (outputs and inputs and torch.is_grad_enabled()) or any(map(autograd.is_tracked, outputs)):
         return returns
     refuse = refusing(functools.partial(derived.REVERSE.error, operator, derived.NO_DEPENDENCE))

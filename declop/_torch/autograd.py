@@ -113,6 +113,13 @@ def refresh_view(tensor: Tensor) -> None:
         _ = tensor.grad_fn
 
 
+def is_view_of_computed(view: Tensor) -> bool:
+    """Whether autograd has recorded how its base was made, and lets callers write to the view."""
+    if view._base is None or view._base.grad_fn is None or view.layout is not torch.strided or view.is_nested:
+        return False
+    return 0 not in view.stride() and C._autograd._get_creation_meta(view) == C._autograd.CreationMeta.DEFAULT
+
+
 def is_tracked(tensor: Tensor) -> bool:
     """Whether any level of autograd follows this tensor, in either mode."""
     *wrappers, inner = transforms.layers(tensor)

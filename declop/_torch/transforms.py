@@ -24,6 +24,24 @@ _KINDS = {int(kind): name for name, kind in _F.TransformType.__members__.items()
 """Asking such an enum for its name searches all its members."""
 
 
+_BETWEEN = (*keys.LAZY_VIEWS, *keys.OF_TRANSFORMS, "Functionalize", "Tracer", "PythonTLSSnapshot")
+"""On its way to a level's kernel, the dispatcher has turned off these keys, which lie between the transforms'."""
+
+
+class _Lowered:
+    def __init__(self, popped: contextlib.AbstractContextManager[object]) -> None:
+        self.popped = popped
+
+    def __enter__(self) -> None:
+        self.popped.__enter__()
+        self.keys = keys.with_autograd(*_BETWEEN)
+        self.keys.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.keys.__exit__(None, None, None)
+        self.popped.__exit__(None, None, None)
+
+
 class TransformLevel:
     """The innermost transform. `kind` is "Grad", "Jvp", "Vmap" or "Functionalize"."""
 
@@ -33,13 +51,9 @@ class TransformLevel:
         self.kind: str = _KINDS[int(top.key())]
         self._number: int = top.level()
 
-    @contextlib.contextmanager
-    def lowered(self) -> Iterator[None]:
+    def lowered(self) -> _Lowered:
         """Run a block as the code around this transform would run."""
-        # On its way to this level's kernel, the dispatcher has turned off the keys that lie between the transforms'.
-        between = (*keys.LAZY_VIEWS, *keys.OF_TRANSFORMS, "Functionalize", "Tracer", "PythonTLSSnapshot")
-        with self._interpreter.lower(), keys.with_autograd(*between):
-            yield
+        return _Lowered(self._interpreter.lower())
 
     def lift(self, tensor: Tensor) -> Tensor:
         """Make a tensor from outside the transform belong to it."""

@@ -64,9 +64,16 @@ def at_transforms(torch_kernel: library.Handler, operator: Operator, key_set: ke
         return returns
     if level.kind == "Functionalize" and (signature.mutable or not _has_functionalize_kernel(operator)):
         return _functionalized(operator, _Wrapped(operator, level), flat)
-    if level.kind == "Vmap" and operator.definition.is_random and not operator.is_foreign("FuncTorchBatched"):
-        return vmap.at_batched(operator, key_set, flat)  # even if no argument is batched
+    if level.kind == "Vmap" and _skips_torch_vmap(operator):
+        return vmap.at_batched(operator, key_set, flat)
     return operator.call_handler(torch_kernel, key_set, flat)
+
+
+def _skips_torch_vmap(operator: Operator) -> bool:
+    """torch's kernel would pass over a random op that has no batched argument. For a gufunc it is only a detour."""
+    definition, key = operator.definition, "FuncTorchBatched"
+    is_detour = definition.options.gufunc is not None and not kernels.candidates(operator, key)
+    return (definition.is_random or is_detour) and not operator.is_foreign(key)
 
 
 def _is_plain_code(operator: Operator, flat: Flat) -> bool:
