@@ -39,14 +39,14 @@ def lines(operator: Operator, module: Module, values: Sequence[str], tensors: Se
         return []  # NoGrad tensors are detached, and subclasses are restored
     return module.fill(
         _LINES,
-        run=_Shortcut(operator).run,
+        run=_SingleRun(operator).run,
         tensors=tupled(tensors),
         arguments=", ".join(["_d_op", *passing(definition.parameters, values)]),
         declined=module.name(NotImplemented, "declined"),
     )
 
 
-class _Shortcut:
+class _SingleRun:
     def __init__(self, operator: Operator) -> None:
         self.operator, self.first_calls = operator, first_calls.of(operator)
         self.is_plain_code = True
