@@ -73,6 +73,10 @@ def _direct(operator: Operator, module: Module, dispatch: str) -> list[str]:
         lines += ["if _d_casts:", f"    {_casting(operator, module) or dispatch}"]
 
     values = [shortcut.value or parameter.name for parameter, shortcut in zip(parameters, shortcuts)]
+    if not definition.options.recompute:
+        from . import run_once
+
+        lines += run_once.lines(operator, module, values, guarded)
     written = [tensor for p, shortcut in zip(parameters, shortcuts) if p.kind.mutable for tensor in shortcut.tensors]
     no_needs = name(operator.signature.read_needs(()), "no_needs") if definition.forward.takes_needs else ""
     lines += direct_call.running(

@@ -56,6 +56,10 @@ def _flags_in(mentioned: Mentioned) -> _ModuleFlags | None:
         return None
 
 
+def _is_checked(occasion: int) -> bool:
+    return occasion <= 4 or occasion.bit_count() == 1
+
+
 class FirstCalls:
     def __init__(self, operator: Operator) -> None:
         definition = operator.definition
@@ -92,7 +96,7 @@ class FirstCalls:
     def is_next_check(self) -> bool:
         """For a check that is made on the first four occasions, and then on the 8th, the 16th and so on."""
         self._occasions += 1
-        return self._occasions <= 4 or self._occasions.bit_count() == 1
+        return _is_checked(self._occasions)
 
     def keep_comparing(self) -> None:
         if not self.is_endless:
@@ -108,12 +112,23 @@ class FirstCalls:
 
     def is_first_single_run(self, tensors: Sequence[Tensor]) -> bool:
         """Count a call whose `forward` runs once, under autograd, and tell whether it is to be checked."""
-        pattern, runs = tuple([tensor.requires_grad for tensor in tensors]), self._single_runs
-        is_due = len(runs) < _CALLS or (pattern not in runs and len(runs) < _PATTERNS)
-        if not is_due or tracing.has_no_data(tensors):
+        pattern = tuple([tensor.requires_grad for tensor in tensors])
+        if not self._is_single_run_due(pattern) or tracing.has_no_data(tensors):
             return False
-        runs.append(pattern)
+        self._single_runs.append(pattern)
         return True
+
+    def count_unchecked_single_run(self, tensors: Sequence[Tensor]) -> bool:
+        """For a shortcut. False, with nothing counted, if the call is to be checked and so needs the general rules."""
+        pattern = tuple([tensor.requires_grad for tensor in tensors])
+        if self._is_single_run_due(pattern) or _is_checked(self._occasions + 1):
+            return False
+        self._occasions += 1
+        return True
+
+    def _is_single_run_due(self, pattern: Hashable) -> bool:
+        runs = self._single_runs
+        return len(runs) < _CALLS or (pattern not in runs and len(runs) < _PATTERNS)
 
     def count(self) -> None:
         self._set_remaining(self.remaining - 1)
