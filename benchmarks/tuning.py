@@ -5,6 +5,7 @@ The gain is measured on the calls that the example model makes for two prompts a
 
 import contextlib
 import functools
+import random
 import statistics
 import sys
 
@@ -46,8 +47,9 @@ def rows():
     )
     yield Row("a tuned call", sides(torch.ones(4), torch.ones(4), **functions), {}, lambda: tuning)
     pairs = [(torch.ones(size), torch.ones(size)) for size in range(1, 17)]
-    in_turn = {name: lambda f=f: [f(x, y) for x, y in pairs] for name, f in functions.items()}
-    yield Row("tuned calls of 16 sizes in turn", in_turn, {}, lambda: tuning, calls=10)
+    for order, listed in (("turn", pairs * 4), ("no order", random.Random(0).choices(pairs, k=64))):
+        loops = {name: lambda f=f, listed=listed: [f(x, y) for x, y in listed] for name, f in functions.items()}
+        yield Row(f"64 tuned calls of 16 sizes, in {order}", loops, {}, lambda: tuning, calls=2)
 
 
 def look_up(rounds):

@@ -1,14 +1,15 @@
 """Remembering which kernel a tuning has for a call, so that the next call like it costs one look-up.
 
-Matching entries takes many microseconds, and reading the shape, dtype, strides and device of two tensors in Python
-takes half as long as a `torch.add`. So a guard in C++ compares the tensors. The last call's guard is tried first, as a
-model repeats a call in each layer. The others are found by one size, and by the other values that entries name.
+Matching entries takes many microseconds, and even reading the shapes, dtypes, strides and devices of two tensors in
+Python takes half as long as a `torch.add`. So a guard in C++ compares the tensors. A model makes its calls in a fixed
+order, so the first guard to try is that of the call which came next last time. The others are found by one size, and
+by the other values that entries name.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -25,23 +26,31 @@ _GUARDS_PER_KEY = 8
 
 _CHOOSE = """
     def _d_choose($slots):
-        global _d_last
-        _d_guard, _d_name, _d_values = _d_last
+        global _d_expected
+        _d_guard, _d_values, _d_name, _d_next = _d_expected[0]
         if $same_values _d_guard($tensors):
+            _d_expected = _d_next
             return _d_name
-        for _d_entry in $guarded(($size, $values), ()):
-            if _d_entry[0]($tensors):
-                _d_last = _d_entry
-                return _d_entry[1]
+        for _d_known in $guarded(($size, $values), ()):
+            _d_guard, _d_values, _d_name, _d_next = _d_known
+            if _d_guard($tensors):
+                _d_expected[0] = _d_known
+                _d_expected = _d_next
+                return _d_name
         return $find(($size, $values), [$slots])
 """
+
+
+_KnownCall: TypeAlias = tuple[Callable[..., bool], Hashable, str | None, list[Any]]
+"""A guard, the values that are no tensors, the kernel's name, and a list that holds the call which came next."""
+_NO_CALL: _KnownCall = (lambda *tensors: False), None, None, []
 
 
 class _Memo:
     def __init__(self, match: Callable[[Flat], str | None]) -> None:
         self.match = match
-        self.guarded: dict[Hashable, tuple[tuple[Callable[..., bool], str | None, Hashable], ...]] = {}
-        """By a size and the other values: a guard, the kernel's name, and those values again."""
+        self.guarded: dict[Hashable, tuple[_KnownCall, ...]] = {}
+        """By one size, and the values that are no tensors."""
         self.by_form: dict[Hashable, str | None] = {}
         """Also for the calls that no guard can describe, such as one that has a tensor twice."""
 
@@ -65,7 +74,7 @@ class _Memo:
         name, known = self.remembered(form, flat), self.guarded.get(key, ())
         if len(known) < _GUARDS_PER_KEY and guards.can_guard(tensors):
             guard = guards.layout_guard(tensors, [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors])
-            self.guarded[key] = (*known, (guard, name, key[1]))
+            self.guarded[key] = (*known, (guard, key[1], name, [_NO_CALL]))
         return name
 
 
@@ -75,7 +84,7 @@ def forward_chooser(operator: Operator, named: Collection[int], match: Callable[
 
     def forget() -> None:
         memo.clear()
-        module.globals["_d_last"] = (lambda *tensors: False), None, None
+        module.globals["_d_expected"] = [_NO_CALL]
 
     forget()
     operator.on_change(forget)  # A plug-in may have brought a kernel that an entry names.

@@ -71,6 +71,24 @@ def test_calls_of_one_kind_are_copied_once_and_counted():
     assert calls.samples(Accumulate) == []
 
 
+@pytest.mark.parametrize("keywords", [{}, {"recompute": False}, {"gufunc": "(n)->(n)"}], ids=str)
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_no_shortcut_of_an_op_that_has_run_before_hides_a_call(keywords, requires_grad):
+    class Sine(Op, **keywords):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sin()
+
+    def step():
+        x = torch.ones(3, requires_grad=requires_grad)
+        Accumulate.apply(Sine.apply(x), declop.info(Sine).overload(x))
+
+    for _ in range(20):
+        step()
+    with declop.record() as calls:
+        step()
+    assert list(calls.counts.values()) == [2, 1]
+
+
 def test_the_dispatcher_is_skipped_again_after_the_block(monkeypatch):
     x = torch.ones(3)
     with contextlib.suppress(KeyError), declop.record():

@@ -1,6 +1,8 @@
 """`Tuning`: which calls an entry matches, and what is said of a file that is wrong."""
 
+import itertools
 import json
+import random
 import re
 
 import pytest
@@ -95,6 +97,15 @@ def test_a_compiled_call_looks_the_tuning_up_as_it_runs():
     with Tuning([entry(arguments={"x": {"shape": ["..4"]}})]):
         compiled(torch.ones(3))  # The first call of a size also runs the fake.
         assert [kernel_for(torch.ones(size), op=compiled) for size in (3, 5)] == ["other", "usual"]
+
+
+def test_calls_in_any_order_get_their_own_kernels():
+    tuning = Tuning([entry(arguments={"x": {"shape": ["2.."], "dtype": "float32"}, "position": "..1"})])
+    chooser, rng = tuning.chooser(Shift._declop), random.Random(0)
+    kinds = list(itertools.product((1, 2, 3), (torch.float32, torch.int32), (1, 2)))
+    for size, dtype, position in kinds * 3 + rng.choices(kinds, k=300):
+        expected = "other" if size > 1 and dtype is torch.float32 and position == 1 else None
+        assert chooser(torch.ones(size, dtype=dtype), None, position, None, 1.0) == expected
 
 
 def test_what_is_remembered_is_bounded(monkeypatch):
