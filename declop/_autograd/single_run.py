@@ -24,9 +24,13 @@ from .plan import NodePlan, choose_rule
 
 
 def skips_recompute(operator: Operator, flat: Flat) -> bool:
-    """Whether `recompute=False` applies: `forward` is the kernel, and no derivative is written."""
+    return not operator.definition.options.recompute and could_skip_recompute(operator, flat)
+
+
+def could_skip_recompute(operator: Operator, flat: Flat) -> bool:
+    """Whether `recompute=False` would apply: `forward` is the kernel, and no derivative is written."""
     definition = operator.definition
-    if definition.options.recompute or not definition.has_body or definition.has_written_derivative:
+    if not definition.has_body or definition.has_written_derivative:
         return False
     backend = kernels.backend_for(operator, flat)
     return not operator.is_foreign(backend, *keys.COMPOSITES) and kernels.choose(operator, backend, flat) is None

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._dispatch import forcing
+from .._dispatch.operator import Operator
 from .._errors import Place
 from .._functions import current_operator
 from .._imported.classes import target_of
 from .._op import Op
 from .._torch import library
 from . import call as calls
+from .repeats import repeats_in
 from .table import ClassTable, Row, Table
 
 
@@ -25,6 +27,8 @@ class Explanation(NamedTuple):
     rows: Sequence[Row]
     forced: str | None = None
     call: calls.KernelChoice | None = None
+    costs: Sequence[tuple[str, str]] = ()
+    """Each copy, loop or recomputation that remains for the call, with its remedy."""
 
 
 def reports(op: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None) -> list[Explanation]:
@@ -35,8 +39,9 @@ def reports(op: object, args: Sequence[object] = (), kwargs: Mapping[str, object
         own, forced = ClassTable(operator), forcing.forced_name(operator)
         is_call |= not (isinstance(op, type) or operator.definition.parameters)
         call = calls.of_class(own, op, args, kwargs) if is_call else None
+        costs = _costs(operator, op, args, kwargs) if call and call.runs.origin != "missing" else ()
         place, schema = operator.definition.place, operator.signature.schema
-        return [Explanation(operator.title, place, operator.qualname, schema, own.rows(), forced, call)]
+        return [Explanation(operator.title, place, operator.qualname, schema, own.rows(), forced, call, costs)]
     found = []
     for overload in [target.resolve(args, kwargs)] if is_call else target.overloads():
         qualname, rows, call = overload.name(), [Row("", "TorchScript alone", "C++")], None
@@ -45,6 +50,12 @@ def reports(op: object, args: Sequence[object] = (), kwargs: Mapping[str, object
             rows, call = plain.rows(), calls.of_imported(plain, args, kwargs) if is_call else None
         found.append(Explanation(qualname, None, qualname, library.schema_of(overload), rows, call=call))
     return found
+
+
+def _costs(operator: Operator, op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[tuple[str, str]]:
+    signature = operator.signature
+    flat = signature.flatten(op() if isinstance(op, type) else op, signature.values_of(args, kwargs))
+    return repeats_in(operator, flat)
 
 
 def _sentence(row: Row) -> str:
@@ -71,6 +82,9 @@ def as_text(report: Explanation) -> str:
         lines += [f"  not {name}: {reason}" for name, reason in report.call.passed_over]
         if report.call.gradient is not None:
             lines.append(f"Its gradient comes from {_sentence(report.call.gradient)}.")
+    if report.costs:
+        lines += ["", "It has costs that a declaration would remove:"]
+        lines += [f"  {cost}\n    {remedy.rstrip('.')}." for cost, remedy in report.costs]
     return "\n".join(lines)
 
 
@@ -87,7 +101,7 @@ def as_json(report: Explanation) -> dict[str, Any]:
 def explain(op: Op | type[Op], /, *args: object, **kwargs: object) -> str:
     """Each dispatch key of an op: what serves it, whether that is written or derived, and where.
 
-    Given the arguments of a call, it also says which kernel would run, and why the others would not. For that it asks
-    the kernels' `when`, but runs no kernel.
+    Given the arguments of a call, it also says which kernel would run, and why the others would not; and it names each
+    copy, loop or recomputation that remains, with its remedy. For that it asks the kernels' `when`, but runs no kernel.
     """
     return "\n\n".join(map(as_text, reports(op, args, kwargs)))

@@ -58,11 +58,12 @@ def call(operator: Operator, flat: Flat, batched: Sequence[bool], size: int, nee
     # Among scalars, one that stayed a scalar would no longer count in torch's promotion of dtypes.
     are_scalars = not any(own)
 
-    by_identity = {id(tensor): (tensor, flag) for tensor, flag in zip(tensors_in(flat), batched)}
+    by_identity: dict[int, tuple[Tensor, bool]] = {
+        id(tensor): (tensor, flag) for tensor, flag in zip(tensors_in(flat), batched)
+    }
 
     @functools.cache  # so that `x is y` still holds
     def aligned(identity: int, rank: int) -> Tensor:
-        tensor: Tensor
         tensor, is_batched = by_identity[identity]
         if expands:
             return expanded(tensor, is_batched, (*whole.leading, *tensor.shape[tensor.dim() - rank :]))

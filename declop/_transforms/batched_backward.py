@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -35,29 +35,34 @@ from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, tracing, transforms
 from .._types import handles
-from . import batch_dims
+from . import attempts, batch_dims
 
 
-def serves(operator: Operator, flat: Flat) -> bool:
-    """Whether a differentiated call under `vmap` can have one node. Call this with that `vmap` lowered."""
+def obstacle(operator: Operator, flat: Flat) -> str | None:
+    """Why a differentiated call under `vmap` cannot have one node, if it cannot."""
     definition, tensors = operator.definition, tensors_in(flat)
     backend = keys.backend_of(tensors)
-    if definition.backward is None or choose_rule(operator, backend) is not definition.backward:
-        return False
-    # A random op's `backward` may draw the same numbers again, which it cannot do for a batch that was drawn at once.
-    if definition.mutates or definition.options.effects or definition.is_random:
-        return False
-    if operator.python_call or kernels.replaces_autograd(operator, backend) or _reads_autograd_state(operator):
-        return False
-    if autograd.in_dual_level() or fast_path.graphs_may_hold_tangents(operator):
-        return False
-    inner = [transforms.innermost(tensor) for tensor in tensors]
-    return {"Vmap", "Grad"}.issuperset(transforms.kinds()) and not subclasses.among(inner)
+    if operator.python_call or kernels.replaces_autograd(operator, backend):
+        return "its derivative is not a `backward` of the class alone"
+    if (rule := choose_rule(operator, backend)) is None or rule is not definition.backward:
+        return f"its gradient comes from {rule.name if rule else 'jvp'}, which cannot be batched"
+    if definition.mutates or definition.options.effects:
+        return "it must not run twice"
+    if definition.is_random:  # It could not repeat a draw that was made for the whole batch.
+        return "its backward may draw the same random numbers again"
+    if _reads_autograd_state(operator):
+        return "it reads requires_grad, which a batched tensor denies"
+    is_dual = autograd.in_dual_level() or fast_path.graphs_may_hold_tangents(operator)
+    if is_dual or not {"Vmap", "Grad"}.issuperset(transforms.kinds()):
+        return "its backward is not batched in forward mode, or under functionalize"
+    if subclasses.among([transforms.innermost(tensor) for tensor in tensors]):
+        return "its backward is not batched for a Tensor subclass"
+    return None
 
 
 @cached_per_operator
 def _reads_autograd_state(operator: Operator) -> bool:
-    """A batched tensor denies that it requires a gradient, and the op might then not keep what `backward` needs."""
+    """Such an op might not keep what `backward` needs, if it ran on batched tensors."""
     definition = operator.definition
     methods = [definition.forward, definition.save, *(kernel.method for kernel in operator.kernels)]
     names = Mentioned(operator.cls, [method.function for method in methods if method is not None]).names
@@ -196,7 +201,7 @@ class _BatchedCall:
 
 
 def _no_jvp(tangents: Gradients) -> Gradients:
-    raise AssertionError("`serves` leaves forward mode to a loop over the op")
+    raise AssertionError("`obstacle` leaves forward mode to a loop over the op")
 
 
 class _BatchBackward:
@@ -208,16 +213,6 @@ class _BatchBackward:
 
     def __call__(self, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
         return self.replay(self.record, saved, grads)
-
-
-class BatchingHistory:
-    """How an op's `backward` has fared under `vmap`."""
-
-    def __init__(self, operator: Operator) -> None:
-        self.batched: set[Hashable] = set()
-        """The ways in which it has been batched."""
-        self.failure: str | None = None
-        """What it raised, if the last attempt ended in a loop."""
 
 
 @attrs.frozen
@@ -242,7 +237,7 @@ class _UnderVmap:
 
         By then it may have written to what it got, though it should not. So it gets copies until it has succeeded once.
         """
-        history, tensors = record.operator.kept(BatchingHistory), tensors_in([saved, grads])
+        history, tensors = attempts.of(record.operator), tensors_in([saved, grads])
         is_traced, versions = tracing.has_no_data(tensors), _versions(tensors)
         given: Flat = (
             [saved, grads] if self in history.batched and not is_traced else map_distinct(torch.clone, [saved, grads])
@@ -258,11 +253,11 @@ class _UnderVmap:
                     f"{record.operator.title}.backward wrote to its gradient or to a saved tensor and then failed "
                     "under vmap, so it cannot run again for each sample.\nAnnotate that parameter Mut[Tensor]."
                 ) from error
-            history.failure = escape_detection.summary(error)
+            history.failures["backward"] = escape_detection.summary(error)
             return None
         if not is_traced:
             history.batched.add(self)
-        history.failure = None
+        history.failures.pop("backward", None)
         return found
 
     def _batched(self, record: CallRecord, saved: Sequence[Tensor], grads: Gradients, size: int) -> Gradients:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
@@ -22,7 +21,7 @@ from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._markers import Dims, WithResiduals
 from .._torch import autograd, guards, keys, tracing, transforms
 from .._types.kind import Arity, Column
-from . import batch_dims, batched_backward
+from . import attempts, batch_dims, batched_backward
 
 
 class _Awaiting(threading.local):
@@ -31,9 +30,6 @@ class _Awaiting(threading.local):
 
 
 awaiting = _Awaiting()
-
-_rule_drops_residuals: weakref.WeakSet[Operator] = weakref.WeakSet()
-"""The ops whose `vmap` has returned a bare result, as one that calls the op does."""
 
 
 @attrs.frozen
@@ -121,7 +117,7 @@ class Batch:
         with keys.without_autocast():
             value = operator.invoke(operator.definition.vmap, flat, Dims(**dims))
         if signature.residuals and not isinstance(value, WithResiduals):  # as from a rule that calls the op
-            _rule_drops_residuals.add(operator)
+            attempts.of(operator).rule_drops_residuals = True
             returns = self._pack_result(value) + [self._no_residual(column) for column in signature.residuals.columns]
         else:
             returns = signature.pack(value, None, "vmap")
@@ -154,35 +150,66 @@ class Batch:
         tied = dict(zip(map(id, values), attach_derivative(values, outputs, tensors_in(self.flat)) if values else ()))
         return map_slots(lambda tensor: tied[id(tensor)] if id(tensor) in tied else tensor.detach(), returns)
 
-    def run(self) -> Flat:
-        definition = self.operator.definition
-        self.check_writes()
-        is_pure = not (definition.mutates or definition.options.effects)
-        differentiated = may_differentiate(tensors_in(self.flat))
+    def why_loops(self, differentiated: bool, needs_residuals: bool) -> str | None:
+        """Why the op must run once for each sample, as far as is known before any of its code is tried."""
+        operator, definition = self.operator, self.operator.definition
+        impurity = "it writes" if definition.mutates else "it has effects" if definition.options.effects else None
         if definition.vmap is not None:
-            return self._by_rule(is_pure and not definition.is_random, differentiated)
-        if (returns := self.broadcast()) is not None:
-            return returns
-        if differentiated and batching_bypasses_derivative(self.operator, self.flat):
-            return self._with_batched_backward(lambda batch: batch._forward_or_loop(False)) or self.loop()
-        return self._forward_or_loop(differentiated) if is_pure else self.loop()
-
-    def broadcast(self) -> Flat | None:
-        """One call, where `gufunc=` promises that the batch can be a leading dimension. Else None."""
-        operator = self.operator
-        if (operator.forward_op or operator).definition.options.gufunc is None:
+            if definition.is_random and self.randomness == "same":
+                return "its vmap is not told that all samples are to draw alike"
+            # A transform further in waits for residuals, which a rule that calls the op neither asks for nor gets.
+            needs_residuals = needs_residuals and operator.signature.residuals is not None
+            if needs_residuals and attempts.of(operator).rule_drops_residuals:
+                return "its vmap does not return the residuals"
+            impurity = impurity or ("it draws random numbers" if definition.is_random else None)
+            is_tried = needs_residuals or differentiated
+            return f"{impurity}, so its vmap cannot be tried for a derivative" if impurity and is_tried else None
+        if self.broadcasts():
             return None
-        from .._gufunc import backward, vmap
+        if impurity is None and differentiated and self._bypasses_derivative():
+            return batched_backward.obstacle(operator, self.flat)
+        return impurity
 
+    def _bypasses_derivative(self) -> bool:
+        """Whether autograd, if it followed a batched `forward`, would pass over a derivative that somebody wrote."""
+        backend = keys.backend_of(tensors_in(self.flat))
+        return self.operator.definition.has_written_derivative or kernels.replaces_autograd(self.operator, backend)
+
+    def run(self) -> Flat:
+        self.check_writes()
+        operator, differentiated = self.operator, may_differentiate(tensors_in(self.flat))
+        needs_residuals = awaiting.operator is operator
         if operator.forward_op is not None:
-            return backward.call(operator, self.flat, self.batched, self.size)
-        if (operator.definition.is_random and self.randomness == "same") or vmap.changes_dtype(self.flat, self.batched):
-            return None
-        return vmap.call(operator, self.flat, self.batched, self.size, awaiting.operator is operator)
+            return self.broadcast_or_loop()
+        if self.why_loops(differentiated, needs_residuals):
+            return self.loop()
+        if operator.definition.vmap is not None:
+            returns = self._by_written(differentiated)
+            return self.loop() if self.why_loops(differentiated, needs_residuals) else returns  # it may know more now
+        if self.broadcasts():
+            return self.broadcast_or_loop()
+        if differentiated and self._bypasses_derivative():
+            return self._with_batched_backward(lambda batch: batch._forward_or_loop(False)) or self.loop()
+        return self._forward_or_loop(differentiated)
+
+    def broadcasts(self) -> bool:
+        """Whether `gufunc=` lets the batch be a leading dimension of one call."""
+        definition = (self.operator.forward_op or self.operator).definition
+        if definition.options.gufunc is None:
+            return False
+        from .._gufunc import vmap
+
+        is_replayed = definition.is_random and self.randomness == "same"
+        return self.operator.forward_op is not None or not (is_replayed or vmap.changes_dtype(self.flat, self.batched))
 
     def broadcast_or_loop(self) -> Flat:
-        returns = self.broadcast()
-        return self.loop() if returns is None else returns
+        if not self.broadcasts():
+            return self.loop()
+        from .._gufunc import backward, vmap
+
+        if self.operator.forward_op is not None:
+            return backward.call(self.operator, self.flat, self.batched, self.size) or self.loop()
+        return vmap.call(self.operator, self.flat, self.batched, self.size, awaiting.operator is self.operator)
 
     def _forward_or_loop(self, differentiated: bool) -> Flat:
         definition = self.operator.definition
@@ -195,6 +222,7 @@ class Batch:
                     outputs = derived.outputs_of(self.operator, returns, [None] * len(self.flat))
                     if differentiated and not all(map(autograd.is_tracked, outputs)):
                         raise NotImplementedError("autograd may have lost track")
+                    attempts.of(self.operator).failures.pop("forward", None)
                     return returns
             except Exception as error:  # forward is no code that vmap takes. If it is wrong as well, the loop says so.
                 if autograd.stops_recomputation(error):
@@ -204,29 +232,18 @@ class Batch:
                         f"vmap: {self.operator.title} draws random numbers, but does not say so.\n"
                         "Pass random=True as a class keyword."
                     ) from error
+                attempts.of(self.operator).failures["forward"] = escape_detection.summary(error)
         return self.loop()
 
     def _with_batched_backward(self, compute: Callable[[Batch], Flat]) -> Flat | None:
-        if self.size == 0 or not batched_backward.serves(self.operator, self.flat):
+        if self.size == 0 or batched_backward.obstacle(self.operator, self.flat):
             return None
         return batched_backward.run(
             self.operator, self.flat, self.batched, self.size, lambda flat: compute(attrs.evolve(self, flat=flat))
         )
 
-    def _by_rule(self, repeatable: bool, differentiated: bool) -> Flat:
-        """The rule gives the values. Derivatives are the op's own, unless the rule gets them by calling the op."""
-        operator = self.operator
-        if operator.signature.residuals and awaiting.operator is operator:
-            # A transform further in waits for residuals, which a rule that calls the op neither asks for nor gets.
-            if not repeatable or operator in _rule_drops_residuals:
-                return self.loop()
-            returns = self._by_written(differentiated)
-            return self.loop() if operator in _rule_drops_residuals else returns
-        if differentiated and not repeatable:
-            return self.loop()
-        return self._by_written(differentiated)
-
     def _by_written(self, differentiated: bool) -> Flat:
+        """The rule gives the values. Derivatives are the op's own, unless the rule gets them by calling the op."""
         operator = self.operator
         if not differentiated:
             return self.written()
@@ -260,12 +277,6 @@ class Batch:
                 )
 
 
-def batching_bypasses_derivative(operator: Operator, flat: Flat) -> bool:
-    """Whether autograd, if it followed a batched `forward`, would pass over a derivative that somebody wrote."""
-    backend = keys.backend_of(tensors_in(flat))
-    return operator.definition.has_written_derivative or kernels.replaces_autograd(operator, backend)
-
-
 def at_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     level = transforms.TransformLevel()
     draws = operator.definition.is_random
@@ -275,7 +286,7 @@ def at_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
         with _without_draws(batch) if draws and batch.randomness == "error" else contextlib.nullcontext():
             if not any(flags) and not (draws and batch.randomness == "different"):
                 return operator.call(flat)
-            if draws and (not any(flags) or (batch.randomness == "same" and operator.definition.vmap)):
+            if draws and not any(flags):
                 batch.check_writes()
                 returns = batch.broadcast_or_loop()
             else:

@@ -71,7 +71,8 @@ def _names(trial: Trial, operands: Sequence[signature.Operand]) -> list[str]:
 
 def broadcasting(trial: Trial, impls: list[Impl], samples: Sequence[Inputs]) -> Iterator[Finding]:
     count, (first, *others) = len(samples), trial.inputs
-    patterns = [dict.fromkeys(trial.inputs, (count,)), {first: (count, 1)} | dict.fromkeys(others, (2,))]
+    patterns: list[dict[str, tuple[int, ...]]] = [dict.fromkeys(trial.inputs, (count,))]
+    patterns.append({name: (count, 1) if name == first else (2,) for name in trial.inputs})
     patterns += [{name: (count,)} for name in list(trial.inputs)[:6] if others]
     cases = [_Broadcast(trial, samples, added) for added in patterns]
     for impl in impls:
