@@ -64,8 +64,15 @@ def model(options):
     line("`torch.compile` of the model", f"{times.typical('declop') / 1e6:.1f} s", ratio, "1.1x custom_op")
 
 
+def tuning(options):
+    from . import tuning
+
+    tuning.look_up(options.rounds)
+    tuning.library(max(options.rounds // 10, 3))
+
+
 def main():
-    parts = {part.__name__: part for part in (calls, gradients, graphs, definition, memory, model)}
+    parts = {part.__name__: part for part in (calls, gradients, graphs, definition, memory, tuning, model)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=300, help="how often each contestant is timed")

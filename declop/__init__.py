@@ -29,6 +29,7 @@ finally:
 
 __all__ = [
     "ArgumentError",
+    "Calls",
     "ContractError",
     "DeclopError",
     "DeclopWarning",
@@ -43,6 +44,7 @@ __all__ = [
     "Op",
     "Opaque",
     "Tangents",
+    "Tuning",
     "UnknownOpError",
     "Unsupported",
     "WithResiduals",
@@ -53,8 +55,10 @@ __all__ = [
     "kernel",
     "lookup",
     "prefer",
+    "record",
     "register_type",
     "replace",
+    "tune",
     "unregister",
     "use",
 ]
@@ -62,9 +66,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import testing as testing
+    from ._calls.calls import Calls
+    from ._calls.record import record
     from ._decompositions import decompositions
     from ._explain.report import explain
     from ._higher_order.base import HigherOrderOp
+    from ._tuning.tune import tune
+    from ._tuning.tuning import Tuning
 else:
     _ON_FIRST_USE = {
         "decompositions": "._decompositions",
