@@ -74,8 +74,8 @@ def deserialize(
 
 
 def as_declared(found: Gradients, wanted: Sequence[TensorMeta]) -> list[Tensor]:
-    """Gradients in the form that `fake_grads` promises."""
-    filled = [meta.zeros() if grad is None else grad.to(meta.dtype) for meta, grad in zip(wanted, found)]
+    """Gradients in the form that `fake_grads` promises. That of a CPU scalar may have been computed on a device."""
+    filled = [meta.zeros() if grad is None else grad.to(meta.device, meta.dtype) for meta, grad in zip(wanted, found)]
     return [grad.contiguous() if grad.layout is torch.strided else grad for grad in filled]
 
 
