@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .._torch import tracing
+from .._torch import accelerators, tracing
 
 
 class RandomOpMode(tracing.DispatchMode):
@@ -33,12 +33,38 @@ class RandomOpMode(tracing.DispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def generators(tensors: Sequence[Tensor]) -> list[torch.Generator]:
+class HasState(Protocol):
+    """A `torch.Generator`, or a `_DeviceState`."""
+
+    def get_state(self) -> Tensor: ...
+
+    def set_state(self, state: Tensor, /) -> object: ...
+
+
+class _DeviceState:
+    """The default generator of a backend that does not hand it out, such as MPS."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.module = device, accelerators.module_of(device)
+
+    def get_state(self) -> Tensor:
+        state: Tensor = self.module.get_rng_state(self.device)
+        return state
+
+    def set_state(self, state: Tensor) -> None:
+        self.module.set_rng_state(state, self.device)
+
+
+def generators(tensors: Sequence[Tensor]) -> list[HasState]:
     """The default generators that code on these tensors would draw from."""
     devices = {tensor.device for tensor in tensors if not tensor.is_cpu and not tensor.is_meta}
-    found = [torch.default_generator]
+    found: list[HasState] = [torch.default_generator]
     for device in devices:
-        found += getattr(getattr(torch, device.type, None), "default_generators", ())[device.index or 0 :][:1]
+        module = accelerators.module_of(device)
+        if hasattr(module, "default_generators"):
+            found += module.default_generators[device.index or 0 :][:1]
+        elif hasattr(module, "get_rng_state") and module.is_available():  # A fake tensor needs no real device.
+            found.append(_DeviceState(device))
     return found
 
 
@@ -47,7 +73,7 @@ def current(tensors: Sequence[Tensor], others: Sequence[torch.Generator] = ()) -
         return states([*generators(tensors), *others])
 
 
-def states(generators: Sequence[torch.Generator]) -> list[bytes]:
+def states(generators: Sequence[HasState]) -> list[bytes]:
     """No tracer or transform may be active."""
     return [tracing.as_bytes(generator.get_state()) for generator in generators]
 

@@ -6,11 +6,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from . import C, autograd
+import torch
+
+from . import C, autograd, keys
 
 NAMES: dict[str, object] = {
     "_d_transforms_active": C._are_functorch_transforms_active,
-    "_d_any_autocast": C._is_any_autocast_enabled,
+    # torch's own function is quicker, and is enough where there can be no MPS tensors.
+    "_d_any_autocast": keys.is_autocasting if torch.backends.mps.is_built() else C._is_any_autocast_enabled,
 }
 
 

@@ -90,7 +90,7 @@ def is_functionalizing() -> bool:
     return bool(T._ops._get_dispatch_mode_pre_dispatch(key) or C._get_dispatch_mode(key))
 
 
-is_autocasting: Callable[[], bool] = C._is_any_autocast_enabled
+is_autocasting = keys.is_autocasting
 level_of: Callable[[Tensor], int] = C._functorch.maybe_get_level
 is_faking, dispatch_modes, graph_break = tracing.is_faking, tracing.dispatch_modes, library.break_graph
 function_modes: Callable[[], list[Any]] = T.overrides._get_current_function_mode_stack

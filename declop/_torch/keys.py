@@ -55,6 +55,7 @@ _AUTOGRAD_FUNCTIONALITY = parse("AutogradFunctionality")
 _AUTOGRAD_LEVELS = (_AUTOGRAD_FUNCTIONALITY, parse("AutogradOther"), parse("AutogradNestedTensor"))
 _FUNCTIONALIZE = parse("Functionalize")
 _CONJUGATE = parse("Conjugate")
+_AUTOCAST_MPS = parse("AutocastMPS")
 _PASS_THROUGH = _AUTOGRAD | key_set("BackendSelect", *AUTOCAST)
 _NOTHING = contextlib.nullcontext()
 
@@ -214,8 +215,13 @@ def without(key: str) -> contextlib.AbstractContextManager[object]:
     return guard
 
 
+def is_autocasting() -> bool:
+    """On any device. torch's own test leaves MPS out."""
+    return bool(C._is_any_autocast_enabled()) or not _is_excluded(_AUTOCAST_MPS)
+
+
 def without_autocast() -> contextlib.AbstractContextManager[object]:
-    return C._DisableAutocast() if C._is_any_autocast_enabled() else _NOTHING
+    return C._DisableAutocast() if is_autocasting() else _NOTHING
 
 
 below_autograd = C._AutoDispatchBelowAutograd
