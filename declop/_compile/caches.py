@@ -25,7 +25,7 @@ from torch import Tensor
 from .._dispatch import kernels, registry
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
-from .._torch import autograd, compilers, keys, library, transforms
+from .._torch import autograd, compilers, keys, library, transforms, triton
 from . import functional_variant, invalidation
 
 if TYPE_CHECKING:
@@ -89,6 +89,8 @@ def describe(key: object, graph: object) -> list[object]:
 
     nodes = list(compilers.nodes_in(graph))
     found: list[object] = [line for node in nodes for line in _describe_node(node)]
+    if found or _current().calls or _current().need_whole_graph:  # An inlined op has left only its Triton kernels.
+        found += [line for node in nodes for line in triton.autotune_settings(node)]
     if disk_caches.is_before_autograd(key) and (found or _current().need_whole_graph):
         try:
             found.append(_hash_of_rules(key, graph, nodes))

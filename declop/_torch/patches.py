@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch._library.simple_registry import singleton
 
-from . import VERSION, C, T
+from . import VERSION, C, T, tracing, triton
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 Undo: TypeAlias = Callable[[], object]
@@ -247,6 +247,25 @@ def find_torch_dispatch_rules(qualname: str, find_rule: Callable[[type], object]
     return _set_attributes(holder, find=find, register=unpatched.register)
 
 
+@_patch()
+@functools.cache
+def launch_triton_directly() -> None:
+    """In an op's method, on real tensors, `wrap_triton` gives the bare kernel, as it does in `triton_op`.
+
+    Otherwise each eager launch would go through a higher-order op, which is slow, and keeps its arguments for good.
+    """
+    plain = T._library.triton.is_wrap_triton_enabled
+
+    @tracing.skip_dynamo
+    def is_wrap_triton_enabled() -> bool:
+        caller = sys._getframe(1)
+        # A `triton_op` inside the method saves this answer, and makes it the thread's own setting afterwards.
+        is_saved = caller.f_code.co_name == "set_wrap_triton_enabled"
+        return bool(plain()) and (is_saved or not triton.is_in_eager_method(caller))
+
+    T._library.triton.is_wrap_triton_enabled = is_wrap_triton_enabled
+
+
 # Tracers and compilers.
 
 
@@ -364,12 +383,38 @@ def constrain_wrapped_op(overload: object) -> None:
     Nothing happens unless Inductor is loaded, and nothing changes for other ops than those given here.
     """
     _wrapped_ops.add(overload)
+    keep_out_of_cuda_graphs(overload)
     lowering: Any = sys.modules.get("torch._inductor.lowering")
     for name in _WRAPPERS if hasattr(lowering, "lowerings") else ():
         wrapper = getattr(torch.ops.higher_order, name, None)
         plain = lowering.lowerings.get(wrapper)
         if plain is not None and not hasattr(plain, "is_patched"):
             lowering.lowerings[wrapper] = _patched_lowering(lowering, plain, name == "with_effects")
+
+
+_unsafe_ops: set[object] = set()
+
+
+@_patch()
+def keep_out_of_cuda_graphs(overload: Any) -> None:
+    """Inductor looks for `cudagraph_unsafe` on a higher-order op, not on the op inside, so a replay drops an effect.
+
+    Nothing happens unless Inductor is loaded, and nothing changes for other ops than those given here.
+    """
+    if torch.Tag.cudagraph_unsafe not in overload.tags:
+        return
+    _unsafe_ops.add(overload)
+    utils: Any = sys.modules.get("torch._inductor.utils")
+    plain = getattr(utils, "is_cudagraph_unsafe_fx_node", None)
+    if plain is not None and not hasattr(plain, "is_patched"):
+
+        @functools.wraps(plain)
+        def is_unsafe(node: Any) -> bool:
+            inside = (arg for arg in node.args if isinstance(arg, torch._ops.OpOverload))
+            return not _unsafe_ops.isdisjoint(inside) or bool(plain(node))
+
+        vars(is_unsafe)["is_patched"] = True
+        utils.is_cudagraph_unsafe_fx_node = is_unsafe
 
 
 def _patched_lowering(lowering: Any, plain: Callable[..., object], is_effect: bool) -> Callable[..., object]:
