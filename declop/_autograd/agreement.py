@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import first_calls, numerics
+from .._dispatch import first_calls, numerics, synchronization
 from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator, cached_per_operator
 from .._dispatch.reached_state import is_authors
@@ -77,11 +77,10 @@ def output_probes(record: CallRecord, size: float = 1) -> list[Tensor | None]:
     return [None if meta in ignored else size * numerics.probe(meta, i) for i, meta in enumerate(record.outputs())]
 
 
-def _require(fails: Tensor | bool, error: MissingRuleError) -> Tensor | None:
+def _require(record: CallRecord, fails: Tensor | bool, error: MissingRuleError) -> Tensor | None:
     if isinstance(fails, Tensor) and tracing.has_no_data([fails]):
         return deferred.zero_or_raise([fails], error)
-    if fails:
-        raise error
+    synchronization.raise_if(record.operator, fails, error)
     return None
 
 
@@ -107,20 +106,22 @@ def check_forward(
         fails = _forward_disagrees(record, record.plan.rule, tensors[: len(saved)], tensors[len(saved) :], purpose)
         if purpose.what == derived.HIGHER.what and isinstance(fails, Tensor) and _may_detach(record.operator):
             fails = fails | _second_derivative_is_lost(record, tensors[len(saved) :], purpose)
-        return _require(fails, _disagrees(record, record.plan.rule, purpose))
+        return _require(record, fails, _disagrees(record, record.plan.rule, purpose))
 
 
 def check_closed_over(record: CallRecord, saved: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
     """Warn if the tensors that a higher-order op's function closes over get the gradients of another function.
 
     Those gradients come from `forward`, since the written rule speaks only of the operands. So the two are compared on
-    the operands. A solver may agree at first and not once it is warm-started, so that is repeated ever more rarely.
-    A rule that only reverses the gradient of its operands does so on purpose.
+    the operands. A solver may agree at first and not once it is warm-started, so on the CPU that is repeated ever
+    more rarely. A rule that only reverses the gradient of its operands does so on purpose.
     """
     operator, rule, state = record.operator, record.plan.rule, first_calls.of(record.operator)
     assert rule is not None
     closed = record.metas(rule.derived_slots)
-    if not any(meta.requires_grad for meta in closed) or tracing.has_no_data(arguments) or not state.is_next_check():
+    if not any(meta.requires_grad for meta in closed) or tracing.has_no_data(arguments):
+        return
+    if not (synchronization.is_allowed(arguments) and state.is_next_check(synchronization.is_free(arguments))):
         return
     record, takes_all = record.map(copy.copy), len(record.wanted()) == sum(meta.requires_grad for meta in closed)
     for slot in record.plan.inputs:
@@ -169,17 +170,13 @@ def _forward_disagrees(
     if not may_reverse and (sizes := [a.abs().max() for a in ours if a.numel()]):
         floor = epsilon**0.6 * sum(sizes) + rounding
         flags += [_far_apart(a, b, floor).any() for a, b in zip(ours, theirs) if a.numel()]
-    return _any(flags)
+    return numerics.any_of(flags)
 
 
 def _far_apart(first: Tensor, second: Tensor, floor: Tensor | float) -> Tensor:
     """For each element. This finds a wrong one that a norm would hide among larger ones, or among many."""
     sizes = torch.maximum(first.abs(), second.abs())
     return (first - second).abs() > 0.25 * sizes + 0.05 * sizes.median() + floor
-
-
-def _any(flags: Sequence[Tensor]) -> Tensor:
-    return torch.stack([flag.to(flags[0].device) for flag in flags]).any()
 
 
 def _second_derivative_is_lost(record: CallRecord, arguments: list[Tensor], purpose: derived.Purpose) -> Tensor | bool:
@@ -215,7 +212,7 @@ def _second_derivative_is_lost(record: CallRecord, arguments: list[Tensor], purp
         for a, b, own in zip(long, short, second)
         if a.numel()
     ]
-    return bool(flags) and _any(flags)
+    return numerics.any_of(flags)
 
 
 def _compare_jvp(
@@ -255,7 +252,7 @@ def check_tangents(
         grads = output_probes(record, _probe_size(record.operator, rule.function))
         ours = written_backward.as_function_of_grads(record, rule, saved, grads)(*tensors_in(grads))
         fails = _differ(numerics.dot(grads, found), numerics.dot(ours, tangents), grads, found, _tolerance(record))
-        return _require(fails, _disagrees(record, rule, derived.FORWARD))
+        return _require(record, fails, _disagrees(record, rule, derived.FORWARD))
 
 
 def _disagrees(record: CallRecord, rule: Rule, purpose: derived.Purpose) -> MissingRuleError:
@@ -276,4 +273,9 @@ def check_linear(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> Ten
             numerics.dot(tangents, opposite), -numerics.dot(transposed, grads), tangents, opposite, _tolerance(record)
         )
         reason = f"{rule.name} is not linear in its gradient, in a way that autograd sees, so it cannot be transposed"
-        return _require(fails, derived.FORWARD.error(record.operator, reason))
+        error = derived.FORWARD.error(record.operator, reason)
+        if not (record.operator.definition.options.surrogate or tracing.has_no_data(tensors_in([fails]))):
+            # Any other rule is linear always or never. If never, each call goes on to the derivative of forward.
+            wanted = tuple(meta.requires_grad for meta in record.metas(record.plan.inputs))
+            fails = synchronization.ask(record.operator, fails, error, wanted)
+        return _require(record, fails, error)

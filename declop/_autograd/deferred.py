@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._dispatch import aliasing, first_calls
+from .._dispatch import aliasing, first_calls, numerics, synchronization
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._torch import keys, tracing, transforms
@@ -46,9 +46,8 @@ def unless_all_zero(
     try:
         with keys.with_autograd(), torch.no_grad():
             found = run()
-    except MissingRuleError:
-        if any(grad.any() for grad in grads):
-            raise
+    except MissingRuleError as error:
+        synchronization.raise_if(record.operator, numerics.any_of([grad.any() for grad in grads]), error)
         found = [None] * len(wanted)
     return aliasing.clone_if_aliased(serialized_backward.as_declared(found, wanted), [*grads, *saved])
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection, random_state
+from .._dispatch import escape_detection, numerics, random_state, synchronization
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
-from .._lower.signature import Flat, fill, map_distinct, map_slots, pick
+from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, memory, tracing, transforms
 from .call_record import CallRecord, TensorMeta
 from .function import Gradients, vjp
@@ -85,13 +85,15 @@ class ForwardAsFunction:
         """Any use of raw memory is refused: it may be a write, or the very work that a written rule differentiates."""
         self.escapes = escape_detection.EscapeMode()
         """What the last watched run did."""
-        self.unseen_writes: set[int] = set()
-        """The identities of `Mut` outputs that the last run changed behind autograd's back."""
+        self.unseen_writes: dict[int, Tensor | bool] = {}
+        """For the identity of each `Mut` output whose history the last run left alone, whether it has changed."""
 
     def __call__(self, *tensors: Tensor, watched: bool = False) -> list[Tensor]:
         operator = self.operator
         if reason := why_not_rerun(operator):
             raise self.purpose.error(operator, reason)
+        if self.first_run and not synchronization.is_allowed(tensors):
+            self.first_run = None
         if tracing.has_no_data(tensors):
             with random_state.RandomOpMode() as mode:
                 outputs = self._run_watched(tensors)
@@ -133,7 +135,7 @@ class ForwardAsFunction:
         with explaining(self.operator, self.purpose):
             returns = run_forward(self.operator, flat)
         self.unseen_writes = {
-            id(new) for old, new, node, version in copies if new.grad_fn is node and was_written(old, new, version)
+            id(new): was_written(old, new, version) for old, new, node, version in copies if new.grad_fn is node
         }
         return outputs_of(self.operator, returns, flat)
 
@@ -146,12 +148,14 @@ class ForwardAsFunction:
         return mode.drew
 
     def _check_writes(self, outputs: Sequence[Tensor]) -> None:
-        if any(id(output) in self.unseen_writes for output in outputs):
-            raise self.operator.missing(
+        if flags := [self.unseen_writes[id(output)] for output in outputs if id(output) in self.unseen_writes]:
+            error = self.operator.missing(
                 self.purpose.what,
                 "forward writes to a Mut argument in a way that autograd does not see",
                 self.purpose.remedy.partition(",")[0] + ", or mark that argument Mut[NoGrad[...]]",
             )
+            is_known = any(flag is True for flag in flags)
+            synchronization.raise_if(self.operator, is_known or numerics.any_of(tensors_in(flags)), error)
 
     def check_zero(self, tensors: Sequence[Tensor], used: Sequence[bool], wanted: Sequence[bool]) -> None:
         """Raise unless a missing derivative is really zero. `used` flags the outputs, and `wanted` the arguments."""
@@ -231,14 +235,14 @@ def reach_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
     return all(id(tensor) in leaves or (tensor.grad_fn in seen) for tensor in inputs)
 
 
-def was_written(old: Tensor, new: Tensor, version: int) -> bool:
+def was_written(old: Tensor, new: Tensor, version: int) -> Tensor | bool:
     """Whether a copy has been written to. A kernel need not count its writes, so the values are compared too."""
     if memory.version(new) != version or tracing.has_no_data([new]):
         return memory.version(new) != version
     with torch.no_grad():
         changed = transforms.innermost((old != new) & (old == old))
     with tracing.real_tensors():
-        return bool(changed.any())
+        return changed.any()
 
 
 def saved_arguments(record: CallRecord, saved: Sequence[Tensor], purpose: Purpose) -> list[Tensor]:

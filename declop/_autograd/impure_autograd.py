@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection, random_state
+from .._dispatch import escape_detection, numerics, random_state, synchronization
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, memory
@@ -38,11 +39,18 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     own = [index for index, column in enumerate(signature.returns) if not column.structural]
     returns = map_slots(torch.clone, returns, own)
     outputs = derived.outputs_of(operator, returns, flat)
+    error_for = functools.partial(
+        derived.REVERSE.error, operator, "autograd does not see how forward computes its results"
+    )
     unseen = [
         tensor
-        for tensor, (old, history, version) in zip(written, before)
+        for index, (tensor, (old, history, version)) in enumerate(zip(written, before))
         if autograd.is_tracked(tensor)
-        if watcher.memory_escape or (_history(tensor) == history and derived.was_written(old, tensor, version))
+        if watcher.memory_escape
+        or (
+            _history(tensor) == history
+            and synchronization.ask(operator, derived.was_written(old, tensor, version), error_for(), index)
+        )
     ]
     lost = [output for output in outputs if not autograd.is_tracked(output)]
     if watcher.memory_escape and not derived.reach_all(outputs, [tensor for tensor in inputs if tensor.requires_grad]):
@@ -52,9 +60,6 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     lost = list({id(tensor): tensor for tensor in lost + unseen}.values())
     if not lost:
         return returns
-    error_for = functools.partial(
-        derived.REVERSE.error, operator, "autograd does not see how forward computes its results"
-    )
     anchors = [tensor.clone() if any(tensor is other for other in written) else tensor for tensor in inputs]
     tied = dict(
         zip(map(id, lost), attach_derivative([tensor.clone() for tensor in lost], refusing(error_for), anchors))
@@ -77,20 +82,25 @@ def replay_for_checkpoint(operator: Operator, flat: Flat) -> Flat | None:
         for generator, state in zip(generators, states):
             generator.set_state(state)
     returns = run_under_autograd(operator, flat)
-    if returns is not None and (
-        first is None or not all(map(_is_close, first, derived.outputs_of(operator, returns, flat)))
-    ):
-        raise operator.missing(
+    if returns is not None:
+        error = operator.missing(
             "cannot be replayed by a reentrant checkpoint",
             "its kernel made the first draw, and forward, which gives the gradients, draws otherwise",
             "Pass use_reentrant=False, or return the draw as a residual and write `backward`",
         )
+        second = derived.outputs_of(operator, returns, flat)
+        synchronization.raise_if(operator, first is None or _draws_differ(first, second), error)
     return returns
 
 
-def _is_close(first: Tensor, second: Tensor) -> bool:
-    tolerance = torch.finfo(first.dtype).eps ** 0.5
-    return first.shape == second.shape and torch.allclose(first, second, tolerance, tolerance, equal_nan=True)
+def _draws_differ(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor | bool:
+    flags = []
+    for one, other in zip(first, second):
+        if one.shape != other.shape:
+            return True
+        tolerance = torch.finfo(one.dtype).eps ** 0.5
+        flags.append(~torch.isclose(one, other.detach(), tolerance, tolerance, equal_nan=True).all())
+    return numerics.any_of(flags)
 
 
 def _history(tensor: Tensor) -> object:

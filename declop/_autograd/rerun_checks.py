@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection, extra_runs, first_calls, kernel_checks, numerics
+from .._dispatch import escape_detection, extra_runs, first_calls, kernel_checks, numerics, synchronization
 from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator
 from .._dispatch.reached_state import ReachedVariable
@@ -123,7 +123,7 @@ class FirstRun:
     """Enough of the outputs of a call to know them again."""
 
     def __init__(self, operator: Operator, flat: Flat, outputs: Sequence[Tensor], is_first_call: bool) -> None:
-        self.operator, self.state = operator, first_calls.of(operator)
+        self.operator, self.state, self.is_first_call = operator, first_calls.of(operator), is_first_call
         with autograd.modes(False, False), autograd.unseen_by_modes():
             self.outputs = _sampled(outputs)
         self.objects = kernel_checks.objects_in(flat)
@@ -165,23 +165,33 @@ class FirstRun:
                 is_known = isinstance(tensor, torch.nn.Parameter) or any(tensor is each for each in mentioned)
                 if is_known and not self.mode.has_made(tensor):
                     kernel_checks.warn_of_free_parameter(operator, operator.definition.forward, tensor)
-        with autograd.modes(False, False), autograd.unseen_by_modes():
-            if self._is_repeated(rerun, tensors, _sampled(outputs)):
-                return
-        self.state.keep_comparing()
-        raise operator.missing(
+        error = operator.missing(
             what,
             "a second run of forward, which gives the derivative, had other results than the first. It draws random "
             "numbers, or reads state that has changed",
             "Pass random=True or recompute=False as a class keyword, so that it runs once",
         )
+        with autograd.modes(False, False), autograd.unseen_by_modes():
+            if not (self.is_first_call or self.has_drawn or synchronization.is_free(outputs)):
+                # A kernel may differ from forward. Telling that from a draw takes a third run, and a wait.
+                if not self._has_kernels():
+                    synchronization.raise_if(operator, numerics.differ(self.outputs, _sampled(outputs)), error)
+                return
+            if self._is_repeated(rerun, tensors, _sampled(outputs)):
+                synchronization.note_passed(operator, error)
+                return
+        self.state.keep_comparing()
+        raise error
+
+    def _has_kernels(self) -> bool:
+        operator = self.operator
+        return bool(operator.kernels or operator.definition.identity.existing or operator.has_foreign_kernel())
 
     def _is_repeated(self, rerun: Rerun, tensors: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-        operator = self.operator
         if numerics.are_close(self.outputs, second):
             return not (self.has_drawn and self._depends_on_draw(rerun, tensors))
         # The first run may have been a kernel's, and had grad mode off. A third run tells whether that is all.
-        has_kernels = bool(operator.kernels) or operator.definition.identity.existing or operator.has_foreign_kernel()
+        has_kernels = self._has_kernels()
         if self.state.is_endless and not has_kernels:
             return False
         with self._undone():

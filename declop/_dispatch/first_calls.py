@@ -93,10 +93,13 @@ class FirstCalls:
     def is_due(self) -> bool:
         return self.remaining > 0
 
-    def is_next_check(self) -> bool:
-        """For a check that is made on the first four occasions, and then on the 8th, the 16th and so on."""
+    def is_next_check(self, is_cheap: bool = True) -> bool:
+        """For a check that is made on the first four occasions, and then on the 8th, the 16th and so on.
+
+        One that is not cheap, since it waits for an accelerator, is made only as often as the others of first calls.
+        """
         self._occasions += 1
-        return _is_checked(self._occasions)
+        return _is_checked(self._occasions) if is_cheap else self._occasions <= _CALLS
 
     def keep_comparing(self) -> None:
         if not self.is_endless:

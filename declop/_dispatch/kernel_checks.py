@@ -22,7 +22,7 @@ from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
 from .._read.definition import Method
 from .._torch import autograd, guards, tracing, transforms
 from .._types import handles, tree
-from . import extra_runs, first_calls, numerics, random_state
+from . import extra_runs, first_calls, numerics, random_state, synchronization
 from .mentioned import Mentioned
 from .operator import Operator
 
@@ -133,7 +133,9 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
     mentioned = mentioned_in_call(operator, flat)
     if _reads_autograd_state(mentioned, tensors):
         runs_once = definition.is_random or definition.options.effects
-        return operator.run(method, flat) if runs_once else _run_both_ways(operator, method, flat)
+        if runs_once or not synchronization.is_allowed(tensors):
+            return operator.run(method, flat)
+        return _run_both_ways(operator, method, flat)
     rules = filter(None, [definition.backward, *definition.backward_kernels.values()])
     accumulates = "backward" in Mentioned(operator.cls, [rule.function for rule in rules]).names
     if accumulates or definition.mutates or definition.options.effects:

@@ -53,12 +53,19 @@ def is_true(flag: Tensor | bool) -> bool:
         return bool(inner.any())
 
 
-def are_close(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    """Whether no element differs by more than half the digits of its tensor's largest."""
+def any_of(flags: Sequence[Tensor]) -> Tensor | bool:
+    """Of tensors with no dimensions. The result is on an accelerator if one of them is."""
+    device = next((flag.device for flag in flags if not flag.is_cpu), "cpu")
+    return torch.stack([flag.to(device, non_blocking=flag.is_cpu) for flag in flags]).any() if flags else False
+
+
+def differ(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor | bool:
+    """Whether some element differs by more than half the digits of its tensor's largest."""
     if [(t.shape, t.dtype) for t in first] != [(t.shape, t.dtype) for t in second]:
-        return False
-    for a, b in zip(first, second):
-        tolerance, a, b = epsilon([a]) ** 0.5, widened(a), widened(b)
-        if a.numel() and is_true((a - b).abs().max() > tolerance * a.abs().max()):
-            return False
-    return True
+        return True
+    pairs = [(epsilon([a]) ** 0.5, widened(a), widened(b)) for a, b in zip(first, second) if a.numel()]
+    return any_of([(a - b).abs().max() > tolerance * a.abs().max() for tolerance, a, b in pairs])
+
+
+def are_close(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return not is_true(differ(first, second))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._autograd import check_grads, derived
 from .._autograd.call_record import TensorMeta
+from .._dispatch import numerics, synchronization
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, tensors_in
 from .._read.definition import Definition, Method, Rule, RuleParameter, Source, Style
@@ -76,9 +77,10 @@ def _derive(operator: Operator, flat: Flat, grad: Any, closed: list[bool]) -> li
 def _jvp(name: str, rule: Rule, operator: Callable[[], Operator]) -> Rule:
     def function(op: object, tangents: Any, /, *args: Any, **kwargs: Any) -> Any:
         closed = tensors_of(getattr(tangents, name))
-        if kwargs.pop(_NEEDS.name).__dict__[name] and any(bool(tangent.any()) for tangent in closed):
+        if kwargs.pop(_NEEDS.name).__dict__[name]:
             reason = f"{name} closes over a tensor with a tangent, of which jvp knows nothing"
-            raise operator().missing(derived.FORWARD.what, reason, _REMEDY)
+            error = operator().missing(derived.FORWARD.what, reason, _REMEDY)
+            synchronization.raise_if(operator(), numerics.any_of([tangent.any() for tangent in closed]), error)
         return rule.function(op, tangents, *args, **kwargs)
 
     return attrs.evolve(rule, function=function, parameters=(*rule.parameters, _NEEDS))

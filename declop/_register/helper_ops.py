@@ -16,7 +16,7 @@ from torch import Tensor
 from .._dispatch import registry
 from .._dispatch.operator import Operator
 from .._errors import DeclopError, MissingRuleError
-from .._torch import keys, library, tracing
+from .._torch import keys, library, patches, tracing
 
 _CALL = "SymInt[] sizes, str outline, str op"
 
@@ -32,8 +32,10 @@ def _operator(qualname: str, tensors: Sequence[Tensor]) -> Operator:
 
 
 def _missing_rule(grad: Tensor, message: str, *, is_fake: bool) -> Tensor:
-    if not (is_fake or grad.is_meta) and bool(grad.any()):
-        raise MissingRuleError(message)
+    if not (is_fake or grad.is_meta):
+        from .._dispatch import synchronization
+
+        synchronization.raise_if(None, grad.any(), MissingRuleError(message))
     return torch.zeros((), device=grad.device)
 
 
@@ -58,6 +60,8 @@ def _opaque_backward(
 def _taped(tensors: list[Tensor], sizes: list[int], text: str, op: str, *, is_fake: bool) -> Any:
     from .._autograd import effects_tape
 
+    if is_fake:
+        patches.keep_out_of_cuda_graphs(torch.ops.declop.taped.default)
     run = effects_tape.fake_forward if is_fake else effects_tape.run_forward
     return run(_operator(op, tensors), tensors, sizes, text)
 
@@ -82,6 +86,7 @@ def _copy(tensor: Tensor, *waited_for: object, is_fake: bool) -> Tensor:
 
 
 def _define(schema: str, function: Callable[..., Any], *tags: torch.Tag) -> library.Library:
+    """With no tags, the op stays out of CUDA graphs, since it runs the author's Python."""
     own = library.Library("declop::" + schema.partition("(")[0], __file__, 0)
     own.define("declop::" + schema, tags or [torch.Tag.cudagraph_unsafe])
     own.implement(keys.DEFAULT, tracing.skip_dynamo(lambda _, *args: function(*args, is_fake=False)))
@@ -92,13 +97,14 @@ def _define(schema: str, function: Callable[..., Any], *tags: torch.Tag) -> libr
 @functools.cache
 def define() -> list[library.Library]:
     """The cache keeps the libraries alive, and with them the ops."""
+    patches.launch_triton_directly()
     taped = _define(f"taped(Tensor[] tensors, {_CALL}) -> (Tensor, Tensor[])", _taped)
     taped.declare_effects()
     in_order = _define("in_order(Tensor tensor, Tensor[] after) -> Tensor", _copy, torch.Tag.needs_exact_strides)
     in_order.declare_effects()
     carried = "carried(Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]"
     return [
-        _define("missing_rule(Tensor grad, str message) -> Tensor", _missing_rule),
+        _define("missing_rule(Tensor grad, str message) -> Tensor", _missing_rule, torch.Tag.needs_exact_strides),
         _define(f"derived_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _derived_backward),
         _define(f"opaque_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _opaque_backward),
         taped,
