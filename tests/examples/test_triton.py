@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import declop
 
 from ..support import run_python
-from .test_kernels import norm_by_torch, norm_in_place, outcome, rotary_pair, strided
+from .references import norm_by_torch, norm_in_place, outcome, rotary_pair, strided
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
