@@ -16,6 +16,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from .._torch import accelerators
 from .named import Inputs, Outputs, Run
 from .tensors import is_dense, is_inexact, numbers, position, shape_of, short, show
 
@@ -66,7 +67,7 @@ def floating(inputs: Inputs) -> list[str]:
 
 
 def widened(inputs: Inputs) -> Inputs:
-    wide = {name: torch.complex128 if inputs[name].is_complex() else torch.float64 for name in floating(inputs)}
+    wide = {name: accelerators.widest_dtype(inputs[name]) for name in floating(inputs)}
     return inputs | {name: inputs[name].to(dtype) for name, dtype in wide.items()}
 
 

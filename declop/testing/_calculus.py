@@ -238,7 +238,7 @@ class ReverseCheck(DerivativeCheck):
 
         def compare(indices: Tensor) -> tuple[float, float, float]:
             part = torch.zeros_like(along).flatten().index_copy(0, indices, along.flatten()[indices]).view(along.shape)
-            part = (torch.view_as_complex(part) if direction.is_complex() else part).to(direction.device)
+            part = (torch.view_as_complex(part) if direction.is_complex() else part).to(direction)
             slope = differences.slope(name, part, step)
             given = self.terms(claim, name, part, differences).sum().item()
             wanted = given if slope is None else slope.terms.sum().item()

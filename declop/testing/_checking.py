@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import attrs
 import torch
 
+from .._dispatch import synchronization
 from .._errors import ArgumentError, ContractError, place_of, suggest
 from .._functions import info
 from .._op import Op, operator_of
@@ -121,7 +122,7 @@ class Examination:
         passed: set[str] = set()
         skipped: list[Skipped] = []
         for index, trial in self.trials.items():
-            with isolated(trial.devices, trial.generators):
+            with isolated(trial.devices, trial.generators), synchronization.always_reading():
                 unserved = Skipped(f"no kernel takes a sample on {trial.backend}, and forward has no body")
                 findings = trial.findings(_checks.load()[name]) if trial.impls else [unserved]
             for finding in findings:

@@ -43,7 +43,7 @@ def _norm(values: Tensor) -> float:
 
 
 def typical(tensor: Tensor) -> float:
-    sizes = tensor.detach().abs().double().flatten()
+    sizes = tensor.detach().abs().cpu().double().flatten()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     return sizes.median().item() if sizes.numel() else 1.0
 

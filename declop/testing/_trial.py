@@ -21,7 +21,7 @@ from torch import Tensor
 
 from .._autograd import derived
 from .._compare import named
-from .._compare.closeness import EPS32, EPS64, Reference, Tolerance, eps_of
+from .._compare.closeness import EPS32, EPS64, Reference, Tolerance, eps_of, widened
 from .._compare.named import Inputs, Outputs, Run
 from .._compare.tensors import copies, is_dense, is_inexact, show
 from .._dispatch import aliasing, kernels
@@ -241,7 +241,7 @@ class Trial:
     def inner_eps(self) -> float:
         """The coarsest precision in which the reference computes, when it is given float64."""
         guard = MemoryGuard()
-        wide = {name: t.double() if is_dense(t) and t.is_floating_point() else t for name, t in self.inputs.items()}
+        wide = self.inputs | widened({name: t for name, t in self.inputs.items() if t.is_floating_point()})
         try:
             self.guarded(lambda own: self.run_on(self.reference, own), wide, guard)
         except Exception:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._compare.closeness import floating, noise_like
 from .._compare.named import Inputs
 from .._compare.tensors import is_dense, is_inexact, short
+from .._torch.accelerators import widest_dtype
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _FILLABLE = (torch.bool, torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -112,7 +113,7 @@ def in_other_dtypes(inputs: Inputs) -> Iterator[tuple[str, Inputs, Inputs]]:
     own = next((t.dtype for t in inputs.values() if is_dense(t) and t.dtype in FLOATS), None)
     names = [name for name, tensor in inputs.items() if is_dense(tensor) and tensor.dtype is own]
     for dtype in FLOATS if own else ():
-        if dtype is not own and not (dtype is torch.float64 and any(inputs[name].is_mps for name in names)):
+        if dtype is not own and all(dtype.itemsize <= widest_dtype(inputs[name]).itemsize for name in names):
             converted = {name: inputs[name].to(dtype) for name in names}
             yield short(dtype), inputs | converted, inputs | {name: t.to(own) for name, t in converted.items()}
 
