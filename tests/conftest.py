@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import sys
 
@@ -9,15 +10,16 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import declop
 from declop._dispatch import registry
 
-settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without it
+    from hypothesis import HealthCheck, settings
+
+    options = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("quick", max_examples=40, **options)
+    settings.load_profile("quick")
 
 
 def pytest_configure(config):

@@ -22,7 +22,7 @@ def generate(seed, compiled=False, device="cpu"):
     """The kind is drawn once and the rest until it makes sense, so that every kind is equally likely."""
     rng = random.Random(f"{seed} {compiled}")
     kind = rng.choice(list(KINDS))
-    bodies = list(FORMULAS if rng.random() < 0.6 else opinfo.OPINFOS)
+    bodies = list(FORMULAS if rng.random() < 0.6 or not opinfo.OPINFOS else opinfo.OPINFOS)
 
     def often_first(choices):
         choices = list(choices)

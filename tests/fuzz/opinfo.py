@@ -3,15 +3,19 @@
 Importing the database changes global settings of torch, so pytest's own process never imports this module.
 """
 
+import importlib.util
 import itertools
 import random
 
 import torch
 from torch import Tensor
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from .bodies import Body, Discard, differentiable
+
+op_db = []
+if importlib.util.find_spec("expecttest"):  # The database needs it, and `make test-gpu` does without it.
+    from torch.testing._internal.common_methods_invocations import op_db
 
 LARGEST_INPUT = 400
 # These round to a lower precision, or read memory outside their argument.

@@ -35,7 +35,8 @@ def test_compiled_cases():
 
 @pytest.mark.cuda
 def test_cases_on_a_gpu():
-    assert compared("--device", "cuda", "--cases", 300)["BODY"]["OpInfo"] > 50
+    pytest.importorskip("numpy")
+    assert sum(compared("--device", "cuda", "--cases", 300, "--minutes", 2)["KIND"].values()) > 100
 
 
 @pytest.fixture(scope="module")
