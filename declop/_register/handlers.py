@@ -6,7 +6,6 @@ Defining an op registers all of them, but most programs reach few. So each impor
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from .._dispatch import aliasing, kernels, observers
 from .._dispatch.operator import Operator
 from .._dispatch.registry import Registration
 from .._lower.signature import Flat, tensors_in
-from .._torch import keys, library, patches, tables, tracing
+from .._torch import keys, library, patches, tables, thread_state, tracing
 from . import table
 
 
@@ -37,12 +36,8 @@ def _check_core_dimensions(operator: Operator, flat: Flat) -> None:
     shapes.check(operator, flat)
 
 
-class _RunningKernels(threading.local):
-    def __init__(self) -> None:
-        self.kernels: set[tuple[str, str]] = set()
-
-
-_running = _RunningKernels()
+_RUNNING = "declop.running_kernels"
+"""The op and the key of each. A backward pass that one of them starts must see it, on whatever thread it runs."""
 
 
 def _run_written_kernel(operator: Operator, key: str, flat: Flat) -> Flat | None:
@@ -50,13 +45,14 @@ def _run_written_kernel(operator: Operator, key: str, flat: Flat) -> Flat | None
 
     Where such a kernel calls its own op, that call goes on as if the kernel were not there.
     """
-    mark = operator.qualname, key
-    if not kernels.candidates(operator, key) or mark in _running.kernels:
+    if not kernels.candidates(operator, key):
         return None
-    method = kernels.choose(operator, key, flat)
+    mark = operator.qualname, key
+    running = (thread_state.is_stashed(_RUNNING) and thread_state.stashed(_RUNNING)) or ()
+    method = None if mark in running else kernels.choose(operator, key, flat)
     if method is None:
         return None
-    _running.kernels.add(mark)
+    thread_state.stash(_RUNNING, (*running, mark))
     try:
         if key in keys.AUTOCAST:
             with keys.without(key):
@@ -64,7 +60,7 @@ def _run_written_kernel(operator: Operator, key: str, flat: Flat) -> Flat | None
         else:
             returns = operator.run(method, flat)
     finally:
-        _running.kernels.remove(mark)
+        thread_state.stash(_RUNNING, running or None)
     return returns if "Batched" in key or "FuncTorch" in key else aliasing.clone_if_aliased(returns, tensors_in(flat))
 
 
