@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .._errors import ContractError
@@ -99,7 +98,7 @@ def with_copies(operator: Operator, flat: Flat, copied: Sequence[bool]) -> Flat:
 def write_back(operator: Operator, flat: Flat, new: Flat, copied: Sequence[bool]) -> None:
     mutable, definition = operator.signature.mutable, operator.definition
     for tensor, value, flag in zip(pick(flat, mutable), pick(new, mutable), copied):
-        if flag and not (definition.options.mutates and _was_only_read(operator, tensor, value)):
+        if flag and not (definition.options.mutates and _was_only_read(operator, flat, tensor, value)):
             autograd.refresh_view(tensor)
             if "Functionalize" in transforms.kinds():  # `copy_` would become an op that has no derivative
                 tensor.fill_(-0.0).add_(value)
@@ -107,12 +106,13 @@ def write_back(operator: Operator, flat: Flat, new: Flat, copied: Sequence[bool]
                 tensor.copy_(value)
 
 
-def _was_only_read(operator: Operator, tensor: Tensor, value: Tensor) -> bool:
+def _was_only_read(operator: Operator, flat: Flat, tensor: Tensor, value: Tensor) -> bool:
     """With `mutates="unknown"`, a parameter is passed like any other argument, and autograd forbids writing to it."""
     is_parameter = tensor.is_leaf and tensor.requires_grad
     if tracing.has_no_data([tensor]):
         return is_parameter
     if not (is_parameter or operator.definition.has_written_derivative):
         return False
-    with tracing.real_tensors():
-        return torch.allclose(transforms.innermost(tensor), transforms.innermost(value), 0, 0, equal_nan=True)
+    from . import unknown_writes
+
+    return not unknown_writes.has_changed(operator, flat, tensor, value)
