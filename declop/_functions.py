@@ -21,6 +21,8 @@ from ._torch import library, tables, tracing
 
 _Op = TypeVar("_Op", bound=Op)
 _Op_co = TypeVar("_Op_co", covariant=True)
+_Op_contra = TypeVar("_Op_contra", contravariant=True)
+_R_contra = TypeVar("_R_contra", contravariant=True)
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 forcing.load_tuning = lambda: importlib.import_module("._tuning.tuning", __package__).from_environment()
@@ -153,6 +155,21 @@ def dynamic_size(*, min: int = 0, max: int | None = None) -> int:
     return made
 
 
+class FillsOut(Protocol[_Op_contra, _R_contra]):
+    """A kernel that takes `out`. No type can add a keyword to the parameters of `forward`, so they are left open."""
+
+    def __call__(self, op: _Op_contra, /, *args: Any, out: _R_contra, **kwargs: Any) -> None: ...
+
+
+class AddsKernel(Protocol[_Op, P, R]):
+    """What `kernel(..., of=...)` returns."""
+
+    @overload
+    def __call__(self, function: Callable[Concatenate[_Op, P], R], /) -> Callable[Concatenate[_Op, P], R]: ...
+    @overload
+    def __call__(self, function: FillsOut[_Op, R], /) -> FillsOut[_Op, R]: ...
+
+
 class KernelOptions(TypedDict, total=False):
     priority: int
     requires: str | Iterable[str]
@@ -169,7 +186,7 @@ def kernel(
     backward: Literal[False] = False,
     when: Callable[Concatenate[_Op, ...], object] | None = None,
     **options: Unpack[KernelOptions],
-) -> Callable[[Callable[Concatenate[_Op, P], R]], Callable[Concatenate[_Op, P], R]]: ...
+) -> AddsKernel[_Op, P, R]: ...
 @overload
 def kernel(  # a backward kernel picks its parameters by name
     target: str | torch.device | library.DispatchKey,
@@ -204,9 +221,10 @@ def kernel(
     Example::
 
         @declop.kernel("cuda", priority=10, requires="triton", dtypes=torch.float16, contiguous=True)
-        def triton(self, x: Tensor, weight: Tensor) -> Tensor: ...
+        def triton(self, x: Tensor, weight: Tensor, *, out: Tensor) -> None: ...
 
     Of a target's kernels, the one with the highest `priority` runs whose declarations are met and whose `when` holds.
+    One that takes `*, out` gets the result allocated from the op's fake, and fills it.
 
     Args:
         of: An op. A plain function then becomes a kernel of that op, until it is passed to `unregister`.

@@ -14,10 +14,12 @@ import attrs
 import torch
 from torch import Tensor
 
+from .._errors import DefinitionError
 from .._markers import WithResiduals
-from .._read.definition import BackwardKernel, Function, Kernel, Method, Rule, Source, Style
+from .._read.definition import BackwardKernel, Definition, Function, Kernel, Method, Rule, Source, Style
 from .._types import tree
 from .._types.leaves import Nothing
+from . import result_buffers
 from .operator import Operator, cached_per_operator
 
 
@@ -36,7 +38,24 @@ def wrap(operator: Operator, kernel: Kernel) -> Function:
 
 def for_contiguous_arguments(operator: Operator, kernel: Kernel) -> Function:
     """`wrap` without its outermost layer, for generated code that has seen that no copy is needed."""
-    return kernel.method.function
+    function = kernel.method.function
+    if kernel.method.takes_out:
+        _check_out(operator.definition, kernel.method)
+        function = result_buffers.filling(operator, kernel, function)
+    return function
+
+
+def _check_out(definition: Definition, method: Method) -> None:
+    remedy = f"Remove `out`, and let {method.name} return the result"
+    if not result_buffers.can_be_filled(definition.result, *filter(None, [definition.residuals])):
+        problem = "only a result that is made of new tensors can be filled"
+    elif definition.options.effects and definition.fake is None:
+        problem, remedy = "finding its shapes from forward would repeat the effects", "Write `fake`"
+    elif definition.forward.takes_needs and not method.takes_needs:
+        problem, remedy = "what the result holds may depend on `needs`", f"Give {method.name} that parameter too"
+    else:
+        return
+    raise DefinitionError(f"{definition.title}.{method.name} ({method.place}) takes `out`, but {problem}.\n{remedy}.")
 
 
 def contiguous(value: object) -> Any:

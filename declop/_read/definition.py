@@ -44,6 +44,7 @@ class Method:
     place: Place
     takes_needs: bool = False
     takes_mode: bool = False
+    takes_out: bool = False
 
 
 @attrs.frozen

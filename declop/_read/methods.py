@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import attrs
@@ -92,19 +92,19 @@ class Template:
     parameters: tuple[Parameter, ...]
 
     def method(
-        self, name: str, function: Function, site: Site | None = None, *leading: str, allows_mode: bool = False
+        self, name: str, function: Function, site: Site | None = None, *leading: str, extras: Collection[str] = ()
     ) -> Method:
-        """With a `site`, annotations and defaults are compared too."""
+        """With a `site`, annotations and defaults are compared too. `extras` are other parameters that it may take."""
         if not leading and code.repeats_header(function, self.forward.function):
             return Method(name, function, place_of(function), self.forward.takes_needs)
         written = parameters_after(self.title, name, function, "self", *leading)
         own = {parameter.name for parameter in self.parameters}
-        allowed = {"needs": self.forward.takes_needs, "mode": allows_mode}
-        extra = {p.name for p in written[len(self.parameters) :] if allowed.get(p.name)}
-        extra |= {p.name for p in written if p.kind is Style.KEYWORD_ONLY and allowed.get(p.name)}
+        allowed = {"needs", *extras} if self.forward.takes_needs else set(extras)
+        extra = {p.name for p in written[len(self.parameters) :] if p.name in allowed and p.name != "out"}
+        extra |= {p.name for p in written if p.kind is Style.KEYWORD_ONLY and p.name in allowed}
         extra -= own
         rest = [parameter for parameter in written if parameter.name not in extra]
-        method = Method(name, function, place_of(function), "needs" in extra, "mode" in extra)
+        method = Method(name, function, place_of(function), "needs" in extra, "mode" in extra, "out" in extra)
         if not all(_fits(actual, expected) for actual, expected in itertools.zip_longest(rest, self.parameters)):
             raise self._differs(method, show(self.parameters), show(rest), "the same names in the same order")
         if site is not None:
@@ -135,7 +135,7 @@ class Template:
 
     def kernel(self, name: str, function: Function, mark: KernelMark, site: Site | None = None) -> Kernel:
         is_mode = isinstance(mark.target, type) and issubclass(mark.target, tracing.DispatchMode)
-        kernel = Kernel(self.method(name, function, site, allows_mode=is_mode), *mark[:4])
+        kernel = Kernel(self.method(name, function, site, extras=("out", "mode") if is_mode else ("out",)), *mark[:4])
         if mark.when is not None:
             self._check_predicate(name, mark.when)
         return kernel

@@ -22,6 +22,7 @@ class Entry:
         self.operator, self.origin = operator, origin
         self.form = _form_of(operator)
         self._follow(operator)
+        self._has_out_variant = False
         self.library = library.Library(operator.qualname, *operator.definition.place)
         try:
             self.overload = operator.overload = self.library.define(operator.signature.schema, self.form[1])
@@ -69,6 +70,11 @@ class Entry:
         self.library.withdraw(keep=self._add_keys(self.operator))
 
     def _add_keys(self, operator: Operator) -> list[str]:
+        if not self._has_out_variant and any(kernel.method.takes_out for kernel in operator.kernels):
+            from .._compile import out_variant
+
+            self.library.own(out_variant.define(self, operator))
+            self._has_out_variant = True
         own = table.keys_of(operator) + table.targets_of(operator.definition.kernels)
         wanted = own + table.targets_of(operator.kernels)
         for key in wanted:

@@ -14,7 +14,7 @@ from .._errors import DefinitionError
 from .._read import backward_kernels
 from .._read.definition import BackwardKernel, Function, Kernel, Source
 from .._read.marks import KernelMark
-from .._torch import library, patches
+from .._torch import library, out_variants, patches
 from . import handlers, helper_ops, plugins, table
 from .entry import Entry
 
@@ -25,6 +25,7 @@ def register(operator: Operator) -> None:
         from . import existing
 
         existing.guard_forward(operator)
+    _check_tags(operator)
     origin = operator.cls.__module__, operator.cls.__qualname__
     with registry.lock:
         helper_ops.define()
@@ -52,6 +53,17 @@ def register(operator: Operator) -> None:
         problem = f"{operator.title} has changed, so {kernel} no longer serves it"
         message = f"{problem}. To add it again, reload {plugin.module}."
         warnings.warn_explicit(message, UserWarning, *operator.definition.place)
+
+
+def _check_tags(operator: Operator) -> None:
+    try:
+        out_variants.check_tags(operator.signature.schema, operator.definition.options.tags)
+    except ValueError as error:
+        raise DefinitionError(
+            f"{operator.title} ({operator.definition.place}): {error}\n"
+            "Remove the tag, or write such a schema= by hand. "
+            "To let compilers reuse buffers, an op needs no tag: give its kernel the parameter `*, out`."
+        ) from None
 
 
 def _check_free(operator: Operator, origin: tuple[str, str]) -> None:

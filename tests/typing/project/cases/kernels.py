@@ -96,3 +96,31 @@ def kernels_stay_functions(x: Tensor) -> None:
     declop.kernel(3)  # error
     declop.kernel("cpu", priority="high")  # error
     declop.kernel("cpu", of=Tensor)  # error
+
+
+@declop.kernel("cuda", of=Norm, requires=["triton"], dtypes=(torch.float16, torch.bfloat16), contiguous=True)
+def fills(op: Norm, x: Tensor, weight: Tensor, *, dim: int = -1, out: Tensor) -> None:
+    pass
+
+
+@declop.kernel("cuda", of=Saving)  # error
+def fills_too_little(op: Saving, x: Tensor, *, out: Tensor) -> None:
+    pass
+
+
+@declop.kernel("cuda", of=Norm, backward=True, deterministic=False, when=lambda op, grad: declop.Unsupported("no"))
+def vendor_backward(op: Norm, grad: Tensor) -> tuple[Tensor, None]:
+    return grad, None
+
+
+def options_and_blocks(x: Tensor) -> None:
+    assert_type(vendor_backward(Norm(), x), tuple[Tensor, None])
+    assert_type(declop.into(x, Norm())(x, x, dim=0), Tensor)
+    assert_type(declop.into(x, Saving(size=1))(x), Tensor)
+    with declop.prefer("triton", "forward", strict=True):
+        pass
+
+    declop.into(x, Norm())(x)  # error
+    declop.prefer(["triton"])  # error
+    declop.kernel("cpu", dtypes="float16")  # error
+    declop.kernel("cpu", contigous=True)  # error

@@ -1,0 +1,218 @@
+"""The `out` of a kernel: tensors with the shapes, dtypes and strides that the op's fake gives for the call.
+
+The fake runs once for each distinct call. After a few calls it runs on symbolic sizes, which answers for all the
+lengths of a sequence at once.
+
+`declop.into` and Inductor have tensors of their own for the result. They *offer* them, and call the op in the usual
+way. If the call ends at a kernel with `out`, and they are what the fake asks for, that kernel gets them. Otherwise the
+caller finds the result elsewhere, and copies it.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from .._errors import ContractError
+from .._lower.signature import Flat, fill, map_slots, tensors_in
+from .._markers import Needs, WithResiduals
+from .._read.definition import Function, Kernel
+from .._torch import compilers, guards, keys, tracing
+from .._types import results
+from .._types.kind import Kind
+from . import expected_outputs
+from .expected_outputs import ANY, MAX_FORMS, ExpectedOutputs, OutputMetadata
+from .operator import Operator
+
+_RUNS_ON_PLAIN_SIZES = 4
+_CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, Needs})
+
+
+class _Offer(threading.local):
+    operator: Operator | None = None
+    tensors: Sequence[Tensor] = ()
+    """One for each of the first tensors among the op's returns."""
+    filled: object = NotImplemented
+    """The `out` that was made of them, if they were all of it."""
+
+
+offer = _Offer()
+
+
+def can_be_filled(*kinds: Kind) -> bool:
+    """Whether values of these types consist of new tensors, apart from the lengths of lists and the keys of dicts."""
+    columns = [column for kind in kinds for column in kind.columns if not column.structural]
+    values = [column for column in columns if column.is_tensor or not column.suffix.endswith("_keys")]
+    return bool(values) and all(column.is_tensor and not column.mutable for column in values)
+
+
+def call_offering(operator: Operator, tensors: Sequence[Tensor], call: Function, args: Any, kwargs: Any) -> Any:
+    offer.operator, offer.tensors = operator, tensors
+    try:
+        return call(*args, **kwargs)
+    finally:
+        offer.operator, offer.tensors, offer.filled = None, (), NotImplemented
+
+
+@attrs.frozen
+class _Allocation:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def fits(self, tensor: Tensor) -> bool:
+        if tensor.shape != self.shape or tensor.dtype is not self.dtype or tensor.device != self.device:
+            return False
+        strides = tensor.stride()
+        return strides == self.strides or all(n == 1 or a == b for n, a, b in zip(self.shape, strides, self.strides))
+
+
+def filling(operator: Operator, kernel: Kernel, function: Function) -> Function:
+    """A function that takes the parameters of `forward`, has a kernel fill `out`, and returns that."""
+    allocator = _Allocator(operator, kernel)
+    is_plain = operator.signature.result.is_plain and operator.signature.residuals is None
+
+    @functools.wraps(function)
+    def run(op: object, /, *args: object, **kwargs: object) -> Any:
+        planned = allocator.plan(op, args, kwargs)
+        if is_plain and type(planned[0]) is _Allocation and offer.operator is None:
+            out = planned[0].empty()
+        else:
+            out = allocator.allocate(planned)
+        answer = function(op, *args, **kwargs, out=out)
+        if answer is not None and answer is not out:
+            raise ContractError(
+                f"{operator.title}.{kernel.method.name} ({kernel.method.place}) takes `out`, but returned something "
+                "else.\nWrite the result into `out` and return None, or remove that parameter."
+            )
+        return out
+
+    return run
+
+
+class _NoKey(Exception):
+    """A value has more to it than a key can say."""
+
+
+def _key_of(value: Any) -> Hashable:
+    cls = type(value)
+    if cls is Tensor or cls is torch.nn.Parameter:
+        return value.shape, value.stride(), value.dtype, value.device, value.layout
+    if cls in _CONSTANTS or isinstance(value, enum.Enum):
+        return cls, value
+    if cls is tuple or cls is list:
+        return tuple(map(_key_of, value))
+    raise _NoKey
+
+
+class _Allocator:
+    def __init__(self, operator: Operator, kernel: Kernel) -> None:
+        self.operator, self.kernel = operator, kernel
+        self.known: dict[Hashable, Flat] = {}
+        """Returns with an `_Allocation` for each tensor, by a quick key or by `expected_outputs.form_of`."""
+        self.symbolic: dict[torch.dtype, ExpectedOutputs] = {}
+        self.runs = 0
+
+    def plan(self, op: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Flat:
+        """The returns, with an `_Allocation` for each tensor that has yet to be made."""
+        key: Hashable
+        try:
+            key = (torch.get_default_dtype(), *map(_key_of, args), *map(_key_of, vars(op).values()))
+            if kwargs:
+                key = key, *kwargs, *map(_key_of, kwargs.values())
+            return self.known[key]
+        except KeyError:
+            pass
+        except (_NoKey, RuntimeError):  # RuntimeError: a layout that has no strides
+            key = None
+        flat = self._flatten(op, args, kwargs)
+        if tracing.has_no_data(tensors_in(flat)) and (returns := self._while_tracing(flat)) is not None:
+            return returns
+        key = key or (torch.get_default_dtype(), expected_outputs.form_of(self.operator, flat))
+        planned = self.known.get(key) or self._planned(self._from_fake(flat))
+        if len(self.known) >= MAX_FORMS:
+            self.known = {}
+        self.known[key] = planned
+        return planned
+
+    def allocate(self, planned: Flat) -> Any:
+        signature, wanted, offered = self.operator.signature, tensors_in(planned, _Allocation), list[Tensor]()
+        if offer.operator is self.operator and not guards.is_watched():
+            offer.operator = None  # The kernel may call the op again.
+            if len(offer.tensors) <= len(wanted) and all(map(_Allocation.fits, wanted, offer.tensors)):
+                offered += offer.tensors
+        tensors = [*offered, *(each.empty() for each in wanted[len(offered) :])]
+        if signature.result.is_plain and signature.residuals is None and tensors:
+            out = tensors[0]
+        else:
+            returns = fill(planned, tensors, kind=_Allocation)
+            out = signature.unpack(returns, ())
+            out = WithResiduals(out, signature.unpack_residuals(returns)) if signature.residuals else out
+        if offered and len(offered) == len(tensors):
+            offer.filled = out
+        return out
+
+    def _flatten(self, op: object, args: tuple[object, ...], kwargs: dict[str, Any]) -> Flat:
+        signature, method = self.operator.signature, self.kernel.method
+        own = {"needs": method.takes_needs, "mode": method.takes_mode}
+        flat = signature.flatten(op, signature.values_of(args, {k: v for k, v in kwargs.items() if not own.get(k)}))
+        if signature.needs is not None:
+            flat[signature.needs] = [getattr(kwargs["needs"], each.parameter.name) for each in signature.arguments]
+        return flat
+
+    def _while_tracing(self, flat: Flat) -> Flat | None:
+        """A kernel that is inlined gets tensors that the graph makes, of sizes that the graph can follow."""
+        operator, definition = self.operator, self.operator.definition
+        method = definition.fake or (definition.forward if definition.has_body else None)
+        if method is None:
+            return None
+        returns = operator.run(method, map_slots(torch.clone, flat, operator.signature.mutable))
+        layout = torch.contiguous_format if self.kernel.declared.contiguous else torch.preserve_format
+        values = [index for index, column in enumerate(operator.signature.returns) if not column.structural]
+        return map_slots(lambda tensor: torch.empty_like(tensor, memory_format=layout), returns, values)
+
+    def _from_fake(self, flat: Flat) -> Flat:
+        self.runs += 1
+        if self.runs > _RUNS_ON_PLAIN_SIZES:
+            expected = self.symbolic.setdefault(torch.get_default_dtype(), ExpectedOutputs())
+            if (found := expected.find(self.operator, flat, lambda described: True)) is not None:
+                return found
+        # Here an error of the fake, such as its complaint about a shape, reaches the caller.
+        with compilers.apart_from_modes() as to_fake, torch.no_grad(), keys.without_autocast():
+            return list(map(expected_outputs.describe, self.operator.call(map_slots(to_fake, flat))))
+
+    def _planned(self, described: Flat) -> Flat:
+        planned: Flat = []
+        for column, slot in zip(self.operator.signature.returns, described):
+            if column is results.ENCODED_VALUES:
+                planned.append(_Allocation(slot.shape, slot.strides, slot.dtype, slot.device))
+            elif isinstance(slot, list):
+                planned.append([each and self._allocation(each) for each in slot])
+            else:
+                planned.append(slot and self._allocation(slot))
+        return planned
+
+    def _allocation(self, metadata: OutputMetadata) -> _Allocation:
+        shape, strides = metadata.shape, metadata.strides
+        if metadata.layout is not torch.strided or metadata.subclass or any(type(size) is not int for size in shape):
+            raise self.operator.missing(
+                f"cannot allocate `out` for {self.kernel.method.name}",
+                "by its fake, a result is no plain dense tensor, or has a size that depends on data",
+                f"Remove `out`, and let {self.kernel.method.name} return its result",
+            )
+        is_expanded = any(stride is ANY or (stride == 0 and size > 1) for size, stride in zip(shape, strides))
+        if is_expanded or self.kernel.declared.contiguous:
+            strides = tuple(max(math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape)))
+        return _Allocation(shape, strides, metadata.dtype, metadata.device)
