@@ -52,6 +52,7 @@ __all__ = [
     "dynamic_size",
     "explain",
     "info",
+    "into",
     "kernel",
     "lookup",
     "prefer",
@@ -71,6 +72,7 @@ if TYPE_CHECKING:
     from ._decompositions import decompositions
     from ._explain.report import explain
     from ._higher_order.base import HigherOrderOp
+    from ._into import into
     from ._tuning.tune import tune
     from ._tuning.tuning import Tuning
 else:

@@ -18,15 +18,7 @@ from .._read.definition import Rule, RuleParameter, Source
 
 
 def why_not_rerun(operator: Operator) -> str | None:
-    """Why no derivative may be taken from a second run of `forward`, as far as the class shows."""
-    definition = operator.definition
-    if not definition.has_body:
-        return "forward has no body"
-    if definition.options.surrogate:
-        return "surrogate=True says that forward's derivative is not the one to use"
-    if definition.is_random:
-        return "a second run of forward would draw other random numbers"
-    return "a second run of forward would repeat its effects" if definition.options.effects else None
+    return operator.definition.why_not_rerun
 
 
 def choose_rule(operator: Operator, backend: str) -> Rule | None:

@@ -26,7 +26,7 @@ from .._dispatch import kernels, registry
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, compilers, keys, library, transforms, triton
-from . import functional_variant, invalidation
+from . import functional_variant, invalidation, out_variant
 
 if TYPE_CHECKING:
     from .._torch.disk_caches import FreshInputs
@@ -114,6 +114,8 @@ def _describe_node(node: torch.fx.Node) -> Iterator[str]:
     for overload in _overloads_in(node):
         tags = sorted(tag.name for tag in overload.tags)
         yield f"{library.schema_of(overload)} {tags} {compilers.describe_value(node.meta.get('val'))}"
+        if out_variant.exists(overload):
+            yield "with an out variant"
 
 
 def _hash_of_rules(key: object, graph: Any, nodes: list[torch.fx.Node]) -> str:
