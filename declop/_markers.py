@@ -16,6 +16,8 @@ class Mark(enum.Enum):
     MUT = "Mut"
     NO_GRAD = "NoGrad"
     OPAQUE = "Opaque"
+    SCRATCH = "Scratch"
+    VIEW = "View"
 
     def __repr__(self) -> str:
         return self.value
@@ -29,6 +31,12 @@ NoGrad: TypeAlias = Annotated[_T, Mark.NO_GRAD]
 
 Opaque: TypeAlias = Annotated[_T, Mark.OPAQUE]
 """Any object, passed by identity."""
+
+Scratch: TypeAlias = Annotated[_T, Mark.SCRATCH]
+"""The tensors in this argument are workspaces, whose contents mean nothing before or after the call."""
+
+View: TypeAlias = Annotated[_T, Mark.VIEW]
+"""The tensors in this result are arguments, or views of them, and are returned without a copy."""
 
 
 @final

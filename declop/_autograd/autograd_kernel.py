@@ -17,7 +17,7 @@ from .._dispatch import backend_kernel, fast_path, first_calls, kernel_checks, m
 from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
-from .._torch import autograd, keys, tracing, transforms
+from .._torch import autograd, compilers, keys, tracing, transforms
 from . import derived, in_place, jvp, lost_numbers, single_run
 from .backward import Backward
 from .call_record import CallRecord
@@ -50,6 +50,24 @@ class PlainAutograd:
             return self.below(flat), flat
 
 
+class _Sharing:
+    """A level of `torch.func`, for an op whose returns may share memory with its arguments."""
+
+    def __init__(self, operator: Operator, level: AutogradLevel) -> None:
+        self.operator, self.level = operator, level
+
+    def lift(self, flat: Flat) -> Flat:
+        return self.level.lift(flat)
+
+    def run(self, flat: Flat, copied: Sequence[bool] = ()) -> tuple[Flat, Flat]:
+        from . import transformed_views
+
+        returns, new = self.level.run(flat, copied)
+        if self.operator.signature.views:
+            returns = transformed_views.at_this_level(self.operator, flat, returns)
+        return transformed_views.with_known_residuals(self.operator, flat, returns), new
+
+
 def at_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     if sharding.concerns(tensors_in(flat)) and (returns := sharding.at_autograd(operator, flat)) is not None:
         return returns
@@ -74,6 +92,8 @@ def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Fla
 def differentiate(operator: Operator, given: Flat, level: AutogradLevel, maybe_dual: bool) -> Flat:
     signature = operator.signature
     flat = level.lift(given)
+    if (signature.views or signature.residuals) and transforms.active():
+        level = _Sharing(operator, level)
     tensors = pick(flat, signature.differentiable + signature.mutable)
     active = {id(tensor) for tensor in tensors if tensor.requires_grad} if torch.is_grad_enabled() else set()
     is_reverse, is_dual = bool(active), False
@@ -113,9 +133,9 @@ def _record(
     operator, before, copied = plan.operator, flat, list[bool]()
     is_first_call = kernel_checks.is_first_call(operator, flat, is_recorded=True)
     direct: _DirectWrites | None = None
-    if plan.new:
+    if operator.signature.mutable:
         copied = mutation.tracked(operator, flat, is_dual)
-        tracked = [tensor for tensor, flag in zip(pick(flat, operator.signature.mutable), copied) if flag]
+        tracked = [tensor for tensor, flag in zip(pick(flat, plan.new), copied) if flag]
         if tracked and not operator.definition.options.mutates:
             in_place.refuse_forbidden(operator, flat, tracked)
         if tracked and in_place.why_copied(plan, flat, tracked, is_dual) is None:
@@ -126,6 +146,8 @@ def _record(
         else:
             before = map_slots(saved_before_write.snapshot, flat, plan.read_before_write)
     returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
+    if operator.signature.views and not transforms.active():
+        returns = _with_safe_views(operator, returns, is_dual)
     if is_dual:  # autograd copies each tangent into a tensor with the strides of its primal
         returns = map_slots(
             lambda t: t.clone() if _is_expanded(t) else t, returns, operator.signature.differentiable_returns
@@ -157,7 +179,7 @@ class _DirectWrites:
     """The steps of `in_place.py`, for the `Mut` tensors of one call that autograd tracks."""
 
     def __init__(self, plan: NodePlan, flat: Flat, is_tracked: Sequence[bool]) -> None:
-        self.plan, self.mutable, self.is_tracked = plan, plan.operator.signature.mutable, is_tracked
+        self.plan, self.mutable, self.is_tracked = plan, plan.operator.signature.updated, is_tracked
         self.tensors = pick(flat, self.mutable)
         self.pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Each tracked tensor, and the output of the node that stands for its new value."""
@@ -180,6 +202,18 @@ class _DirectWrites:
     def finish(self) -> None:
         for tensor, output in self.pairs:
             in_place.finish(tensor, output)
+
+
+def _with_safe_views(operator: Operator, returns: Flat, is_dual: bool) -> Flat:
+    """Copy the `View` results whose derivative torch would replace by that of a plain view.
+
+    Forward mode takes the tangent of a view from its base. AOTAutograd takes a graph's output again from its base, if
+    it is a further view of this result. Inductor drops the copy unless it is an output.
+    """
+    signature = operator.signature
+    positions = [position for position in signature.views if position in signature.differentiable_returns]
+    with autograd.modes(False, False):
+        return map_slots(lambda t: t.clone() if is_dual or compilers.is_functional(t) else t, returns, positions)
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

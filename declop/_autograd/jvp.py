@@ -63,7 +63,7 @@ def _or_zeros(tangents: Gradients, primals: Sequence[Tensor]) -> list[Tensor]:
 
 def _from_forward(call: CallRecord, purpose: derived.Purpose) -> Gradients:
     function = derived.ForwardAsFunction(call.operator, map_slots(TensorMeta.of, call.flat), purpose, call.first_run)
-    return function.jvp(tensors_in(call.flat))
+    return function.jvp(pick(call.values, call.plan.tensor_arguments))
 
 
 @cached_per_operator

@@ -45,11 +45,11 @@ class NodePlan:
         self.takes_needs = signature.needs is not None or any(other.takes(Source.NEEDS) for other in rules)
 
         count = len(signature.slots)
-        self.new = {slot: count + index for index, slot in enumerate(signature.mutable)}
+        self.new = {slot: count + index for index, slot in enumerate(signature.updated)}
         """For each `Mut` slot, the position of its value after the write."""
         self.columns = [signature.slots[slot].column for slot in (*range(count), *self.new)] + [*signature.returns]
         self.returns = range(count + len(self.new), len(self.columns))
-        self.tensor_arguments = self._tensors(range(count))
+        self.tensor_arguments = self._tensors(signature.with_values)
 
         self.inputs = signature.differentiable
         self.constants = [slot for slot in self.tensor_arguments if slot not in self.inputs]
@@ -66,6 +66,8 @@ class NodePlan:
         self.read_before_write = [slot for slot in self.new if slot in self.saved_or_read]
         """The `Mut` arguments that must be cloned before the kernel overwrites them."""
         self.saves_new_values = not set(self.new.values()).isdisjoint(self.saved + self.read_by_save)
+        residuals = self.returns[len(signature.result.columns) :]
+        self.residuals_may_be_saved = not set(residuals).isdisjoint(self.saved + self.read_by_save)
 
         self.untracked = [position for position in self.saved if position >= count and position not in self.outputs]
         """Saved values, such as residuals, that may depend on the inputs in ways that autograd does not know."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection
+from .._dispatch import escape_detection, mutation
 from .._errors import MissingRuleError
 from .._lower.signature import fill, map_slots
 from .._read.definition import Source
@@ -31,11 +31,11 @@ def gradients(
     arguments, plan = derived.saved_arguments(record, saved, derived.REVERSE), plan_for(operator, rule)
     if operator.python_call or (plan.grads_ignored and operator.signature.result.kind.columns):
         return from_forward()  # jvp says nothing of closed-over tensors, or of a write beside a result
-    flat = new = fill(record.flat, arguments, kind=TensorMeta)
+    flat = new = fill(record.flat, arguments, plan.tensor_arguments, TensorMeta)
     returns = map_slots(TensorMeta.zeros, record.returns, operator.signature.differentiable_returns, TensorMeta)
     if any(want.source not in (Source.ARGUMENT, Source.NEEDS) for want in rule.parameters):
         new = map_slots(torch.clone, flat, plan.new)
-        returns = operator.call(new)
+        returns = operator.call(mutation.with_new_scratch(operator, new))
     own, tensors, _ = save_call(CallRecord.of(plan, flat, new, returns, record.needs), ())
     inputs, wanted = own.metas(plan.inputs), [meta.requires_grad for meta in record.metas(plan.inputs)]
     for meta, want in zip(inputs, wanted):

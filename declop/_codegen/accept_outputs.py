@@ -11,12 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .._dispatch import aliasing, kernels
+from .._dispatch import kernels, shared_results
 from .._dispatch.operator import Operator
+from .._dispatch.shared_results import ResidualUse
 from .._errors import ContractError
-from .._lower.signature import Flat, tensors_in
+from .._lower.signature import Flat
 from .._markers import WithResiduals
-from .._torch import autograd, memory
+from .._torch import autograd, memory, writes
 from .._types.collections import Items
 from .._types.kind import Kind, all_of, tupled
 from .._types.leaves import Nothing
@@ -45,8 +46,17 @@ _RETRY = """
         continue
 """
 
+_ACCEPT_VIEW = """
+    if $is_argument:
+        _d_result = _d_result.view_as(_d_result)
+    elif not ($is_view):
+        $otherwise
+"""
 
-def checked(operator: Operator, backend: str, value: object, flat: Flat) -> Flat:
+
+def checked(
+    operator: Operator, backend: str, value: object, flat: Flat, use: ResidualUse = ResidualUse.UNKNOWN
+) -> Flat:
     """What the dispatcher's kernel does with a result."""
     pack = operator.signature.pack
     try:
@@ -56,14 +66,16 @@ def checked(operator: Operator, backend: str, value: object, flat: Flat) -> Flat
     if returns is None:  # only an error is worth finding out which kernel it was
         returns = pack(value, flat, (kernels.choose(operator, backend, flat) or operator.definition.forward).name)
     with autograd.modes(False, False):
-        return aliasing.clone_if_aliased(returns, tensors_in(flat))
+        return shared_results.as_promised(operator, returns, flat, use)
 
 
-def finish(operator: Operator, backend: str, value: object, op: object, values: Sequence[object]) -> Any:
+def finish(
+    operator: Operator, backend: str, value: object, op: object, values: Sequence[object], use: ResidualUse
+) -> Any:
     """For a result that fails the quick test: the same value, made as the dispatcher's kernel would make it."""
     signature = operator.signature
     flat = signature.flatten(op, values)
-    returns = checked(operator, backend, value, flat)
+    returns = checked(operator, backend, value, flat, use)
     result = signature.unpack(returns, flat)
     return WithResiduals(result, signature.unpack_residuals(returns)) if signature.residuals else result
 
@@ -118,13 +130,39 @@ def _unviewing(kind: Kind, source: str, module: Module) -> tuple[str, str] | Non
     return inline.test, kind.rebuilding(slots, name)
 
 
+def viewable(operator: Operator) -> list[str]:
+    """The names of the arguments of which a quick test can accept a view, as the whole result."""
+    definition = operator.definition
+    if definition.mutates or definition.residuals or not operator.signature.result.is_plain:
+        return []
+    if not (operator.signature.views and definition.result.differentiable):
+        return []
+    return [p.name for p in definition.parameters if p.kind.exact is Tensor and p.kind.differentiable]
+
+
+def _accepting_view(module: Module, viewed: Sequence[str], otherwise: str) -> list[str]:
+    is_argument = " or ".join(f"_d_result is {argument}" for argument in viewed)
+    has_base = " or ".join(writes.SAME_BASE_TEST.format("_d_result", argument) for argument in viewed)
+    is_tensor = f"{module.name(type)}(_d_result) is {module.name(Tensor)}"
+    return module.fill(
+        _ACCEPT_VIEW, is_argument=is_argument, is_view=f"{is_tensor} and ({has_base})", otherwise=otherwise
+    )
+
+
 def accepting(
-    operator: Operator, module: Module, written: Sequence[str], otherwise: str, is_recorded: bool = False
+    operator: Operator,
+    module: Module,
+    written: Sequence[str],
+    otherwise: str,
+    is_recorded: bool = False,
+    viewed: Sequence[str] = (),
 ) -> list[str]:
     """Lines that run `otherwise`, unless `_d_result` needs nothing done to it.
 
-    `written` are the sources of the `Mut` tensors.
+    `written` are the sources of the `Mut` tensors, and `viewed` is from `viewable`.
     """
+    if operator.signature.views:
+        return _accepting_view(module, viewed, otherwise) if viewed else [otherwise]
     definition, name = operator.definition, module.name
     module.globals |= memory.NAMES
     kinds = {"_d_result": definition.result}
@@ -148,7 +186,11 @@ def accepting(
     return module.fill(_ACCEPT, test=test, retry=retry, otherwise=otherwise)
 
 
-def finishing(operator: Operator, module: Module, values: Sequence[str], backend: str = "_d_backend") -> str:
+def finishing(
+    operator: Operator, module: Module, values: Sequence[str], use: ResidualUse, backend: str = "_d_backend"
+) -> str:
     """A line that applies `finish`, given the source of each argument."""
-    arguments = f"{module.name(operator, 'operator')}, {backend}, _d_result, _d_op, {tupled(values)}"
+    arguments = (
+        f"{module.name(operator, 'operator')}, {backend}, _d_result, _d_op, {tupled(values)}, {module.name(use, 'use')}"
+    )
     return f"_d_result = {module.name(finish)}({arguments})"

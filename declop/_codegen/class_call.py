@@ -10,6 +10,7 @@ import torch
 
 from .._dispatch import fast_path
 from .._dispatch.operator import Operator
+from .._dispatch.shared_results import ResidualUse
 from .._errors import ArgumentError
 from .._torch import guards
 from .._types.kind import all_of
@@ -77,13 +78,14 @@ def _direct(operator: Operator, module: Module, dispatch: str) -> list[str]:
         from . import run_once
 
         lines += run_once.lines(operator, module, values, guarded)
-    written = [tensor for p, shortcut in zip(parameters, shortcuts) if p.kind.mutable for tensor in shortcut.tensors]
+    in_order = sorted(zip(parameters, shortcuts), key=lambda pair: pair[0].kind.holds_scratch)
+    written = [tensor for p, shortcut in in_order if p.kind.mutable for tensor in shortcut.tensors]
     no_needs = name(operator.signature.read_needs(()), "no_needs") if definition.forward.takes_needs else ""
     lines += direct_call.running(
         operator, module, values, no_needs, written, _record(operator, module, values, dispatch), dispatch
     )
-    slowly = accept_outputs.finishing(operator, module, [parameter.name for parameter in parameters])
-    lines += accept_outputs.accepting(operator, module, written, slowly)
+    slowly = accept_outputs.finishing(operator, module, [p.name for p in parameters], ResidualUse.NOBODY)
+    lines += accept_outputs.accepting(operator, module, written, slowly, viewed=accept_outputs.viewable(operator))
     return [*lines, "return _d_result.result" if definition.residuals else "return _d_result"]
 
 

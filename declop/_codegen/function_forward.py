@@ -9,6 +9,7 @@ from typing import Any
 from .._autograd import in_place, saved_tensors
 from .._autograd.plan import choose_rule, plan_for
 from .._dispatch.operator import Operator
+from .._dispatch.shared_results import ResidualUse
 from .._read.definition import Source
 from .._torch import autograd, functions, keys, tracing
 from .._types.kind import tupled
@@ -89,7 +90,10 @@ class _ForwardWriter:
         node, module = self.variables, self.module
         values = [node.value(index, self.name) for index in range(len(node.parameters))]
         first = ["_d_op", "_d_needs"] if self.definition.forward.takes_needs else ["_d_op"]
-        slowly = accept_outputs.finishing(node.operator, module, values, repr(backend))
+        use = ResidualUse.NODE if self.plan.residuals_may_be_saved else ResidualUse.NOBODY
+        use = ResidualUse.UNKNOWN if self.with_residuals else use
+        slowly = accept_outputs.finishing(node.operator, module, values, use, repr(backend))
+        viewed = accept_outputs.viewable(node.operator)
         state = [f"_d_ctx.state = {tupled(list(node.state.values()))}"] if node.state else []
         return module.fill(
             _FORWARD,
@@ -98,7 +102,7 @@ class _ForwardWriter:
             prepare=self._prepare(),
             kernel=kernel,
             arguments=", ".join(first + passing(node.parameters, values)),
-            accept_result=accept_outputs.accepting(node.operator, module, names(node.written), slowly, True),
+            accept_result=accept_outputs.accepting(node.operator, module, names(node.written), slowly, True, viewed),
             unpack_result=self._unpack_result(),
             save=self._save(),
             store_state=[functions.NOT_FILLING, *state],

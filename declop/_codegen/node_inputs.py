@@ -54,7 +54,7 @@ class NodeInputs:
         variables = list(self.at.values())
         self.tensors = tensors(variables)
         self.inputs = [variable for variable in variables if variable.column.differentiable]
-        self.written = [variable for variable in variables if variable.column.mutable]
+        self.written = [self.at[slot] for slot in operator.signature.mutable]
         self.tracked = [variable for variable in self.written if variable.column.differentiable]
         """The node gives these their new history."""
 
@@ -112,7 +112,7 @@ class NodeInputs:
 def _can_write(
     tracked: Sequence[Tensor | None], written: Sequence[Tensor | None], read: Sequence[Tensor | None]
 ) -> bool:
-    """Whether the tracked tensors are floating ones that can be written in place, and nothing that is written shares its storage."""
+    """Whether the tracked tensors can take a history in place, and nothing that is written shares its storage."""
     own = [memory.storage_identity(tensor) for tensor in (*tracked, *written) if tensor is not None]
     others = [memory.storage_identity(tensor) for tensor in read if tensor is not None]
     is_apart = len(set(own)) == len(own) and set(own).isdisjoint(others)

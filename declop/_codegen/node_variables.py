@@ -55,8 +55,9 @@ class NodeVariables(NodeInputs):
         # Each item of the state costs time on every call, so it holds only what cannot be found out later: from a saved
         # tensor, from the gradient of a single output, or from autograd's own record of an input's dtype and device.
         returned = [variable for variable in self.result + self.residuals if not variable.column.mutable]
-        self.with_shape = [tensor for tensor in self.tensors if tensor.is_list or tensor not in self.saved]
-        self.with_meta = [tensor for tensor in tensors(self.residuals) if tensor.is_list]
+        scratch = self.of(signature.scratch)
+        self.with_shape = [t for t in self.tensors if t not in scratch and (t.is_list or t not in self.saved)]
+        self.with_meta = scratch + [tensor for tensor in tensors(self.residuals) if tensor.is_list]
         if not self.is_single:
             self.with_meta += [tensor for tensor in tensors(self.result) if not tensor.column.mutable]
             self.with_meta += [self.new[tensor] for tensor in self.tracked]

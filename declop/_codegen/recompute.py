@@ -21,7 +21,7 @@ from .node_variables import NodeVariables
 
 def is_enough(plan: NodePlan) -> bool:
     """Beside a write or a written rule, the general rules watch what `forward` does."""
-    return plan.can_rerun and not (plan.new or plan.operator.definition.has_written_derivative)
+    return plan.can_rerun and not (plan.operator.signature.mutable or plan.operator.definition.has_written_derivative)
 
 
 def backward(

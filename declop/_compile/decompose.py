@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from .._dispatch import aliasing, escape_detection, subclasses
+from .._dispatch import escape_detection, shared_results, subclasses
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
-from .._lower.signature import Flat, tensors_in
+from .._lower.signature import Flat
 from .._read.keywords import TORCH_NAMESPACES
 from .._torch import export, tracing
 
@@ -88,7 +88,7 @@ def expand(operator: Operator, flat: Flat) -> Flat:
     before, _state.is_expanding = _state.is_expanding, True
     try:
         with subclasses.as_kernel(), escape_detection.watching(), _ConstantsAsOps(operator):
-            return aliasing.clone_if_aliased(operator.run(operator.definition.forward, flat), tensors_in(flat))
+            return shared_results.as_promised(operator, operator.run(operator.definition.forward, flat), flat)
     except Exception as error:
         if isinstance(error, MissingRuleError) or not (
             escape_detection.leaves_torch(error) or tracing.is_data_dependent(error)

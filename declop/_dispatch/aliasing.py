@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -59,14 +60,22 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-def clone_if_aliased(returns: Flat, inputs: Sequence[Tensor]) -> Flat:
-    """The returns, each a tensor of its own: compilers and autograd rely on that."""
+def clone_if_aliased(
+    returns: Flat, inputs: Sequence[Tensor], share: Callable[[int, Tensor], Tensor | None] | None = None
+) -> Flat:
+    """The returns, each a tensor of its own: compilers and autograd rely on that.
+
+    `share` gets each one that is not, and its position. It may give a tensor to use in place of a copy.
+    """
     taken = _Memory()
     for tensor in inputs:
         taken.add(tensor)
 
-    def own(tensor: Tensor) -> Tensor:
-        if taken.holds(tensor) or (tensor.requires_grad and not torch.is_grad_enabled() and not memory.is_view(tensor)):
+    def own(tensor: Tensor, position: int = 0) -> Tensor:
+        if taken.holds(tensor):
+            shared = None if share is None else share(position, tensor)
+            return tensor.clone() if shared is None else shared
+        if tensor.requires_grad and not torch.is_grad_enabled() and not memory.is_view(tensor):
             return tensor.clone()
         taken.add(tensor)
         if tensor.is_conj() or tensor.is_neg():
@@ -74,7 +83,9 @@ def clone_if_aliased(returns: Flat, inputs: Sequence[Tensor]) -> Flat:
         # Autograd forbids writing to an op's result if that is a view, even of a temporary.
         return tensor.detach() if memory.is_view(tensor) and not torch.is_grad_enabled() else tensor
 
-    return map_slots(own, returns)
+    if share is None:
+        return map_slots(own, returns)
+    return [map_slots(functools.partial(own, position=at), [slot])[0] for at, slot in enumerate(returns)]
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

@@ -19,7 +19,7 @@ from .._errors import ContractError
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import callers, guards, memory, tracing
 from .._types.results import ENCODED_VALUES, encode_in_sizes
-from .expected_outputs import ANY, MAX_FORMS, ExpectedOutputs, OutputMetadata, describe
+from .expected_outputs import ANY, MAX_FORMS, ExpectedOutputs, OutputMetadata, describe, describe_returns
 from .operator import Operator
 
 _GUARDS_PER_KEY = 8
@@ -75,7 +75,7 @@ def checked(operator: Operator, flat: Flat, returns: Flat, before: Any = None, k
     if before:
         _check_written(operator, flat, before)
     finished = map_slots(tracing.wait_for_collective, returns)
-    actual = describe(finished)
+    actual = describe_returns(operator, flat, finished)
     expected = checks.expected.find(operator, flat, lambda told: _fits(told, actual)) if returns else []
     if expected is None:
         expected = actual
@@ -85,7 +85,11 @@ def checked(operator: Operator, flat: Flat, returns: Flat, before: Any = None, k
         elif operator.forward_op is None:  # Gradients have a check of their own, which lets sparse ones pass.
             raise _differs(operator, expected, actual)
     results = tensors_in(returns)
-    if key is not None and all(new is old for new, old in zip(tensors_in(finished), results)):
+    if (
+        key is not None
+        and not operator.signature.views
+        and all(new is old for new, old in zip(tensors_in(finished), results))
+    ):
         _remember(checks, key, tensors_in(flat) + results, tensors_in(expected, OutputMetadata))
     return finished
 
@@ -99,7 +103,7 @@ def checked_for_any_caller(operator: Operator, flat: Flat, returns: Flat) -> Fla
 
 
 def with_derived_strides(operator: Operator, flat: Flat, returns: Flat) -> Flat:
-    if operator.definition.fake is not None or not returns:
+    if operator.definition.fake is not None or not returns or operator.signature.views:
         return returns
     actual = describe(returns)
     expected = of(operator).expected.find(operator, flat, lambda told: True)
@@ -124,16 +128,24 @@ def _remember(checks: OutputChecks, key: Hashable, tensors: list[Tensor], result
 def _fits(expected: Any, actual: Any) -> bool:
     """Whether two descriptions agree in all but strides and offsets."""
     if isinstance(expected, OutputMetadata) and isinstance(actual, OutputMetadata):
+        if (expected.places or actual.places) and not _is_same_view(expected, actual):
+            return False
         return expected[:4] == actual[:4] and _fits((expected.shape, expected.inner), (actual.shape, actual.inner))
     if type(expected) in (list, tuple) and type(actual) in (list, tuple):
         return len(expected) == len(actual) and all(map(_fits, expected, actual))
     return expected is ANY or expected == actual or repr(expected) == repr(actual)  # the last is for NaN
 
 
+def _is_same_view(expected: OutputMetadata, actual: OutputMetadata) -> bool:
+    steps = zip(actual.shape, expected.strides, actual.strides)
+    is_alike = 0 in actual.shape or all(size == 1 or told in (ANY, step) for size, told, step in steps)
+    return is_alike and any(_fits(told, place) for told in expected.places for place in actual.places)
+
+
 def _with_strides(value: Any, expected: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_with_strides, value, expected))
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or expected.places:
         return value
     if expected.inner:
         inner = tracing.inner_tensors(value)
@@ -193,6 +205,9 @@ def _show_tensor(metadata: OutputMetadata) -> _Shown:
     text = f"{metadata.dtype}{list(metadata.shape)} on {metadata.device}"
     if metadata.layout is not torch.strided:
         text += f" in {metadata.layout}"
+    if metadata.places:
+        index, distance = metadata.places[0]
+        text += f", a view of tensor argument {index} with strides {list(metadata.strides)}, {distance} bytes into it"
     if metadata.subclass is not None:
         text = f"{metadata.subclass.__name__}({', '.join(map(_show_tensor, metadata.inner)) or text})"
     return _Shown(text)
@@ -216,6 +231,8 @@ def _differs(operator: Operator, expected: Flat, actual: Flat) -> ContractError:
     elif any(column.shape is not None for column in operator.signature.returns):
         source = "its annotations"
         remedy = "Correct the shapes, and name an exact dtype such as Float32; or write `fake`"
+    elif operator.signature.views and (definition.is_random or definition.options.effects):
+        source, remedy = "forward, when traced", "Write a `fake` that takes the same views as the kernel"
     else:
         source, remedy = "forward, when traced", "Make the kernel return what forward does, or write `fake`"
     return ContractError(

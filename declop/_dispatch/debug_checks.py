@@ -15,10 +15,10 @@ from .._compare.forms import differs_from_fake
 from .._compare.snapshots import TensorSnapshot
 from .._compare.tensors import is_dense, show
 from .._errors import ContractError, place_of
-from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
+from .._lower.signature import Flat, fill, map_slots, pick
 from .._read.definition import Method, Rule
 from .._torch import checking, memory, transforms
-from . import aliasing, escape_detection, random_state
+from . import aliasing, escape_detection, mutation, random_state, shared_results
 from .operator import Operator, cached_per_operator
 
 # A false alarm would stop a whole model, so only errors well beyond rounding count.
@@ -53,7 +53,7 @@ def _fault(operator: Operator, method: Method | Rule, problem: str, remedy: str,
 
 def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
     signature, definition = operator.signature, operator.definition
-    inputs = named.arguments(signature, flat)
+    inputs = named.arguments(signature, flat, signature.with_values)
     if _state.is_auditing or operator.forward_op or not all(map(is_dense, inputs.values())):
         return operator.run(method, flat)
     before = {name: TensorSnapshot(name, tensor) for name, tensor in inputs.items()}
@@ -105,7 +105,7 @@ def _calls_that_agreed(operator: Operator) -> set[str]:
 
 def _against_fake(operator: Operator, flat: Flat, returns: Flat) -> str | None:
     """A fake sees only forms, so each combination of those is tried once."""
-    signature, returns = operator.signature, aliasing.clone_if_aliased(returns, tensors_in(flat))
+    signature, returns = operator.signature, shared_results.as_promised(operator, returns, flat)
     seen = _calls_that_agreed(operator)
     key = repr(map_slots(show, [*flat, *returns]))
     if key in seen:
@@ -127,7 +127,8 @@ def _against_forward(operator: Operator, flat: Flat, returns: Flat, old: named.I
     residuals = signature.needs is None
 
     def run(inputs: named.Inputs) -> named.Outputs:
-        own = fill(flat, [tensor.clone() for tensor in inputs.values()])
+        own = fill(flat, [tensor.clone() for tensor in inputs.values()], signature.with_values)
+        own = mutation.with_new_scratch(operator, own)
         found = operator.run(operator.definition.forward, own)
         return named.returned(signature, found, residuals) | named.written(signature, own)
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._lower.signature import Flat, map_slots
+from .._lower.signature import Flat, map_slots, tensors_in
 from .._torch import compilers, keys, tracing
 from .._torch.symbolic_sizes import SymbolicRun
+from . import shared_results
 from .operator import Operator
 
 MAX_FORMS = 1024
@@ -45,6 +46,8 @@ class OutputMetadata(NamedTuple):
     strides: tuple[Any, ...]
     offset: Any
     inner: tuple[OutputMetadata, ...]
+    places: tuple[tuple[int, Any], ...] = ()
+    """For a `View`, each argument with the same storage: its index among the tensors, and the distance from it."""
 
 
 def describe(value: Any) -> Any:
@@ -60,6 +63,25 @@ def describe(value: Any) -> Any:
         return OutputMetadata(*basics, tuple(value.shape), value.stride(), value.storage_offset(), ())
     inner = tracing.inner_tensors(value) if tracing.is_wrapper(value) else []
     return OutputMetadata(*basics, tuple(value.shape), (), 0, tuple(describe(inner)))
+
+
+def describe_returns(operator: Operator, flat: Flat, returns: Flat) -> Flat:
+    described: Flat = describe(returns)
+    views, tensors = operator.signature.views, tensors_in(flat)
+
+    def placed(view: Tensor) -> OutputMetadata:
+        found, own = shared_results.sources(operator, flat, view), describe(view)
+        places = [
+            (index, own.offset * view.element_size() - tensor.storage_offset() * tensor.element_size())
+            for index, tensor in enumerate(tensors)
+            if any(tensor is source for source in found)
+        ]
+        metadata: OutputMetadata = own._replace(offset=0, places=tuple(places)) if places else own
+        return metadata
+
+    for position in views:
+        described[position] = map_slots(placed, [returns[position]])[0]
+    return described
 
 
 def _with_numbers(value: Any, evaluate: Callable[[Any], Any]) -> Any:
@@ -115,7 +137,8 @@ class ExpectedOutputs:
         if None not in hints:
             if len(self._traced) > MAX_FORMS:
                 self._traced.clear()
-            told, expected = self._traced.setdefault((fixed, hints), []), _with_numbers(describe(returns), tracing.hint)
+            told = self._traced.setdefault((fixed, hints), [])
+            expected = _with_numbers(describe_returns(operator, flat, returns), tracing.hint)
             told[:] = [expected, *(other for other in told if other != expected)]
 
     def find(self, operator: Operator, flat: Flat, fits: Callable[[Flat], bool]) -> Flat | None:
@@ -177,4 +200,4 @@ def _from_fake(operator: Operator, flat: Flat) -> Flat | None:
 def _call(operator: Operator, fakes: Flat) -> Flat:
     """Through the dispatcher, since a tracer would also get a fake that somebody else has registered."""
     with torch.no_grad(), keys.without_autocast():
-        return list(map(describe, operator.call(fakes)))
+        return describe_returns(operator, fakes, operator.call(fakes))

@@ -7,13 +7,14 @@ Where autograd cannot record a write to the argument itself (`_autograd/in_place
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_distinct, pick, tensors_in
 from .._torch import autograd, keys, memory, tracing, transforms
-from . import aliasing
+from . import aliasing, shared_results
 from .operator import Operator
 
 
@@ -28,6 +29,8 @@ def at_lazy_view(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     """Conjugate and negative views are resolved for the kernel, and what it writes is written through them."""
     resolved = map_distinct(lambda tensor: tensor.resolve_conj().resolve_neg(), flat)
     returns = operator.redispatch(key_set - keys.key_set("Conjugate", "Negative"), resolved)
+    if operator.signature.views:
+        returns = shared_results.through_lazy_views(operator, flat, resolved, returns)
     for view, plain in zip(*(pick(slots, operator.signature.mutable) for slots in (flat, resolved))):
         if view is not plain:
             view.copy_(plain)
@@ -44,7 +47,7 @@ def tracked(operator: Operator, flat: Flat, is_dual: bool) -> list[bool]:
             if slot in signature.differentiable
             else is_dual and autograd.has_tangent(tensor)
         )
-        for slot in signature.mutable
+        for slot in signature.updated
         for tensor in pick(flat, [slot])
     ]
     if any(flags):
@@ -61,7 +64,7 @@ def refuse_overlap(
         return
     remaining = iter(copied)
     found = [
-        (argument.parameter.name, tensor, slot in signature.mutable and next(remaining))
+        (argument.parameter.name, tensor, slot in signature.updated and next(remaining))
         for argument in signature.arguments
         for slot in argument.slots
         for tensor in pick(flat, [slot])
@@ -76,27 +79,55 @@ def refuse_overlap(
         )
 
 
-def apart_from_writes(operator: Operator, flat: Flat, saved: Sequence[int]) -> Flat:
-    """Clone each `saved` argument that shares its storage, and so its version counter, with a written one."""
+def sharing_with_writes(operator: Operator, flat: Flat, saved: Sequence[int]) -> dict[int, Tensor]:
+    """By `id`, each `saved` argument that shares its storage, and so its version counter, with a written one."""
     written = pick(flat, operator.signature.mutable)
     storages = {memory.storage_identity(transforms.innermost(tensor)) for tensor in written} - {None}
     read = [slot for slot in saved if slot not in operator.signature.mutable]
-    shared = {id(t): t for t in pick(flat, read) if memory.storage_identity(transforms.innermost(t)) in storages}
+    return {id(t): t for t in pick(flat, read) if memory.storage_identity(transforms.innermost(t)) in storages}
+
+
+def apart_from_writes(operator: Operator, flat: Flat, saved: Sequence[int]) -> Flat:
+    """With a clone of each of those."""
+    shared, mutable = sharing_with_writes(operator, flat, saved), operator.signature.mutable
     if not shared:
         return flat
-    refuse_overlap(operator, flat, [True] * len(written), "be differentiated", list(shared.values()))
+    refuse_overlap(operator, flat, [True] * len(pick(flat, mutable)), "be differentiated", list(shared.values()))
+    read = [slot for slot in saved if slot not in mutable]
     return map_distinct(lambda tensor: tensor.clone() if id(tensor) in shared else tensor, flat, read)
 
 
 def with_copies(operator: Operator, flat: Flat, copied: Sequence[bool]) -> Flat:
     if not any(copied):
         return flat
-    mutable = operator.signature.mutable
+    mutable = operator.signature.updated
     return fill(flat, [t.clone() if flag else t for t, flag in zip(pick(flat, mutable), copied)], mutable)
 
 
+def with_new_scratch(operator: Operator, flat: Flat) -> Flat:
+    """For a run of `forward` under autograd, which may save a workspace, or under `vmap`, which must batch it.
+
+    In `flat`, a workspace may be anything that has its shape, dtype and device.
+    """
+    signature, flat = operator.signature, list(flat)
+    if not signature.scratch:
+        return flat
+    tensors = pick(flat, signature.with_values)
+    batched = [t for t in tensors if any(map(transforms.is_batched, transforms.layers(t)))]
+
+    def new(old: Any) -> Tensor | None:
+        if old is None:
+            return None
+        like = sum((t.new_zeros((), device=old.device) for t in batched), torch.zeros((), device=old.device))
+        return like.new_empty(old.shape, dtype=old.dtype)
+
+    for slot in signature.scratch:
+        flat[slot] = list(map(new, flat[slot])) if isinstance(flat[slot], list) else new(flat[slot])
+    return flat
+
+
 def write_back(operator: Operator, flat: Flat, new: Flat, copied: Sequence[bool]) -> None:
-    mutable, definition = operator.signature.mutable, operator.definition
+    mutable, definition = operator.signature.updated, operator.definition
     for tensor, value, flag in zip(pick(flat, mutable), pick(new, mutable), copied):
         if flag and not (definition.options.mutates and _was_only_read(operator, flat, tensor, value)):
             autograd.refresh_view(tensor)

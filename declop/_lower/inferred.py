@@ -17,7 +17,7 @@ from .._types.annotations import MAX_SLOTS
 from .._types.handles import Token
 from .._types.kind import Arity, Column
 from .._types.records import ABSENT, Keys
-from .._types.results import Packing
+from .._types.results import VIEWED, Packing
 from .signature import Binding, Signature, Slot
 
 NEEDS = Column("", "bool", Arity.MANY, structural=True)
@@ -118,6 +118,8 @@ def _text(slots: Sequence[Slot], bindings: Sequence[Binding], returns: Sequence[
         kind = slot.column.type
         if slot.column.mutable:
             kind = kind.replace("Tensor", f"Tensor(a{index}!)")
+        elif any(VIEWED in each for each in returns):
+            kind = kind.replace("Tensor", VIEWED)
         default = "" if slot.default is NO_DEFAULT else f"={_default(slot, written.get(index))}"
         words.append(f"{kind} {slot.name}{default}")
     return f"({', '.join(words)}) -> " + (returns[0] if len(returns) == 1 else f"({', '.join(returns)})")

@@ -23,6 +23,7 @@ class _Disagreement(Exception):
 
 def lower(definition: Definition) -> Signature:
     identity = definition.identity
+    _check_marks(definition)
     if identity.schema is not None:
         return _bind_schema(definition, identity.qualname + identity.schema)
     if not identity.existing:
@@ -35,6 +36,21 @@ def lower(definition: Definition) -> Signature:
     if overloads:
         remedy = f"Name one of its overloads: {', '.join(overloads)}."
     raise DefinitionError(f"{definition.title} ({definition.place}): there is no op {identity.qualname}.\n{remedy}")
+
+
+def _check_marks(definition: Definition) -> None:
+    if definition.identity.existing and any(column.is_view for column in definition.result.columns):
+        problem = "its result is marked View, but an existing op's schema says itself what it aliases"
+        raise DefinitionError(f"{definition.title} ({definition.place}): {problem}.\nDrop the mark.")
+    rules = [definition.backward, definition.save, definition.jvp, *definition.backward_kernels.values()]
+    for rule in filter(None, rules):
+        for want in rule.parameters:
+            if want.argument >= 0 and (parameter := definition.parameters[want.argument]).kind.holds_scratch:
+                raise DefinitionError(
+                    f"{definition.title}.{rule.name} ({rule.place}) names {want.name!r}, but {parameter.name} holds a "
+                    "Scratch tensor, which is never saved.\nAllocate a workspace there; or, if its contents matter, "
+                    "return them as residuals."
+                )
 
 
 def _bind_schema(definition: Definition, text: str) -> Signature:
@@ -122,8 +138,11 @@ def _returned_arguments(schema: ParsedSchema, annotated: list[int]) -> tuple[tup
 
 
 def _packings(definition: Definition, inferred: Signature, schema: ParsedSchema) -> tuple[Packing, Packing | None]:
-    if any(value.aliased and not value.written for value in schema.returns) and not definition.identity.existing:
-        raise _Disagreement("it returns a view, and the results of a declop op never share memory with its arguments")
+    views = tuple(i for i, value in enumerate(v for v in schema.returns if not v.written) if value.aliased)
+    if views != inferred.views and not definition.identity.existing:
+        if set(views) - set(inferred.views):
+            raise _Disagreement("it returns a view, so annotate that result as View[Tensor]")
+        raise _Disagreement("a result is marked View, but has no alias annotation there, as in Tensor(a)")
     actual = [value.type for value in schema.returns if not value.written]
     result, residuals = inferred.result, inferred.residuals
     for packings in ((result, residuals), (without_encoding(result), residuals and without_encoding(residuals))):

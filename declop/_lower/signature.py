@@ -150,7 +150,15 @@ class Signature:
     positional: int = attrs.field(init=False)
     keywords: tuple[str, ...] = attrs.field(init=False)
     mutable: tuple[int, ...] = attrs.field(init=False)
-    """In the order of `forward`'s parameters."""
+    """`updated`, and then `scratch`."""
+    updated: tuple[int, ...] = attrs.field(init=False)
+    """The `Mut` slots, in the order of `forward`'s parameters."""
+    scratch: tuple[int, ...] = attrs.field(init=False)
+    with_values: tuple[int, ...] = attrs.field(init=False)
+    """The tensor slots whose contents mean something: all but `scratch`."""
+    read_only: tuple[int, ...] = attrs.field(init=False)
+    views: tuple[int, ...] = attrs.field(init=False)
+    """The positions of the `View` results among the returns."""
     differentiable: tuple[int, ...] = attrs.field(init=False)
     returns: tuple[Column, ...] = attrs.field(init=False)
     differentiable_returns: tuple[int, ...] = attrs.field(init=False)
@@ -166,7 +174,13 @@ class Signature:
         self.keywords = tuple(slot.name for slot in self.slots if slot.keyword)
         self.positional = len(self.slots) - len(self.keywords)
         in_order = [index for argument in self.arguments for index in argument.slots]
-        self.mutable = tuple(index for index in in_order if self.slots[index].column.mutable)
+        tensors = [index for index, slot in enumerate(self.slots) if slot.column.is_tensor]
+        self.scratch = tuple(index for index in in_order if self.slots[index].column.is_scratch)
+        self.updated = tuple(i for i in in_order if self.slots[i].column.mutable and i not in self.scratch)
+        self.mutable = self.updated + self.scratch
+        self.with_values = tuple(index for index in tensors if index not in self.scratch)
+        self.read_only = tuple(index for index in tensors if index not in self.mutable)
+        self.views = tuple(index for index, column in enumerate(self.result.columns) if column.is_view)
         self.differentiable = tuple(index for index in in_order if self.slots[index].column.differentiable)
         self.returns = self.result.columns + (self.residuals.columns if self.residuals else ())
         self.differentiable_returns = tuple(i for i, column in enumerate(self.result.columns) if column.differentiable)

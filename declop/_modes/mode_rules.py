@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from .._compile import caches, decompose, functional_variant, impure, inlining, nontensor_outputs
-from .._dispatch import aliasing, kernels, subclasses
+from .._compile import caches, decompose, functional_variant, impure, inlining, nontensor_outputs, traced_views
+from .._dispatch import kernels, shared_results, subclasses
 from .._dispatch.operator import Operator, cached_per_operator
 from .._dtensor import sharding
 from .._lower.signature import Flat, tensors_in
@@ -33,7 +33,13 @@ def _written(operator: Operator, owner: Any, flat: Flat) -> Flat | None:
         return None
     with subclasses.as_kernel():
         returns = operator.run(method, flat, **({"mode": owner} if method.takes_mode else {}))
-        return aliasing.clone_if_aliased(returns, tensors_in(flat))
+        return shared_results.as_promised(operator, returns, flat)
+
+
+def _inlined_with_views(operator: Operator, mode: Any, flat: Flat) -> Flat | None:
+    returns = inlining.inline(operator, mode, flat)
+    with mode:
+        return None if returns is None else traced_views.with_views(operator, flat, returns)
 
 
 def _is_declared(operator: Operator, kind: type) -> bool:
@@ -64,12 +70,12 @@ def _derived_rules(operator: Operator, kind: type) -> list[PythonRule]:
         return [] if issubclass(kind, compilers.TRACING_TENSORS) else [caches.note, subclasses.own_or_forward]
     functionalizes = issubclass(kind, compilers.FunctionalMode)
     is_impure = operator.definition.is_random or operator.definition.options.effects
-    must_repeat = selective_checkpoint.concerns(operator)
+    must_repeat, has_views = selective_checkpoint.concerns(operator), bool(operator.signature.views)
     wanted: list[tuple[PythonRule, bool]] = [
         (caches.note, issubclass(kind, compilers.FakeMode)),
         (decompose.at_functional, functionalizes),
-        (inlining.inline, functionalizes and inlining.is_allowed(operator)),
-        (nontensor_outputs.with_overlap, functionalizes and bool(operator.signature.mutable)),
+        (_inlined_with_views if has_views else inlining.inline, functionalizes and inlining.is_allowed(operator)),
+        (nontensor_outputs.with_overlap, functionalizes and bool(operator.signature.mutable) and not has_views),
         (functional_variant.at_functional, functionalizes and functional_variant.is_needed(operator)),
         (impure.trace, impure.concerns(operator.definition, kind)),
         (selective_checkpoint.in_first_pass, must_repeat and compilers.is_checkpoint_mode(kind)),

@@ -77,21 +77,28 @@ def read_result(annotation: object, site: Site) -> tuple[Kind, Kind | None]:
     """The kinds of the result and of the residuals."""
     if annotation is inspect.Signature.empty:
         raise UnknownType("the result has no annotation. Write `-> Tensor`, say, or `-> None`.")
-    annotation, site = peel(annotation, attrs.evolve(site, path="result", is_result=True))
+    written, outer = annotation, attrs.evolve(site, path="result", is_result=True)
+    annotation, site = peel(written, outer)
     if annotation is WithResiduals:
         raise UnknownType("result: WithResiduals needs both types, as in WithResiduals[Tensor, Tensor].")
     if get_origin(annotation) is not WithResiduals:
-        return read(annotation, site), None
+        return read(written, outer), None
     result, residuals = get_args(annotation)
     kept = read(residuals, attrs.evolve(site, path="residuals", marks=frozenset({Mark.NO_GRAD})))
     if kept.mutable:
         raise UnknownType("residuals: Mut belongs on the `residuals` parameter of backward. Move it there.")
+    if any(column.is_view for column in kept.columns):
+        raise UnknownType("residuals: one that is a view of an argument is saved as it is, with no mark. Drop View.")
     return read(result, site), kept
 
 
 def check_returned_arguments(result: Kind, parameters: typing.Sequence[Parameter]) -> None:
     returned = [column for column in result.columns if column.mutable]
-    written = [column for parameter in parameters for column in parameter.kind.columns if column.mutable]
+    given = [column for parameter in parameters for column in parameter.kind.columns if column.is_tensor]
+    written = [column for column in given if column.mutable and not column.is_scratch]
+    if any(column.is_view for column in result.columns) and all(column.mutable for column in given):
+        problem = "result: it is marked View, but forward has no tensor argument that it only reads"
+        raise UnknownType(f"{problem}. Drop the mark; to return a written argument, write Mut[Tensor].")
     for index, column in enumerate(returned):
         if index >= len(written):
             problem = f"result: it has {len(returned)} Mut tensors, each of which is the next Mut argument"

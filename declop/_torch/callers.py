@@ -20,7 +20,16 @@ _is_graph: dict[str, bool | None] = {}
 
 def is_called_by_graph() -> bool:
     """Whether the op that is running was called by a graph, and not by its class or by other eager code."""
-    frame: FrameType | None = sys._getframe(2)
+    return _caller(sys._getframe(2)) is True
+
+
+def is_called_by_class() -> bool:
+    """Whether it was called by its class, and not through `torch.ops`."""
+    return _caller(sys._getframe(1)) is None
+
+
+def _caller(frame: FrameType | None) -> bool | None:
+    """True for a graph, False for other code, and None for the class."""
     while frame is not None:
         code = frame.f_code
         try:
@@ -30,7 +39,7 @@ def is_called_by_graph() -> bool:
         if is_graph is not None and code.co_name not in _HANDLERS:
             return is_graph
         if code.co_name == "_d_dispatched":
-            return False
+            return None
         frame = frame.f_back
     return False
 

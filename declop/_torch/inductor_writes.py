@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from . import T, compilers, tracing
+from . import T, compilers, inductor_variants, tracing
 
 MayOverlap = Callable[[Tensor, Tensor], bool]
 
@@ -25,6 +25,7 @@ def prepare(graph: Graph, overloads: Container[object], may_overlap: MayOverlap)
             else:
                 _restore_offsets(node)
                 _copy_what_is_read(node, may_overlap)
+    inductor_variants.choose(graph, may_overlap)
 
 
 def _written_arguments(overload: Any, kwargs: Any) -> dict[str, Any]:

@@ -11,11 +11,20 @@ from . import C, autograd, memory
 
 _ORDINARY_VIEW = C._autograd.CreationMeta.DEFAULT
 
+SAME_BASE_TEST = "((_d_base := {0}._base) is not None and (_d_base is {1} or _d_base is {1}._base))"
+"""As source: autograd knows the first tensor for a view of the second, or of its base."""
+
 
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that autograd takes this one for a view of; or else the tensor itself."""
     base = tensor._base
     return tensor if base is None else base
+
+
+def level_of(tensor: Tensor) -> int:
+    """The number of the `torch.func` transform whose wrapper this is."""
+    level: int = C._functorch.maybe_get_level(tensor)
+    return level
 
 
 def is_restricted_view(tensor: Tensor) -> bool:

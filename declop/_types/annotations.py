@@ -50,7 +50,11 @@ _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 
 def read(annotation: object, site: Site) -> Kind:
-    kind = _read(*peel(annotation, site))
+    annotation, inner = peel(annotation, site)
+    kind = _read(annotation, inner)
+    for mark in (inner.marks - site.marks) & {Mark.VIEW, Mark.SCRATCH}:
+        if not kind.holds_tensors:
+            raise UnknownType(f"{site.path} is marked {mark!r}, but holds no tensor. Drop the mark.")
     if len(kind.columns) > MAX_SLOTS:
         problem = f"{site.path} flattens to {len(kind.columns)} slots or more, and the dispatcher takes {MAX_SLOTS}"
         remedy = "Gather like values in a list, which takes one slot, or pass settings as Opaque[...]."
@@ -104,8 +108,19 @@ def _tensor(cls: Any, site: Site, optional_items: bool = False) -> Kind | None:
 
 
 def _tensor_kind(site: Site, optional_items: bool = False, subclass: type | None = None, shape: object = None) -> Kind:
-    mutable, differentiable = Mark.MUT in site.marks, Mark.NO_GRAD not in site.marks
-    column = Column("", "Tensor", site.arity, optional_items, mutable, differentiable, False, subclass, shape)
+    is_view, is_scratch = Mark.VIEW in site.marks, Mark.SCRATCH in site.marks
+    if is_view and not site.is_result:
+        raise UnknownType(f"{site.path}: View belongs on a result of forward. Drop it here, and write -> View[Tensor].")
+    if is_view and Mark.MUT in site.marks:
+        raise UnknownType(f"{site.path} is marked both View and Mut. To return a written argument, keep only Mut.")
+    if is_scratch and site.is_result:
+        raise UnknownType(
+            f"{site.path}: Scratch belongs on an argument, since its contents mean nothing. Drop it here."
+        )
+    mutable, differentiable = Mark.MUT in site.marks or is_scratch, not (Mark.NO_GRAD in site.marks or is_scratch)
+    column = Column(
+        "", "Tensor", site.arity, optional_items, mutable, differentiable, False, subclass, shape, is_view, is_scratch
+    )
     return leaves.TensorKind(site.path, column, site.is_result)
 
 

@@ -47,6 +47,9 @@ class Column:
     """The Tensor subclass that the annotation names."""
     shape: Any = attrs.field(default=None, eq=False)
     """The jaxtyping annotation."""
+    is_view: bool = False
+    is_scratch: bool = False
+    """A workspace. It is mutable too, and not differentiable."""
 
     @property
     def is_tensor(self) -> bool:
@@ -164,6 +167,10 @@ class Kind(abc.ABC):
     @property
     def mutable(self) -> bool:
         return any(column.mutable for column in self.columns)
+
+    @property
+    def holds_scratch(self) -> bool:
+        return any(column.is_scratch for column in self.columns)
 
     def walk(self) -> list[Kind]:
         return [self, *(kind for member in self.members for kind in member.walk())]

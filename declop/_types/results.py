@@ -21,6 +21,9 @@ from .records import Tuple
 
 ENCODED_VALUES = Column("_outline", "Tensor", Arity.ONE, structural=True)
 
+VIEWED = "Tensor(a)"
+"""In a schema, a `View` result and each argument that it may be a view of."""
+
 _PARSERS = {"b": bool, "f": float, "i": int, "c": complex, "s": str}
 
 
@@ -90,7 +93,8 @@ class Packing:
 
     def schema_types(self, mutating: bool) -> list[str]:
         # Compilers functionalize an op that writes only if it returns plain `Tensor`s, and None may stand for one.
-        return ["Tensor" if mutating and column.type == "Tensor?" else column.type for column in self.columns]
+        types = ["Tensor" if mutating and column.type == "Tensor?" else column.type for column in self.columns]
+        return [kind.replace("Tensor", VIEWED) if column.is_view else kind for kind, column in zip(types, self.columns)]
 
 
 def _encode(column: Column, slot: Any) -> list[int]:

@@ -1,0 +1,91 @@
+"""Results and residuals that share memory with an argument, under `torch.func`.
+
+A transform wraps each tensor that an op gives it anew, and so does not know that one is a view. It would miss a write
+to that view or to its base, and give a wrong gradient. So the view is taken again of the wrapped argument, through all
+the transforms and with no history, and then gets the history of the op's own result at each of them. That makes it a
+view from a Function everywhere, on which torch refuses such writes.
+
+Where that cannot be done, the result is a copy. In forward mode it never can: the tangent of a view must be a view of
+its base's tangent, and an op's derivative may say otherwise.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .._compile import traced_views
+from .._dispatch import shared_results
+from .._dispatch.operator import Operator
+from .._lower.signature import Flat, fill, map_slots, pick
+from .._torch import autograd, transforms, writes
+from .function import AutogradFunction, may_differentiate
+
+
+@functools.cache
+def _function() -> AutogradFunction:
+    return AutogradFunction("DeclopView")
+
+
+def can_be_views(tensors: list[Tensor]) -> bool:
+    kinds = transforms.kinds()
+    if "Jvp" in kinds or autograd.in_dual_level():
+        return False
+    return not ("Functionalize" in kinds and may_differentiate(tensors))
+
+
+def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
+    """`returns` come from the transforms further out, and `flat` holds the arguments as the innermost one sees them."""
+    signature = operator.signature
+    places = [(position, tensor) for position in signature.views for tensor in pick(returns, [position])]
+    declared = functools.cache(lambda: traced_views.declared(operator, flat))
+    is_possible, found = can_be_views([tensor for _, tensor in places]), []
+    for index, (position, tensor) in enumerate(places):
+        view, is_shared = None, bool(shared_results.sources(operator, flat, tensor))
+        if is_possible:
+            with autograd.modes(False, False):
+                # A detached tensor is no known view, so this takes a new one.
+                view = shared_results.view_result(operator, flat, position, tensor.detach())
+            if view is None and "Vmap" in transforms.kinds() and (views := declared()):
+                view = views[index]
+        if view is not None and _batching(view) == _batching(tensor):
+            _share_history(view, tensor)
+            found.append(view)
+        else:
+            found.append(tensor.clone() if is_shared else tensor)
+    return fill(returns, found, signature.views)
+
+
+def _batching(tensor: Tensor) -> list[object]:
+    """A view of an argument that is not batched cannot stand for a result that is."""
+    return [tensor.shape, *(writes.level_of(each) for each in transforms.layers(tensor) if transforms.is_batched(each))]
+
+
+def _share_history(view: Tensor, result: Tensor) -> None:
+    if transforms.active():
+        level = transforms.TransformLevel()
+        if level.kind == "Vmap":
+            (inner_view, dim), (inner, own_dim) = level.unbatch(view), level.unbatch(result)
+        else:
+            inner_view, inner, dim, own_dim = level.unwrap(view), level.unwrap(result), None, None
+        with level.lowered():
+            _share_history(inner_view, inner if dim is None or own_dim is None else inner.movedim(own_dim, dim))
+        if level.kind != "Grad" or not level.owns(result):
+            return
+    if torch.is_grad_enabled() and result.requires_grad:
+        _function().attach([result], [view], (), lambda saved, grads: grads, lambda tangents: tangents)
+
+
+def with_known_residuals(operator: Operator, flat: Flat, returns: Flat) -> Flat:
+    """Each residual that shares an argument's memory gets that argument's version counter at this level too."""
+
+    def known(tensor: Tensor) -> Tensor:
+        if not shared_results.sources(operator, flat, tensor):
+            return tensor
+        with autograd.modes(False, False):
+            shared = shared_results.shared_residual(operator, flat, tensor)
+            return tensor.clone() if shared is None else shared
+
+    return map_slots(known, returns, range(len(operator.signature.result.columns), len(returns)))

@@ -1,0 +1,167 @@
+"""The returns that may share memory with an argument: `View` results, and residuals that only a node will see.
+
+Every other return that does is copied (`aliasing.py`), since the schema promises a new tensor. A `View` is in the
+schema. A residual is not, so it stays shared only in an eager call of the class, which hands it to nobody else.
+
+Sharing is safe only if autograd knows of it: a view must have the argument's base, and a residual its version counter.
+A kernel may have lost those by way of `detach` or `data`, and then the view is made again from the argument.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+
+import torch
+from torch import Tensor
+
+from .._errors import ContractError
+from .._lower.signature import Flat, fill, pick, tensors_in
+from .._torch import autograd, callers, guards, memory, tracing, transforms, writes
+from . import aliasing, subclasses
+from .operator import Operator
+
+
+class ResidualUse(enum.Enum):
+    """Who gets the residuals of a call."""
+
+    CALLER = enum.auto()
+    NODE = enum.auto()
+    NOBODY = enum.auto()
+    UNKNOWN = enum.auto()
+    """The call came through the dispatcher, so only the Python stack can tell."""
+
+
+def as_promised(operator: Operator, returns: Flat, flat: Flat, use: ResidualUse = ResidualUse.CALLER) -> Flat:
+    """What a kernel has returned, with a copy of each tensor that shares memory and may not."""
+    signature = operator.signature
+    if not signature.views and (signature.residuals is None or use is ResidualUse.CALLER):
+        return aliasing.clone_if_aliased(returns, tensors_in(flat))
+    return aliasing.clone_if_aliased(returns, tensors_in(flat), functools.partial(_shared, operator, flat, use))
+
+
+def _shared(operator: Operator, flat: Flat, use: ResidualUse, position: int, tensor: Tensor) -> Tensor | None:
+    signature = operator.signature
+    if position in signature.views:
+        return view_result(operator, flat, position, tensor)
+    if position < len(signature.result.columns) or use is ResidualUse.CALLER:
+        return None
+    if use is ResidualUse.NOBODY:
+        return tensor
+    if use is ResidualUse.UNKNOWN and (tracing.is_recording() or not callers.is_called_by_class()):
+        return None
+    return None if why_residual_is_copied(operator, flat, tensor) else shared_residual(operator, flat, tensor)
+
+
+def sources(operator: Operator, flat: Flat, tensor: Tensor) -> list[Tensor]:
+    """The arguments that are only read and have this tensor's storage, with the likeliest origin first."""
+    storage = memory.storage_identity(transforms.innermost(tensor))
+    if storage is None or subclasses.among([tensor]):
+        return []
+    read = pick(flat, operator.signature.read_only)
+    found = [argument for argument in read if memory.storage_identity(transforms.innermost(argument)) == storage]
+    return sorted(found, key=lambda argument: (argument is not tensor, not _has_base_of(tensor, argument)))
+
+
+def _has_base_of(tensor: Tensor, argument: Tensor) -> bool:
+    return writes.base_of(transforms.innermost(tensor)) is writes.base_of(transforms.innermost(argument))
+
+
+def _shares_with_written(operator: Operator, flat: Flat, tensor: Tensor) -> bool:
+    storages = {memory.storage_identity(transforms.innermost(t)) for t in pick(flat, operator.signature.mutable)}
+    return memory.storage_identity(transforms.innermost(tensor)) in storages - {None}
+
+
+def has_same_layout(tensor: Tensor, other: Tensor) -> bool:
+    """Apart from where they start."""
+    if (tensor.dtype, tensor.device, tensor.layout) != (other.dtype, other.device, torch.strided):
+        return False
+    if other.layout is not torch.strided or tensor.is_nested or other.is_nested or tensor.dim() != other.dim():
+        return False
+    return all(tracing.surely(a == b) for a, b in zip(tensor.shape + tensor.stride(), other.shape + other.stride()))
+
+
+def as_view_of(argument: Tensor, tensor: Tensor) -> Tensor | None:
+    """`tensor`, which has the argument's storage, as a view that autograd knows of. None if it cannot be one."""
+    if tensor is not argument and _has_base_of(tensor, argument):
+        return tensor
+    if (tensor.dtype, tensor.is_conj(), tensor.is_neg()) != (argument.dtype, argument.is_conj(), argument.is_neg()):
+        return None
+    if tensor.is_nested or argument.is_nested:
+        return None
+    if has_same_layout(tensor, argument) and tracing.surely(tensor.storage_offset() == argument.storage_offset()):
+        return argument.view_as(argument)
+    if "Vmap" in transforms.kinds():  # The strides of a sample do not say where the batch lies.
+        return None
+    return argument.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def view_result(operator: Operator, flat: Flat, position: int, tensor: Tensor) -> Tensor | None:
+    """What the caller gets for a `View` result. None if that is no view of an argument."""
+    signature = operator.signature
+    if _shares_with_written(operator, flat, tensor):
+        raise ContractError(
+            f"{operator.title} ({operator.definition.place}) returned a View of memory that it writes to.\n"
+            "Annotate a written argument in the result as Mut[Tensor], and take the view outside the op."
+        )
+    found = sources(operator, flat, tensor)
+    if not found:
+        return None
+    if not autograd.is_inexact(tensor) and tensor.dtype is not found[0].dtype:
+        return tensor  # as from `view(torch.int32)`, which autograd does not follow either
+    view = as_view_of(found[0], tensor)
+    has_gradient = position in signature.differentiable_returns and any(
+        found[0] is argument for argument in pick(flat, signature.differentiable)
+    )
+    return view if view is None or has_gradient else view.detach()
+
+
+def through_lazy_views(operator: Operator, flat: Flat, resolved: Flat, returns: Flat) -> Flat:
+    """A kernel gets a resolved copy of a conjugate or negative view. Take its `View` results of the original again."""
+    originals = dict(zip(map(id, tensors_in(resolved)), tensors_in(flat)))
+
+    def again(position: int, result: Tensor) -> Tensor | None:
+        plain = next(iter(sources(operator, resolved, result)), None)
+        if plain is None or (original := originals[id(plain)]) is plain:
+            return result
+        if has_same_layout(result, plain) and not (result.is_conj() or result.is_neg()):
+            return view_result(operator, flat, position, original)
+        if (
+            not has_same_layout(plain, original)
+            or result.dtype is not plain.dtype
+            or result.is_conj()
+            or result.is_neg()
+        ):
+            raise ContractError(
+                f"{operator.title} cannot return this View of a conjugate or negative view, since its kernel gets a "
+                "copy of that.\nPass x.resolve_conj().resolve_neg()."
+            )
+        offset = original.storage_offset() + result.storage_offset()
+        return view_result(operator, flat, position, original.as_strided(result.shape, result.stride(), offset))
+
+    views = operator.signature.views
+    with subclasses.as_kernel():
+        return fill(returns, [again(at, result) for at in views for result in pick(returns, [at])], views)
+
+
+def why_residual_is_copied(operator: Operator, flat: Flat, tensor: Tensor) -> tuple[str, str] | None:
+    """For a residual that shares memory, and goes to a node: the reason for a copy and the remedy, if there is one."""
+    definition, found = operator.definition, sources(operator, flat, tensor)
+    if any(rule.consumes for rule in filter(None, [definition.backward, *definition.backward_kernels.values()])):
+        return "backward may overwrite it", "Name the argument in backward, and leave it out of the residuals"
+    if _shares_with_written(operator, flat, tensor):
+        return "it shares memory with an argument that is written", "Name that argument's new value in backward"
+    if not found:
+        return "it shares memory with another result", "Name `result` in backward"
+    if found[0].is_inference() and not torch.is_inference_mode_enabled():
+        return "autograd cannot save an inference tensor", "Make the argument outside inference mode"
+    if writes.has_saved_tensor_hooks():
+        return "it is saved through a hook, which hides later writes", "Name the argument in backward"
+    return None
+
+
+def shared_residual(operator: Operator, flat: Flat, tensor: Tensor) -> Tensor | None:
+    """The residual with its argument's version counter, and no history."""
+    found = sources(operator, flat, tensor)
+    view = as_view_of(found[0], tensor) if found and guards.is_plain(found[0]) else None
+    return None if view is None else view.detach()

@@ -1,0 +1,109 @@
+"""The copies of whole tensors that declop makes for one eager call, and what would remove each.
+
+The answers come from the functions with which the rules themselves decide. No kernel runs: what the results share with
+the arguments is read from a run of `fake` or `forward` on tensors that have no data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._autograd import in_place, single_run
+from .._autograd.plan import NodePlan, choose_rule, plan_for
+from .._compare import named
+from .._dispatch import aliasing, escape_detection, mutation, shared_results, subclasses
+from .._dispatch.operator import Operator
+from .._errors import ContractError
+from .._lower.signature import Flat, map_distinct, pick, tensors_in
+from .._torch import autograd, compilers, keys, transforms
+
+Copy = tuple[str, str]
+"""What is copied and why, and the declaration that removes it."""
+
+
+def copies_in(operator: Operator, flat: Flat) -> list[Copy]:
+    signature = operator.signature
+    tensors = pick(flat, signature.differentiable + signature.updated)
+    is_dual = autograd.in_dual_level() and any(map(autograd.has_tangent, tensors))
+    plan = None
+    if is_dual or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        plan = plan_for(operator, choose_rule(operator, keys.backend_of(tensors_in(flat))))
+    found = list(_of_returns(operator, flat, plan, is_dual))
+    return found if plan is None else [*_of_arguments(plan, flat, is_dual), *found, *_in_backward(plan)]
+
+
+def _runs_once(plan: NodePlan, flat: Flat) -> bool:
+    definition = plan.operator.definition
+    is_impure = definition.is_random or definition.options.effects
+    is_derived = plan.rule is None and definition.has_body and not definition.options.surrogate
+    return is_derived and (is_impure or single_run.skips_recompute(plan.operator, flat))
+
+
+def _of_arguments(plan: NodePlan, flat: Flat, is_dual: bool) -> Iterator[Copy]:
+    operator, signature = plan.operator, plan.operator.signature
+    if not signature.mutable:
+        return
+    if _runs_once(plan, flat):
+        for name in named.arguments(signature, flat, [slot for slot in plan.new if slot in plan.inputs]):
+            yield f"{name} is copied, to see whether autograd follows the write to it", "Write `backward`"
+        return
+    try:
+        flags = mutation.tracked(operator, flat, is_dual)
+        shared = mutation.sharing_with_writes(operator, flat, plan.saved_or_read)
+    except ContractError:  # The call is refused.
+        return
+    written = named.arguments(signature, flat, plan.new)
+    tracked = {name: tensor for (name, tensor), flag in zip(written.items(), flags) if flag}
+    if tracked and (why := in_place.why_copied(plan, flat, list(tracked.values()), is_dual)):
+        yield from ((f"{name} is copied there and back, since {why[0]}", why[1]) for name in tracked)
+    for name in named.arguments(signature, flat, plan.read_before_write):
+        if plan.rule is None:
+            yield f"the old value of {name} is copied, to run forward again", "Write a `backward` that does not name it"
+        else:
+            yield f"the old value of {name} is copied, since a rule names it", "Name its new value, or return residuals"
+    for name, tensor in named.arguments(signature, flat, signature.read_only).items():
+        if id(tensor) in shared:
+            yield f"{name} is copied, since it is saved and has the storage of a written one", "Give it its own storage"
+
+
+def _of_returns(operator: Operator, flat: Flat, plan: NodePlan | None, is_dual: bool) -> Iterator[Copy]:
+    signature, definition = operator.signature, operator.definition
+    method = definition.forward if definition.has_body and not definition.options.effects else definition.fake
+    if method is None or transforms.active():
+        return
+    try:
+        with compilers.apart_from_modes() as to_fake, subclasses.as_kernel(), escape_detection.watching():
+            fakes = map_distinct(to_fake, flat)
+            returns = signature.pack(operator.invoke(method, fakes), None, method.name)
+            aliased: list[tuple[int, Tensor]] = []
+
+            def note(position: int, tensor: Tensor) -> Tensor:
+                aliased.append((position, tensor))
+                return tensor
+
+            aliasing.clone_if_aliased(returns, tensors_in(fakes), note)
+    except Exception:  # It needs data, so only a real run would tell.
+        return
+    names = {id(value): name for name, value in reversed(named.returned(signature, returns).items())}
+    for position, tensor in aliased:
+        name, is_argument = names[id(tensor)], bool(shared_results.sources(operator, fakes, tensor))
+        if position >= len(signature.result.columns):
+            is_saved = plan is not None and plan.residuals_may_be_saved
+            if is_saved and (why := shared_results.why_residual_is_copied(operator, fakes, tensor)):
+                yield f"a residual is copied, since {why[0]}", why[1]
+        elif not is_argument:
+            remedy = "Return it once; or, if it is a written argument, annotate it Mut[Tensor]"
+            yield f"{name} is copied, since it shares memory with another result or a written argument", remedy
+        elif position not in signature.views:
+            yield f"{name} is copied, since it shares memory with an argument", "Annotate it View[Tensor]"
+        elif is_dual:
+            yield f"{name} is copied, since in forward mode a view has its base's tangent", "Use reverse mode"
+
+
+def _in_backward(plan: NodePlan) -> Iterator[Copy]:
+    for name in sorted(plan.rule.overwrites) if plan.rule else ():
+        assert plan.rule is not None
+        yield f"{plan.rule.name} gets a copy of {name or 'its gradient'}, which it may overwrite", "Drop Mut there"
