@@ -20,7 +20,7 @@ try:
         UnknownOpError,
     )
     from ._functions import Info, dynamic_size, info, kernel, lookup, prefer, replace, unregister, use
-    from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Tangents, WithResiduals
+    from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Scratch, Tangents, View, WithResiduals
     from ._op import Op
     from ._types.custom import register_type
 finally:
@@ -43,10 +43,12 @@ __all__ = [
     "NoGrad",
     "Op",
     "Opaque",
+    "Scratch",
     "Tangents",
     "Tuning",
     "UnknownOpError",
     "Unsupported",
+    "View",
     "WithResiduals",
     "decompositions",
     "dynamic_size",
@@ -80,8 +82,6 @@ else:
         "decompositions": "._decompositions",
         "explain": "._explain.report",
         "HigherOrderOp": "._higher_order.base",
-        "View": "._markers",
-        "Scratch": "._markers",
         "into": "._into",
         "record": "._calls.record",
         "Calls": "._calls.calls",

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection, numerics, random_state, synchronization
+from .._dispatch import escape_detection, mutation, numerics, random_state, synchronization
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
@@ -55,6 +55,7 @@ def outputs_of(operator: Operator, returns: Flat, new: Flat) -> list[Tensor]:
 def run_forward(operator: Operator, flat: Flat) -> Flat:
     """`forward` under whatever autograd and transforms are active."""
     signature = operator.signature
+    flat = mutation.with_new_scratch(operator, flat)
     constant = [i for i in range(len(flat)) if i not in signature.differentiable]
     with keys.without_autocast():
         returns = operator.run(operator.definition.forward, map_distinct(Tensor.detach, flat, constant))
@@ -128,8 +129,8 @@ class ForwardAsFunction:
         return self.purpose.error(self.operator, f"forward leaves torch through Tensor.{method}()")
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        given = fill(self.metas, tensors, kind=TensorMeta)
-        flat = map_slots(torch.clone, given, self.operator.signature.mutable)
+        given = fill(self.metas, tensors, self.operator.signature.with_values, TensorMeta)
+        flat = map_slots(torch.clone, given, self.operator.signature.updated)
         pairs = zip(pick(given, self.written), pick(flat, self.written))
         copies = [(old, new, new.grad_fn, memory.version(new)) for old, new in pairs if new.requires_grad]
         with explaining(self.operator, self.purpose):

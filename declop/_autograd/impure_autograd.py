@@ -36,7 +36,7 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
             ) from error
         return None
     # A result may be an argument, or saved by autograd; and the caller is free to write to what it gets.
-    own = [index for index, column in enumerate(signature.returns) if not column.structural]
+    own = [index for index, column in enumerate(signature.returns) if not (column.structural or column.is_view)]
     returns = map_slots(torch.clone, returns, own)
     outputs = derived.outputs_of(operator, returns, flat)
     error_for = functools.partial(

@@ -47,7 +47,7 @@ def finished(operator: Operator, returns: Flat, flat: Flat, inputs: Sequence[Ten
         return tensor.clone() if is_shared else tensor
 
     storages = {memory.storage_identity(transforms.innermost(tensor)) for tensor in tensors_in(flat)}
-    returns = map_slots(own, returns)
+    returns = map_slots(own, returns, [index for index in range(len(returns)) if index not in operator.signature.views])
     outputs = derived.outputs_of(operator, returns, flat)
     inputs = [tensor for tensor in inputs if autograd.is_tracked(tensor)]
     if not (outputs and inputs and torch.is_grad_enabled()) or any(map(autograd.is_tracked, outputs)):

@@ -34,7 +34,7 @@ def after_call(name: str) -> str:
 
 
 def written(signature: Signature, flat: Flat) -> Outputs:
-    return {after_call(name): tensor for name, tensor in arguments(signature, flat, signature.mutable).items()}
+    return {after_call(name): tensor for name, tensor in arguments(signature, flat, signature.updated).items()}
 
 
 def columns(title: str, kinds: Sequence[Column], slots: Sequence[Any]) -> Iterator[tuple[str, Column, Any]]:

@@ -19,7 +19,7 @@ from .._lower.signature import Flat, map_slots, tensors_in
 from .._read.definition import Method
 from .._torch import keys, tracing
 from .._types import results
-from . import fake_cache, invalidation, recording, shape_annotations
+from . import fake_cache, invalidation, recording, shape_annotations, traced_views
 
 _REMEDY = "Write a `fake` method that returns empty tensors of the right shapes, such as torch.empty_like(x)"
 
@@ -27,6 +27,8 @@ _REMEDY = "Write a `fake` method that returns empty tensors of the right shapes,
 def fake(operator: Operator, flat: Flat) -> Flat:
     invalidation.note_traced(operator)
     returns = fake_cache.once_per_compile(_written_or_derived, operator, flat)
+    if operator.signature.views:
+        returns = traced_views.with_views(operator, flat, returns)
     if any(isinstance(value, torch.SymFloat | torch.SymBool) and tracing.hint(value) is None for value in returns):
         raise operator.missing(
             "cannot be traced",

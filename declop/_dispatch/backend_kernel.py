@@ -7,7 +7,7 @@ import torch
 from .._lower.signature import Flat, pick, tensors_in
 from .._read.definition import Method
 from .._torch import autograd, keys, library
-from . import aliasing, check_outputs, fast_path, first_calls, kernels
+from . import check_outputs, fast_path, first_calls, kernels, shared_results
 from .operator import Operator
 
 
@@ -37,5 +37,5 @@ def run(operator: Operator, backend: str, flat: Flat, method: Method | None = No
             returns = kernel_checks.run_kernel(operator, method, flat)
         else:
             returns = operator.run(method, flat)
-        returns = aliasing.clone_if_aliased(returns, tensors_in(flat))
+        returns = shared_results.as_promised(operator, returns, flat, shared_results.ResidualUse.UNKNOWN)
         return check_outputs.checked(operator, flat, returns, before)

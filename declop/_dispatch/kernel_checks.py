@@ -181,7 +181,7 @@ def _run_in_grad_mode(operator: Operator, method: Method, flat: Flat) -> Flat:
 def _run_both_ways(operator: Operator, method: Method, flat: Flat) -> Flat:
     """Run the kernel on the arguments, and on aliases of them that differ in `requires_grad` and have no `grad`."""
     signature, tensors = operator.signature, tensors_in(flat)
-    other = map_distinct(Tensor.detach, map_slots(torch.clone, flat, signature.mutable))
+    other = map_distinct(Tensor.detach, map_slots(torch.clone, flat, signature.updated))
     for tensor, alias in zip(pick(flat, signature.differentiable), pick(other, signature.differentiable)):
         alias.requires_grad_(autograd.is_inexact(tensor) and not (tensor.requires_grad or tensor.is_inference()))
     expected = None
@@ -190,10 +190,10 @@ def _run_both_ways(operator: Operator, method: Method, flat: Flat) -> Flat:
         random_state.restored(tensors, tensors_in(flat, torch.Generator)),
         extra_runs.undone(method.function, *objects_in(flat)),
     ):
-        found = tensors_in(operator.run(method, other)) + pick(other, signature.mutable)
+        found = tensors_in(operator.run(method, other)) + pick(other, signature.updated)
         expected = [tensor.clone() for tensor in found]  # A result may be a tensor that is about to be restored.
     returns = operator.run(method, flat)
-    actual = tensors_in(returns) + pick(flat, signature.mutable)
+    actual = tensors_in(returns) + pick(flat, signature.updated)
     if expected is not None and not numerics.are_close(actual, expected):
         first_calls.of(operator).warn(
             "requires_grad",

@@ -47,6 +47,7 @@ def _check(definition: Definition) -> None:
     faults = [
         (not definition.parameters, "forward takes no function", "Write `def forward(self, fn, x: Tensor)`"),
         (definition.mutates, "it writes to an argument, which a subgraph cannot", "Return the new value"),
+        (any(c.is_view for c in definition.result.columns), "a subgraph cannot return a view", "Remove View"),
         (definition.options.effects, "it has effects, which a subgraph cannot", "Move them to an Op"),
         (identity.schema or identity.existing, "a schema has no type for a function", "Remove schema= or existing="),
         (definition.sharding, "its placements depend on the function", "Remove sharding"),

@@ -31,7 +31,7 @@ class Entry:
             self.library.implement_python(lambda kind: handlers.in_python(self.operator, kind))
             if operator.definition.options.effects:
                 self.library.declare_effects()
-            if operator.signature.mutable:
+            if operator.signature.mutable or operator.signature.views:
                 from .._compile import functional_variant
 
                 self.library.own(functional_variant.define(operator))

@@ -51,7 +51,9 @@ def keys_of(operator: Operator) -> list[str]:
     if operator.signature.mutable:
         wanted.append("ADInplaceOrView")
     # torch's own fallback cannot take writes or a list with None in it, and makes two tensors of one that comes twice.
-    if operator.signature.mutable or sum(1 + (c.arity is Arity.MANY) for c in columns if c.is_tensor) > 1:
+    # It would also leave the argument of a view op unresolved.
+    is_special = operator.signature.mutable or operator.signature.views
+    if is_special or sum(1 + (c.arity is Arity.MANY) for c in columns if c.is_tensor) > 1:
         wanted += ["Conjugate", "Negative"]
     if operator.definition.options.autocast:
         wanted += keys.AUTOCAST

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._autograd import plain_code, single_run
+from .._autograd import plain_code, single_run, transformed_views
 from .._autograd.autograd_kernel import differentiate
 from .._dispatch import autocast, kernels, mutation
 from .._dispatch.operator import Operator
@@ -26,7 +26,7 @@ class _Wrapped:
         return map_distinct(self.level.lift, flat)
 
     def run(self, flat: Flat, copied: Sequence[bool] = ()) -> tuple[Flat, Flat]:
-        level, mutable = self.level, self.operator.signature.mutable
+        level, mutable = self.level, self.operator.signature.updated
         tensors = pick(flat, mutable)
         flags = copied or [False] * len(tensors)
         for tensor, flag in zip(tensors, flags):
@@ -62,6 +62,18 @@ def at_transforms(torch_kernel: library.Handler, operator: Operator, key_set: ke
             vmap.awaiting.operator = before
     if _is_plain_code(operator, flat) and (returns := _as_plain_code(operator, flat)) is not None:
         return returns
+    returns = _without_derivatives(torch_kernel, operator, key_set, flat, level)
+    return transformed_views.at_this_level(operator, flat, returns) if signature.views else returns
+
+
+def _without_derivatives(
+    torch_kernel: library.Handler,
+    operator: Operator,
+    key_set: keys.KeySet,
+    flat: Flat,
+    level: transforms.TransformLevel,
+) -> Flat:
+    signature = operator.signature
     if level.kind == "Functionalize" and (signature.mutable or not _has_functionalize_kernel(operator)):
         return _functionalized(operator, _Wrapped(operator, level), flat)
     if level.kind == "Vmap" and _skips_torch_vmap(operator):
@@ -103,11 +115,11 @@ def _has_functionalize_kernel(operator: Operator) -> bool:
 
 
 def _functionalized(operator: Operator, level: _Wrapped, flat: Flat) -> Flat:
-    written = pick(flat, operator.signature.mutable)
+    written = pick(flat, operator.signature.updated)
     copied = [True] * len(written)
     mutation.refuse_overlap(operator, flat, copied, "be functionalized")
     returns, new = level.run(level.lift(flat), copied)
-    for tensor, value in zip(written, pick(new, operator.signature.mutable)):
+    for tensor, value in zip(written, pick(new, operator.signature.updated)):
         if level.level.owns(tensor):
             level.level.replace(tensor, value)
         else:

@@ -269,7 +269,7 @@ class Batch:
     def check_writes(self) -> None:
         signature, flags = self.operator.signature, fill(self.flat, self.batched)
         for argument in signature.arguments:
-            if not all(pick(flags, [slot for slot in argument.slots if slot in signature.mutable], bool)):
+            if not all(pick(flags, [slot for slot in argument.slots if slot in signature.updated], bool)):
                 name = argument.parameter.name
                 raise ContractError(
                     f"vmap: {self.operator.title} writes to {name}, which is not batched, so every sample would write "

@@ -68,6 +68,9 @@ class Trial:
         self.backend = keys.backend_of(given.values()) if given else keys.of_device(self.devices[0])
         self.mutable = list(named.arguments(self.signature, flat, self.signature.mutable))
         """The names of the tensors that the op may write."""
+        self.updated = list(named.arguments(self.signature, flat, self.signature.updated))
+        """Those whose new values mean something: all but the `Scratch` ones."""
+        self.scratch = [name for name in self.mutable if name not in self.updated]
         tracked = named.arguments(self.signature, flat, self.signature.differentiable)
         self.differentiable = [name for name, tensor in tracked.items() if is_inexact(tensor) and is_dense(tensor)]
         self.with_gradients: set[str] = set()

@@ -59,7 +59,7 @@ def export(trial: Trial) -> Iterator[Finding]:
     if names := _by_identity(trial):
         yield Skipped(f"{' and '.join(names)} is passed by identity, so an exported program cannot store it")
         return
-    written, constants, order = [after_call(name) for name in trial.mutable], dict[str, Any](), list[str]()
+    written, constants, order = [after_call(name) for name in trial.updated], dict[str, Any](), list[str]()
 
     def traced(*tensors: Tensor) -> list[Any]:
         outputs = trial.call(dict(zip(trial.inputs, tensors)))
@@ -73,7 +73,7 @@ def export(trial: Trial) -> Iterator[Finding]:
         module = program.module()
         trial.seed()
         results = iter(module(*inputs.values()))
-        known = constants | {after_call(name): inputs[name] for name in trial.mutable}
+        known = constants | {after_call(name): inputs[name] for name in trial.updated}
         return {name: known[name] if name in known else next(results) for name in order}
 
     program = None

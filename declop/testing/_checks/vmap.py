@@ -24,9 +24,10 @@ from .determinism import can_compare
 @check(rank=60)
 def vmap(trial: Trial) -> Iterator[Finding]:
     impls, names = sound_impls(trial), [name for name, tensor in trial.inputs.items() if is_dense(tensor)]
+    names = [name for name in names if name not in trial.scratch]
     if not names:
         yield Skipped("no argument is a dense tensor")
-    elif not set(trial.mutable) <= set(names):
+    elif not set(trial.updated) <= set(names):
         yield Skipped("it writes to a tensor that is not dense")
     elif not impls or (trial.definition.vmap is None and trial.reference not in impls):
         # A derived rule may batch forward, whichever kernel would run.
@@ -82,7 +83,7 @@ def _compare(trial: Trial, impl: Impl, samples: list[Inputs], batched: tuple[str
             return tensors[0], {name: value for name, value in found.items() if name not in written}
 
         found: Outputs = torch.vmap(one, randomness="different")(*(own[name] for name in batched))[1]
-        return found | {after_call(name): own[name] for name in trial.mutable}
+        return found | {after_call(name): own[name] for name in trial.updated}
 
     method, label = "vmap" if definition.vmap else "forward", f"With {' and '.join(batched)} batched, "
     try:
