@@ -6,13 +6,15 @@ stashed here do, since the engine gives those threads the state of the one that 
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from . import C
+from . import VERSION, C
 
 _T = TypeVar("_T")
 
@@ -26,7 +28,21 @@ def stash(key: str, value: object) -> None:
     if value is None and hasattr(C, "_remove_obj_from_tls"):
         C._remove_obj_from_tls(key)
     else:
+        if _stashing_steals():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
         C._stash_obj_in_tls(key, value)
+
+
+@functools.cache
+def _stashing_steals() -> bool:
+    """torch 2.11 takes no reference to the object, so that is freed while it is still stashed."""
+    if VERSION >= (2, 13):
+        return False
+    probe = object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    before = sys.getrefcount(probe)
+    C._stash_obj_in_tls("declop.probe", probe)
+    return sys.getrefcount(probe) == before
 
 
 @functools.cache
