@@ -185,9 +185,11 @@ class _BatchedCall:
         with transforms.entering_vmap(vmaps[0].size) as level:
             samples = batch_dims.as_samples(tensors, vmaps[0].batched, level.batch)
             record, saved, replay = self._save(samples, wanted, vmaps[1:])
-            with level.lowered():
-                saved, batched = batch_dims.in_front(saved, level.unbatch)
-        return record, saved, _UnderVmap(replay, tuple(batched), tuple(vmaps[0].batched[i] for i in self.inputs))
+            unbatched = [level.unbatch(tensor) for tensor in saved]
+        # A saved result must be the node's output itself. A view of it, made before the node, would have no history.
+        saved = [tensor.movedim(dim, 0) if dim else tensor for tensor, dim in unbatched]
+        batched = tuple(dim is not None for _, dim in unbatched)
+        return record, saved, _UnderVmap(replay, batched, tuple(vmaps[0].batched[i] for i in self.inputs))
 
     def _save_sample(self, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[CallRecord, list[Tensor]]:
         plan, values = self.plan, self.with_tensors(tensors)

@@ -74,6 +74,26 @@ def test_higher_orders_differentiate_the_written_rule(how):
     assert RUNS["forward"] == 1
 
 
+@pytest.mark.parametrize("how", MAPS)
+def test_higher_orders_pass_through_a_saved_result(how):
+    class Growth(Op):
+        def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+            return (x.detach() * weight / 4).exp()
+
+        def backward(self, grad, x, weight, result):
+            return grad * result * weight / 4, grad * result * x / 4
+
+    def second(function):
+        def loss(*own):
+            return mapped(function)(*own).sum()
+
+        return gradients(mapped(function), tensors, 2), func.grad(lambda *own: func.grad(loss)(*own).sum())(*tensors)
+
+    mapped, shapes = MAPS[how]
+    tensors = inputs(*shapes)
+    torch.testing.assert_close(second(Growth.apply), second(lambda x, weight: (x * weight / 4).exp()))
+
+
 def test_transforms_further_out():
     def second(function):
         def loss(x, weight):
