@@ -1,5 +1,6 @@
 """The Python examples of each page run, in order, as one module."""
 
+import importlib.util
 import re
 import sys
 import types
@@ -22,6 +23,8 @@ def test_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     try:
         for example in EXAMPLE.finditer(text):
+            if "import onnxruntime" in example[1] and not importlib.util.find_spec("onnxruntime"):
+                continue  # It has no build for the newest Python.
             source = "\n" * text.count("\n", 0, example.start(1)) + example[1]
             exec(compile(source, str(page), "exec", dont_inherit=True), vars(module))
     finally:

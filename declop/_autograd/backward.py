@@ -119,7 +119,7 @@ class Backward:
             except Exception as error:
                 if not opaque_backward.may_avoid(error):
                     raise
-        return deferred.derived_later(self.record, saved, grads)
+        return deferred.in_graph("derived_backward", self.record, saved, grads)
 
     def _written(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
         is_kernel, tensors = rule is not self.operator.definition.backward, [*saved, *present]
@@ -159,7 +159,7 @@ class Backward:
         except Exception as error:
             if not (opaque_backward.may_avoid(error) and opaque_backward.is_possible(self.record)):
                 raise
-        return opaque_backward.in_graph(self.record, saved, grads)
+        return deferred.in_graph("opaque_backward", self.record, saved, grads)
 
     def _run(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, is_last: bool = True) -> Gradients:
         """`is_last` is false where a higher derivative may come back to the saved tensors."""

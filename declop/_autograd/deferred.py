@@ -77,8 +77,8 @@ def times_one_plus(tensors: Sequence[Tensor], zero: Tensor | None) -> list[Tenso
     return [tensor if zero is None else tensor * (1 + zero.to(tensor.device, tensor.dtype)) for tensor in tensors]
 
 
-def derived_later(record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
-    """The gradients that `forward` gives, as an op that a compiler does not look inside."""
+def in_graph(helper: str, record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
+    """The gradients from `declop::<helper>`, an op that runs a backward pass where a compiler does not look."""
     came, saved, sizes, text = serialized_backward.serialize(record, saved, grads)
     came, saved = ([tensor.detach() for tensor in group] for group in (came, saved))
-    return list(torch.ops.declop.derived_backward.default(came, saved, sizes, text, record.operator.qualname))
+    return list(getattr(torch.ops.declop, helper).default(came, saved, sizes, text, record.operator.qualname))

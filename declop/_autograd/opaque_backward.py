@@ -21,7 +21,6 @@ from .._torch import discarded_effects, guards, tracing
 from .._types import handles
 from . import deferred, serialized_backward, written_backward
 from .call_record import CallRecord, TensorMeta
-from .function import Gradients
 
 
 def _parameters_under_autograd(record: CallRecord, rule: Rule) -> list[Tensor]:
@@ -72,12 +71,6 @@ def trial_trace(record: CallRecord, function: object, tensors: Sequence[Tensor])
 
 def _shape(value: Tensor | TensorMeta) -> Sequence[object]:
     return () if isinstance(value, Tensor) and value.is_nested else value.shape or ()
-
-
-def in_graph(record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
-    came, saved, sizes, text = serialized_backward.serialize(record, saved, grads)
-    came, saved = ([tensor.detach() for tensor in group] for group in (came, saved))
-    return list(torch.ops.declop.opaque_backward.default(came, saved, sizes, text, record.operator.qualname))
 
 
 def run(operator: Operator, grads: list[Tensor], saved: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:

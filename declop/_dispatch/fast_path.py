@@ -18,7 +18,7 @@ import torch
 
 from .. import _torch
 from .._lower.signature import Flat, tensors_in
-from .._torch import guards, keys, library, memory, tables, transforms  # noqa: F401 (importing them fills MISSING)
+from .._torch import guards, keys, library, memory, tables, tracing, transforms  # noqa: F401 (importing them fills MISSING)
 from . import first_calls, kernels, observers
 from .operator import Operator, cached_per_operator
 
@@ -107,18 +107,16 @@ def _has_kernel_for(operator: Operator, stops: Iterable[str | type]) -> bool:
 
 def forward_is_all(operator: Operator, flat: Flat) -> bool:
     """Whether `forward` could run as plain code in place of this call, and pass over nothing that the class says."""
-    from .._torch import higher_order
-
     definition, tensors = operator.definition, tensors_in(flat)
     if not definition.has_body or definition.has_written_derivative or definition.options.effects:
         return False
-    if (definition.vmap and transforms.active()) or (definition.flops and higher_order.dispatch_modes()):
+    if (definition.vmap and transforms.active()) or (definition.flops and tracing.dispatch_modes()):
         return False
-    if definition.fake and higher_order.is_faking(tensors):
+    if definition.fake and tracing.is_faking(tensors):
         return False
     if not operator.kernels:
         return True
     backend = keys.backend_of(tensors)
-    stops: list[str | type] = [type(each) for each in (*higher_order.dispatch_modes(), *tensors)]
+    stops: list[str | type] = [type(each) for each in (*tracing.dispatch_modes(), *tensors)]
     stops += keys.on_the_way(keys.of_call(tensors), backend)
     return not _has_kernel_for(operator, stops) and kernels.choose(operator, backend, flat) is None

@@ -23,7 +23,7 @@ from .._op import Op
 from .._read.body import Statement, read_class
 from .._read.definition import NO_DEFAULT, Definition, Parameter, Style
 from .._register import registration
-from .._torch import higher_order, tracing, transforms
+from .._torch import higher_order, library, tracing, transforms
 from .._types.annotations import Site, UnknownType, peel
 from .._types.kind import describe
 from . import capture, dynamo_subgraphs, rules, running
@@ -100,7 +100,7 @@ class _ClassCall:
             if _is_only_forward(self.qualname):
                 args, kwargs = signature.spread([function, *values])
                 return op.forward(*args, **kwargs)
-            higher_order.graph_break("A HigherOrderOp with kernels or rules cannot be compiled inside torch.func.")
+            library.break_graph("A HigherOrderOp with kernels or rules cannot be compiled inside torch.func.")
         return signature.unpack(self._run(function, operands), ())
 
     def _run(self, function: Any, operands: list[Any]) -> Sequence[Any]:

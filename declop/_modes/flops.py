@@ -49,7 +49,7 @@ def _written(operator: Operator, flat: Flat) -> Any:
 def _runs_forward(operator: Operator, flat: Flat) -> bool:
     """Whether the call itself can be counted: `forward` comes next, and no mode would miss the op."""
     tensors = tensors_in(flat)
-    is_direct = all(map(guards.is_plain, tensors)) and not (compilers.has_modes() or tracing.has_no_data(tensors))
+    is_direct = all(map(guards.is_plain, tensors)) and not (tracing.dispatch_modes() or tracing.has_no_data(tensors))
     return is_direct and kernels.certain(operator, kernels.backend_for(operator, flat)) is operator.definition.forward
 
 

@@ -20,7 +20,6 @@ from . import C, T, tracing
 
 FakeMode, FunctionalMode = FakeTensorMode, FunctionalTensorMode
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
-has_modes = tracing.dispatch_modes
 
 
 def _is_loaded_subclass(kind: type, module: str, name: str) -> bool:

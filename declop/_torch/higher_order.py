@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 
-from . import C, T, export, keys, library, tracing
+from . import C, T, export, keys, tracing
 
 Function = Callable[..., Any]
 _Base: Any = BaseHOP
@@ -77,7 +77,9 @@ def wants_nodes(values: Iterable[object]) -> bool:
     """Whether a graph is being written that can hold one. Inductor has no lowering for it, and gets what is inside."""
     if export.tracer_mode() is None or C._are_functorch_transforms_active():
         return False
-    if not all(mode.is_infra_mode() for mode in dispatch_modes()):  # such as a checkpoint's, which knows no nodes
+    if not all(
+        mode.is_infra_mode() for mode in tracing.dispatch_modes()
+    ):  # such as a checkpoint's, which knows no nodes
         return False
     known = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
     inductor = sys.modules.get("torch._inductor.virtualized")
@@ -92,7 +94,6 @@ def is_functionalizing() -> bool:
 
 is_autocasting = keys.is_autocasting
 level_of: Callable[[Tensor], int] = C._functorch.maybe_get_level
-is_faking, dispatch_modes, graph_break = tracing.is_faking, tracing.dispatch_modes, library.break_graph
 function_modes: Callable[[], list[Any]] = T.overrides._get_current_function_mode_stack
 
 

@@ -16,10 +16,14 @@ from . import T, compilers, inductor_variants, tracing
 MayOverlap = Callable[[Tensor, Tensor], bool]
 
 
-def prepare(graph: Graph, overloads: Container[object], may_overlap: MayOverlap) -> None:
+def is_wrapper(node: Node, overloads: Container[object]) -> bool:
     wrappers = T.ops.higher_order.auto_functionalized, T.ops.higher_order.auto_functionalized_v2
+    return node.target in wrappers and node.args[0] in overloads
+
+
+def prepare(graph: Graph, overloads: Container[object], may_overlap: MayOverlap) -> None:
     for node in list(graph.nodes):
-        if node.target in wrappers and node.args[0] in overloads:
+        if is_wrapper(node, overloads):
             if node.kwargs.get("_all_bases") == []:
                 _unwrap(node)
             else:

@@ -485,6 +485,21 @@ def prepare_reinplacing(overload: object, may_overlap: Callable[[Tensor, Tensor]
 
         vars(prepared)["is_patched"] = True
         reinplace.reinplace_inplaceable_ops_core = prepared
+        unwrap_writes_of_any_dtype()
+
+
+@_patch()
+def unwrap_writes_of_any_dtype() -> None:
+    """Inductor's patterns skip a node with complex tensors, even the one that must remove the wrapper of a write."""
+    from . import inductor_writes
+
+    matcher: Any = sys.modules["torch._inductor.pattern_matcher"]
+    plain = matcher.fallback_node_due_to_unsupported_type
+
+    def is_skipped(node: Any, *args: object, **kwargs: object) -> bool:
+        return not inductor_writes.is_wrapper(node, _writing_ops) and bool(plain(node, *args, **kwargs))
+
+    matcher.fallback_node_due_to_unsupported_type = is_skipped
 
 
 @_patch()

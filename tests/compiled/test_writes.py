@@ -285,3 +285,19 @@ def test_an_input_with_gaps_keeps_its_strides_after_a_write():
         return Stride.apply(x.mul_(2))
 
     assert_close(compiled(step)(torch.ones(6)[::2]), step(torch.ones(6)[::2]))
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
+def test_inductor_writes_to_complex_tensors():
+    class AddInto(Op):
+        def forward(self, x: Mut[Tensor], y: Tensor) -> None:
+            x.add_(y)
+
+    def step(x, y):
+        AddInto.apply(x, y)
+        AddInto.apply(x[1:], y[1:].conj())
+        return x * 2
+
+    x, y = torch.randn(3, dtype=torch.complex64), torch.randn(3, dtype=torch.complex64)
+    expected = x + y + torch.tensor([0, 1, 1]) * y.conj()
+    torch.testing.assert_close((torch.compile(step, fullgraph=True)(x, y), x), (2 * expected, expected))
