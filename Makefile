@@ -4,13 +4,22 @@ TORCH ?= $(shell $(PYTHON) -c "import sys; print('2.16.0' if sys.version_info >=
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench fuzz matrix
+.PHONY: demo test test-gpu lint bench fuzz matrix
 
 demo: $(VENV)/.library
 	$(BIN)/python -m declop.demo
 
 test: $(VENV)/.tools
 	PYTHONDONTWRITEBYTECODE= PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# This one installs nothing: it takes the torch, Triton and pytest that $(PYTHON) has.
+GPU_TESTS = tests/devices tests/stack/test_triton.py tests/examples/test_triton.py tests/gradients/test_backward.py \
+	tests/fuzz/test_fuzz.py
+
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'This torch finds no GPU.')"
+	$(PYTHON) -m pytest -m cuda -rs $(GPU_TESTS) $(ARGS)
+	$(PYTHON) -m benchmarks.devices --device cuda
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -14,11 +14,11 @@ def plain(x, w):
 
 
 def array(tensor):
-    return tensor.detach().numpy()
+    return tensor.detach().cpu().numpy()
 
 
 def in_numpy(x, w):
-    return torch.from_numpy(np.asarray(np.sin(array(x)) * array(w) ** 2))
+    return torch.from_numpy(np.asarray(np.sin(array(x)) * array(w) ** 2)).to(x.device)
 
 
 def gradients(grad, x, w):
@@ -26,8 +26,8 @@ def gradients(grad, x, w):
 
 
 def gradients_in_numpy(grad, x, w):
-    grad, x, w = map(array, (grad, x, w))
-    return torch.as_tensor(grad * np.cos(x) * w * w), torch.as_tensor(grad * np.sin(x) * 2 * w)
+    device, (grad, x, w) = x.device, map(array, (grad, x, w))
+    return tuple(torch.as_tensor(each).to(device) for each in (grad * np.cos(x) * w * w, grad * np.sin(x) * 2 * w))
 
 
 class Base(Op, namespace="gradient_kinds"):
@@ -45,6 +45,8 @@ class Kernel(Base):
 
     def cpu(self, x, w):
         return in_numpy(x, w)
+
+    cuda = privateuse1 = cpu
 
 
 class OpaqueBase(Base, abstract=True):
@@ -79,6 +81,8 @@ class OpaqueBackward(OpaqueBase):
     def backward_cpu(self, grad, x, w):
         return gradients_in_numpy(grad, x, w)
 
+    backward_cuda = backward_privateuse1 = backward_cpu
+
 
 class BackwardKernel(Base):
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
@@ -86,6 +90,8 @@ class BackwardKernel(Base):
 
     def backward_cpu(self, grad, x, w):
         return gradients_in_numpy(grad, x, w)
+
+    backward_cuda = backward_privateuse1 = backward_cpu
 
 
 class SlopesBase(Base, abstract=True):
@@ -124,7 +130,10 @@ class InPlace(Base):
 
 class OpaqueInPlace(Base):
     def forward(self, x: Mut[Tensor], w: Tensor) -> None:
-        array(x)[...] = array(in_numpy(x, w))
+        if x.is_cpu:
+            array(x)[...] = array(in_numpy(x, w))
+        else:  # NumPy cannot share this memory
+            x.data.copy_(in_numpy(x, w))
 
     def backward(self, grad_x, x, w):
         return gradients(grad_x, x, w)

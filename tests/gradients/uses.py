@@ -86,7 +86,7 @@ def selective_checkpoint(f, x, w):
 
 def is_grads_batched(f, x, w):
     x, w = leaves(x, w)
-    return torch.autograd.grad(f(x, w), (x, w), torch.eye(len(x), dtype=x.dtype), is_grads_batched=True)
+    return torch.autograd.grad(f(x, w), (x, w), torch.eye(len(x)).to(x), is_grads_batched=True)
 
 
 def inference_mode(f, x, w):

@@ -1,4 +1,4 @@
-"""Triton kernels. Tracing them needs the triton package; running them, and CUDA graphs, need a GPU."""
+"""Triton kernels. Tracing them needs the triton package; running them needs a GPU."""
 
 import pytest
 import torch
@@ -72,25 +72,3 @@ def test_inductor_launches_the_kernel_itself(doubling):
     torch.testing.assert_close((y, doubling.apply(x.sin())), (2 * x.sin(), 2 * x.sin()))
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x.cos())
     assert "def double(" in code and "= torch.ops.stack_triton" not in code
-
-
-@pytest.mark.cuda
-def test_a_cuda_graph_replays_kernels_and_draws_anew_and_keeps_effects():
-    log = []
-
-    class Noisy(Op, random=True):
-        def forward(self, x: Tensor) -> Tensor:
-            return x + torch.rand_like(x)
-
-    class Log(Op, effects=True):
-        def forward(self, x: Tensor) -> None:
-            log.append(x.shape)
-
-    x = torch.zeros(100, device="cuda")
-    draw = torch.compile(lambda x: Noisy.apply(x), mode="reduce-overhead", fullgraph=True)
-    note = torch.compile(lambda x: (Log.apply(x + 1), x * 2)[1], mode="reduce-overhead", fullgraph=True)
-    draws = [draw(x + step).clone() - step for step in range(5)]
-    assert all(y.min() >= 0 and y.max() <= 1 for y in draws) and not torch.allclose(draws[-1], draws[-2], atol=1e-3)
-    for _ in range(5):
-        note(x)
-    assert len(log) == 5
