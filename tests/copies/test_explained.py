@@ -1,0 +1,63 @@
+"""The copies that `explain` names for a call are those that the call makes."""
+
+import pytest
+import torch
+from torch import Tensor
+
+from declop import Mut, Op, View, WithResiduals
+from declop._explain.copies import copies_in
+
+from ..support import past_first_calls
+from .counting import allocations, large
+from .test_residuals import FirstSquared
+from .test_writes import Exp, Square
+
+
+class Derived(Op):
+    def forward(self, x: Mut[Tensor]) -> None:
+        x.mul_(2)
+
+
+class Unknown(Op, mutates="unknown"):
+    def forward(self, x: Tensor) -> None:
+        x[0] = 1
+
+    def backward(self, grad_x):
+        return grad_x
+
+
+class Unmarked(Op):
+    def forward(self, x: Tensor) -> tuple[Tensor, View[Tensor]]:
+        return x.t(), x
+
+
+class Overwriting(Op):
+    def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+        return WithResiduals(x.sum(), x)
+
+    def backward(self, grad, residuals: Mut[Tensor]):
+        return residuals.fill_(grad)
+
+
+@pytest.mark.parametrize(
+    ("op", "remedy"),
+    [
+        (Exp, None),
+        (FirstSquared, None),
+        (Square, "Name its new value"),
+        (Derived, "Write a `backward`"),
+        (Unknown, "Annotate the written"),
+        (Unmarked, "Annotate it View"),
+        (Overwriting, "Name the argument in backward"),
+    ],
+)
+def test_what_is_named_is_what_is_copied(op, remedy):
+    x, operator = large(requires_grad=True).clone(), op._declop
+    flat = operator.signature.flatten(op(), [x])
+    named = copies_in(operator, flat)
+    with allocations() as made, past_first_calls():
+        op.apply(x)
+    assert bool(made) == bool(remedy) and len(named) == bool(remedy)
+    assert all(told.startswith(remedy) for _, told in named)
+    with torch.no_grad():
+        assert len(copies_in(operator, flat)) == (op is Unmarked)

@@ -1,0 +1,99 @@
+"""A residual that is an argument, or a view of one, is saved as it is."""
+
+import pytest
+import torch
+from torch import Tensor, func
+
+from declop import Mut, Op, WithResiduals
+
+from ..support import every_path, past_first_calls
+from .counting import allocations, large
+
+
+@pytest.fixture(autouse=True)
+def generated_nodes():
+    with past_first_calls():
+        yield
+
+
+TAKEN = {"itself": lambda x: x, "view": lambda x: x.t(), "data": lambda x: x.data.t()}
+
+
+class FirstSquared(Op):
+    how: str = "view"
+
+    def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+        return WithResiduals(x[0, 0].square(), TAKEN[self.how](x))
+
+    def backward(self, grad, residuals):
+        found = torch.zeros_like(residuals if self.how == "itself" else residuals.t()) * grad
+        found[0, 0] = 2 * residuals[0, 0] * grad
+        return found
+
+
+@every_path
+@pytest.mark.parametrize("how", TAKEN)
+def test_it_is_not_copied(path, how):
+    x = large(requires_grad=True)
+    with allocations() as made, path():
+        result = FirstSquared(how=how)(x)
+        FirstSquared(how=how)(x.detach())
+    grad = torch.autograd.grad(result, x)[0]
+    assert made == [] and grad[0, 0] == 2 * x[0, 0] and grad.count_nonzero() == 1
+
+
+def loss(x, how, write):
+    y = x * 1
+    result = FirstSquared(how=how)(y)
+    if write:
+        y.mul_(2)
+    return result
+
+
+@every_path
+@pytest.mark.parametrize("how", TAKEN)
+def test_a_later_write_is_caught(path, how):
+    with path(), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss(torch.rand(2, 3, requires_grad=True), how, write=True).backward()
+
+
+def test_under_torch_func():
+    x = large()
+    with allocations() as made:
+        func.vjp(FirstSquared(), x)
+    assert made == [] and func.grad(loss)(x, "view", False)[0, 0] == 2 * x[0, 0]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        func.grad(loss)(x, "view", True)
+    batch = torch.rand(4, 2, 3)
+    assert torch.equal(func.vmap(func.grad(FirstSquared()))(batch)[:, 0, 0], 2 * batch[:, 0, 0])
+
+
+@every_path
+def test_hooks_hide_later_writes_so_they_get_a_copy(path):
+    x = torch.rand(2, 3, requires_grad=True)
+    with path(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        result = loss(x, "view", write=True)
+    assert torch.autograd.grad(result, x)[0][0, 0] == 2 * x[0, 0]
+
+
+@every_path
+def test_a_rule_that_overwrites_it_gets_a_copy(path):
+    class Consuming(Op):
+        def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+            return WithResiduals(x.square(), x)
+
+        def backward(self, grad, residuals: Mut[Tensor]):
+            return residuals.mul_(2 * grad)
+
+    x = torch.full((2,), 3.0, requires_grad=True)
+    with path():
+        Consuming.apply(x).sum().backward()
+    assert x.tolist() == [3, 3] and x.grad.tolist() == [6, 6]
+
+
+@every_path
+def test_a_caller_of_torch_ops_gets_what_the_schema_promises(path):
+    x = torch.rand(2, 3, requires_grad=True)
+    with path():
+        residual = FirstSquared._declop.overload(x)[1]
+    assert residual.data_ptr() != x.data_ptr() and torch.equal(residual, x.t())
