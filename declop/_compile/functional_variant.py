@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .._dispatch import mutation, subclasses
+from .._dispatch import mutation, registry, subclasses
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, fill, pick, tensors_in
 from .._torch import autograd, inductor_variants, keys, library, patches, tracing
@@ -57,7 +57,8 @@ def define(operator: Operator) -> library.Library | None:
 
         @tracing.skip_dynamo
         def on_copies(*args: object, **kwargs: object) -> Any:
-            signature = operator.signature
+            # A later definition may have made a Scratch argument a Mut one, which the schema does not show.
+            signature = (registry.current(operator.qualname) or operator).signature
             flat = signature.bind(args, kwargs)
             new = [tensor.clone() for tensor in pick(flat, signature.updated)]
             new += [torch.empty_like(tensor) for tensor in pick(flat, signature.scratch)]

@@ -4,7 +4,7 @@ Every other return that does is copied (`aliasing.py`), since the schema promise
 schema. A residual is not, so it stays shared only in an eager call of the class, which hands it to nobody else.
 
 Sharing is safe only if autograd knows of it: a view must have the argument's base, and a residual its version counter.
-A kernel may have lost those by way of `detach` or `data`, and then the view is made again from the argument.
+A kernel may have lost those by way of `detach`, `data` or NumPy, and then the view is made again from the argument.
 """
 
 from __future__ import annotations
@@ -43,14 +43,36 @@ def as_promised(operator: Operator, returns: Flat, flat: Flat, use: ResidualUse 
 def _shared(operator: Operator, flat: Flat, use: ResidualUse, position: int, tensor: Tensor) -> Tensor | None:
     signature = operator.signature
     if position in signature.views:
-        return view_result(operator, flat, position, tensor)
+        return view_result(operator, flat, position, _in_storage_of_argument(flat, tensor))
     if position < len(signature.result.columns) or use is ResidualUse.CALLER:
         return None
     if use is ResidualUse.NOBODY:
         return tensor
     if use is ResidualUse.UNKNOWN and (tracing.is_recording() or not callers.is_called_by_class()):
         return None
+    tensor = _in_storage_of_argument(flat, tensor)
     return None if why_residual_is_copied(operator, flat, tensor) else shared_residual(operator, flat, tensor)
+
+
+def _in_storage_of_argument(flat: Flat, tensor: Tensor) -> Tensor:
+    """A view that has been through NumPy or DLPack has a storage of its own, which borrows the argument's memory."""
+    if not _has_pointer(tensor) or tensor.untyped_storage().resizable():
+        return tensor
+    if memory.storage_identity(tensor) in map(memory.storage_identity, tensors_in(flat)):
+        return tensor
+    for argument in filter(_has_pointer, tensors_in(flat)):
+        own, storage = tensor.untyped_storage(), argument.untyped_storage()
+        offset, rest = divmod(tensor.data_ptr() - storage.data_ptr(), tensor.element_size())
+        is_inside = 0 < own.data_ptr() - storage.data_ptr() + own.nbytes() <= storage.nbytes() and offset >= 0
+        is_alike = (tensor.dtype, tensor.device) == (argument.dtype, argument.device)
+        if is_inside and is_alike and not rest:
+            return argument.detach().as_strided(tensor.shape, tensor.stride(), offset)
+    return tensor
+
+
+def _has_pointer(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    return guards.is_plain(tensor) and is_dense and not tensor.is_meta and memory.storage_identity(tensor) is not None
 
 
 def sources(operator: Operator, flat: Flat, tensor: Tensor) -> list[Tensor]:

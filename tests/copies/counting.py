@@ -5,8 +5,14 @@ import contextlib
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from declop import Op
+
 SIZE = 100_000
 """The elements of a large tensor. Nothing else in these tests comes near it."""
+
+
+class Base(Op, namespace="copies"):
+    pass
 
 
 def large(requires_grad=False):

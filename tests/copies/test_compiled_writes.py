@@ -4,26 +4,26 @@ import torch
 from torch import Tensor
 
 import declop
-from declop import Mut, Op
+from declop import Mut
 
-from .counting import allocations, large
+from .counting import Base, allocations, large
 
 ORDER = []
 
 
-class Listed(Op):
+class Listed(Base):
     def forward(self, cache: Mut[Tensor], row: Tensor) -> list[Tensor]:
         old = cache[0].clone()
         cache[0] += row
         return [old, row * 2]
 
 
-class Draws(Op, random=True):
+class Draws(Base, random=True):
     def forward(self, cache: Mut[Tensor], row: Tensor) -> None:
         cache[0] += row * torch.rand(row.shape)
 
 
-class Logged(Op, effects=True):
+class Logged(Base, effects=True):
     def forward(self, cache: Mut[Tensor], row: Tensor) -> Tensor:
         ORDER.append(cache[0, 0].item())
         cache[0] += row
@@ -33,7 +33,7 @@ class Logged(Op, effects=True):
         return torch.empty_like(row)
 
 
-class Counts(Op):
+class Counts(Base):
     def forward(self, caches: Mut[list[Tensor]], row: Tensor) -> int:
         for cache in caches:
             cache[0] += row

@@ -4,21 +4,21 @@ import pytest
 import torch
 from torch import Tensor
 
-from declop import Mut, Op, View, WithResiduals
+from declop import Mut, View, WithResiduals
 from declop._explain.copies import copies_in
 
 from ..support import past_first_calls
-from .counting import allocations, large
+from .counting import Base, allocations, large
 from .test_residuals import FirstSquared
 from .test_writes import Exp, Square
 
 
-class Derived(Op):
+class WithoutBackward(Base):
     def forward(self, x: Mut[Tensor]) -> None:
         x.mul_(2)
 
 
-class Unknown(Op, mutates="unknown"):
+class Unknown(Base, mutates="unknown"):
     def forward(self, x: Tensor) -> None:
         x[0] = 1
 
@@ -26,12 +26,12 @@ class Unknown(Op, mutates="unknown"):
         return grad_x
 
 
-class Unmarked(Op):
+class Unmarked(Base):
     def forward(self, x: Tensor) -> tuple[Tensor, View[Tensor]]:
         return x.t(), x
 
 
-class Overwriting(Op):
+class Overwriting(Base):
     def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
         return WithResiduals(x.sum(), x)
 
@@ -45,7 +45,7 @@ class Overwriting(Op):
         (Exp, None),
         (FirstSquared, None),
         (Square, "Name its new value"),
-        (Derived, "Write a `backward`"),
+        (WithoutBackward, "Write a `backward`"),
         (Unknown, "Annotate the written"),
         (Unmarked, "Annotate it View"),
         (Overwriting, "Name the argument in backward"),

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import Tensor, func
 
-from declop import Mut, Op, WithResiduals
+from declop import Mut, WithResiduals
 
 from ..support import every_path, past_first_calls
-from .counting import allocations, large
+from .counting import Base, allocations, large
 
 
 @pytest.fixture(autouse=True)
@@ -16,10 +16,15 @@ def generated_nodes():
         yield
 
 
-TAKEN = {"itself": lambda x: x, "view": lambda x: x.t(), "data": lambda x: x.data.t()}
+TAKEN = {
+    "itself": lambda x: x,
+    "view": lambda x: x.t(),
+    "data": lambda x: x.data.t(),
+    "numpy": lambda x: torch.from_numpy(x.numpy().T),
+}
 
 
-class FirstSquared(Op):
+class FirstSquared(Base):
     how: str = "view"
 
     def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
@@ -78,7 +83,7 @@ def test_hooks_hide_later_writes_so_they_get_a_copy(path):
 
 @every_path
 def test_a_rule_that_overwrites_it_gets_a_copy(path):
-    class Consuming(Op):
+    class Consuming(Base):
         def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
             return WithResiduals(x.square(), x)
 

@@ -5,16 +5,16 @@ import torch
 from torch import Tensor, func
 
 import declop
-from declop import DefinitionError, Mut, Op, Scratch
+from declop import DefinitionError, Mut, Scratch
 from declop._dispatch import fast_path
 
 from ..support import every_path, past_first_calls
-from .counting import SIZE, allocations
+from .counting import SIZE, Base, allocations
 
 POINTERS = []
 
 
-class Derived(Op):
+class Derived(Base):
     def forward(self, x: Tensor, work: Scratch[Tensor]) -> Tensor:
         part = work[: x.numel()].view(x.shape)
         return part.copy_(x).sin()
@@ -95,7 +95,7 @@ def test_check_does_not_compare_it():
 
 @every_path
 def test_a_returned_argument_is_the_next_mut_one(path):
-    class Double(Op):
+    class Double(Base):
         def forward(self, work: Scratch[Tensor | None], x: Mut[Tensor]) -> Mut[Tensor]:
             return x.add_(x if work is None else work.copy_(x))
 

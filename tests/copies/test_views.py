@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, func
 
 import declop
-from declop import ContractError, DefinitionError, Mut, NoGrad, Op, Scratch, View, WithResiduals
+from declop import ContractError, DefinitionError, Mut, NoGrad, Scratch, View, WithResiduals
 
 from ..support import Module, every_path, past_first_calls
-from .counting import allocations, large
+from .counting import Base, allocations, large
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def generated_nodes():
         yield
 
 
-class Reverse(Op, surrogate=True):
+class Reverse(Base, surrogate=True):
     def forward(self, x: Tensor) -> View[Tensor]:
         return x
 
@@ -27,14 +27,14 @@ class Reverse(Op, surrogate=True):
         return -grad
 
 
-class ReverseTail(Op, surrogate=True):
-    """Its kernel hides the view from autograd, and it has a second result."""
+class ReverseTail(Base, surrogate=True):
+    """Its kernel takes the view in NumPy, and it has a second result."""
 
     def forward(self, x: Tensor) -> tuple[View[Tensor], Tensor]:
         return x[1:].t(), x[0] * 2
 
     def cpu(self, x):
-        return x.data[1:].t(), x[0] * 2
+        return torch.from_numpy(x.numpy()[1:].T), x[0] * 2
 
     def backward(self, grad):
         return torch.cat([2 * grad[1][None], -grad[0].t()])
@@ -69,7 +69,7 @@ def test_it_is_not_copied(path, view, requires_grad):
 
 @every_path
 def test_an_unmarked_alias_is_still_copied(path):
-    class Both(Op):
+    class Both(Base):
         def forward(self, x: Tensor) -> tuple[View[list[Tensor]], Tensor, NoGrad[View[Tensor]]]:
             return list(x.unbind()), x, x
 
@@ -179,7 +179,7 @@ def test_export():
 def test_an_op_with_effects_runs_and_empty_like_stands_for_its_argument():
     calls = []
 
-    class Noted(Op, effects=True):
+    class Noted(Base, effects=True):
         def forward(self, x: Tensor) -> View[Tensor]:
             calls.append(x.sum().item())
             return x
@@ -193,7 +193,7 @@ def test_an_op_with_effects_runs_and_empty_like_stands_for_its_argument():
 
 @pytest.mark.parametrize("kernel", [torch.t, torch.clone])
 def test_a_graph_refuses_another_view_than_the_fakes(kernel):
-    class Wrong(Op):
+    class Wrong(Base):
         def forward(self, x: Tensor) -> View[Tensor]:
             return kernel(x)
 
@@ -224,13 +224,13 @@ def test_check_passes():
 def test_a_misplaced_mark(argument, result, remedy):
     with pytest.raises(DefinitionError, match=remedy):
 
-        class Misplaced(Op):
+        class Misplaced(Base):
             def forward(self, x: argument) -> result: ...
 
 
 def test_a_given_schema_must_agree():
     def define(schema, result):
-        class Given(Op, schema=schema):
+        class Given(Base, schema=schema):
             def forward(self, x: Tensor) -> result:
                 return x
 

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from declop import Mut, NoGrad, Op
+from declop import Mut, NoGrad
 
 from ..support import Passing, every_path, past_first_calls
-from .counting import allocations, large
+from .counting import Base, allocations, large
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def generated_nodes():
         yield
 
 
-class SetRow(Op):
+class SetRow(Base):
     def forward(self, cache: Mut[Tensor], row: Tensor) -> Tensor:
         cache.numpy()[0] = row.numpy()
         return row * 2
@@ -26,7 +26,7 @@ class SetRow(Op):
         return torch.cat([torch.zeros_like(grad_cache[:1]), grad_cache[1:]]), grad_cache[0] + 2 * grad
 
 
-class Exp(Op):
+class Exp(Base):
     def forward(self, x: Mut[Tensor]) -> None:
         x.numpy()[...] = x.exp().numpy() if x.numel() < 100 else 1.0
 
@@ -34,7 +34,7 @@ class Exp(Op):
         return grad_x * new_x
 
 
-class Square(Op):
+class Square(Base):
     def forward(self, x: Mut[Tensor]) -> None:
         x.square_()
 
@@ -42,7 +42,7 @@ class Square(Op):
         return 2 * grad_x * x
 
 
-class DoubleAll(Op):
+class DoubleAll(Base):
     def forward(self, xs: Mut[list[Tensor]]) -> None:
         for x in xs:
             x.mul_(2)
@@ -147,7 +147,7 @@ def test_hooks_hide_later_writes_so_they_get_a_copy(path, is_checkpoint):
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x), expected)
 
 
-class Counted(Op):
+class Counted(Base):
     def forward(self, x: Mut[Tensor], calls: Mut[NoGrad[Tensor]]) -> None:
         calls.add_(1)
         x.mul_(2)
