@@ -87,7 +87,7 @@ class FusedLlama(nn.Module):
         residual = torch.zeros_like(x)
         for index, layer in enumerate(self.body.layers):
             attention, mlp = layer.self_attn, layer.mlp
-            x = ops.add_rms_norm(x, residual, layer.input_layernorm.weight)
+            x, residual = self._add_and_normalize(x, residual, layer.input_layernorm)
             projections = attention.q_proj, attention.k_proj, attention.v_proj
             q, k, v = (project(x).unflatten(2, (-1, attention.head_dim)) for project in projections)
             ops.rotary(q, k, cos, sin)
@@ -96,6 +96,12 @@ class FusedLlama(nn.Module):
                 k, v = (store[index][used].flatten(1, 2)[:, :stop] for store in (cache.keys, cache.values))
             x = ops.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))[0]
             x = attention.o_proj(x.transpose(1, 2).flatten(2))
-            x = ops.add_rms_norm(x, residual, layer.post_attention_layernorm.weight)
+            x, residual = self._add_and_normalize(x, residual, layer.post_attention_layernorm)
             x = mlp.down_proj(ops.swiglu(mlp.gate_proj(x), mlp.up_proj(x)))
-        return ops.add_rms_norm(x, residual, self.body.norm.weight)
+        return self._add_and_normalize(x, residual, self.body.norm)[0]
+
+    def _add_and_normalize(self, x: Tensor, residual: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+        """The sum goes into x, which becomes the residual. The last backward pass still needs the old residual, so a
+        write to that one would cost a copy of it."""
+        total = x.to(residual.dtype)
+        return self.ops.add_rms_norm(residual, total, norm.weight), total

@@ -104,6 +104,20 @@ def test_finetuning_notices_a_wrong_kernel(folder, monkeypatch):
     assert not finetune.main(finetune.parse(["--model", folder, "--length", "16", "--steps", "1", "--no-memory"]))
 
 
+def test_training_copies_no_residual(model, tokens):
+    fused, pointers = FusedLlama(model), set()
+    norm = fused.ops.add_rms_norm
+
+    def noting(x, residual, weight):
+        pointers.add(residual.data_ptr())
+        results.append(norm(x, residual, weight))
+        return results[-1]
+
+    results, fused.ops = [], fused.ops._replace(add_rms_norm=noting)
+    fused.hidden(tokens)
+    assert {result.grad_fn.saved_tensors[0].data_ptr() for result in results} == pointers and len(pointers) == 5
+
+
 def test_autocast(model, tokens):
     parameters = list(model.parameters())
     with torch.autocast("cpu"):
