@@ -34,6 +34,14 @@ def graphs(options):
     table(graphs.rows(), options.rounds)
 
 
+def copies(options):
+    from . import copies
+
+    for row in copies.rows():
+        table([row], max(options.rounds // 10, 3))
+        line("its peak memory", f"{copies.peak_bytes(row.contestants['declop'])} bytes", "")
+
+
 def definition(options):
     from . import definition
 
@@ -72,7 +80,7 @@ def tuning(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (calls, gradients, graphs, definition, memory, tuning, model)}
+    parts = {part.__name__: part for part in (calls, gradients, graphs, copies, definition, memory, tuning, model)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=300, help="how often each contestant is timed")
