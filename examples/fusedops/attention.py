@@ -29,8 +29,10 @@ class Memo(NamedTuple):
 _REACH = attrs.validators.optional(attrs.validators.ge(0))
 
 
-def _is_decoding(op: "Attention", q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return q.shape[2:3] == (1,) and not op.dropout and backends.cpp_serves(op, q, k, v)
+def _is_decoding(op: "Attention", q: Tensor, k: Tensor, v: Tensor) -> bool | declop.Unsupported:
+    if q.shape[2:3] != (1,) or op.dropout:
+        return declop.Unsupported("it takes one query, and no dropout")
+    return backends.cpp_serves(op, q, k, v)
 
 
 class Attention(Op, random=True, autocast="lower"):
@@ -74,7 +76,7 @@ class Attention(Op, random=True, autocast="lower"):
             output[:, :, :, rows], lse[:, :, :, rows] = mixed / total, (top + total.log())[..., 0]
         return self.finish(output.flatten(1, 2).to(q.dtype), lse.flatten(1, 2), call.seed)
 
-    @declop.kernel("cpu", when=_is_decoding, priority=1)
+    @declop.kernel("cpu", dtypes=backends.cpp.TYPES, when=_is_decoding, priority=1)
     def decode(self, q: Tensor, k: Tensor, v: Tensor) -> WithResiduals[Attended, Memo]:
         """With one query there is so little to compute that `blockwise` spends its time in Python."""
         self.validate(q, k, v)

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-import declop
-from declop import Mut, NoGrad, Op
+from declop import Mut, NoGrad, Op, Unsupported
 
 from . import backends
 from ._common import bad_shapes
 
 
-def _cpp_serves(op: Op, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> bool:
-    is_dense = key_cache.is_contiguous() and value_cache.is_contiguous()
-    return is_dense and backends.cpp_serves(op, key, value, key_cache, value_cache)
+def _cpp_serves(op: Op, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> object:
+    if not (key_cache.is_contiguous() and value_cache.is_contiguous()):
+        return Unsupported("a cache that is not contiguous would be copied whole")
+    return backends.cpp_serves(op, key, value, key_cache, value_cache)
 
 
 class CacheWrite(Op):
@@ -36,7 +36,7 @@ class CacheWrite(Op):
         places = slots[real] // key_cache.shape[1], slots[real] % key_cache.shape[1]
         key_cache[places], value_cache[places] = key[real], value[real]
 
-    @declop.kernel("cpu", when=_cpp_serves)
+    @backends.cpp_kernel(when=_cpp_serves)
     def cpp(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
         self.validate(key, value, key_cache, value_cache, slots)
         backends.cpp.scatter_rows(key, key_cache, slots)

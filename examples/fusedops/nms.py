@@ -29,7 +29,7 @@ class NMS(Op):
             keep = keep & ~(keep[index] & covers[index])
         return order[keep]
 
-    @declop.kernel("cpu", when=backends.cpp_serves)
+    @backends.cpp_kernel()
     def cpp(self, boxes: Tensor, scores: Tensor) -> Tensor:
         order = self.ranked(boxes, scores)
         return order[backends.cpp.suppress(boxes[order], self.threshold)]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-import declop
 from declop import Mut, NoGrad, Op
 
 from . import backends
@@ -20,14 +19,13 @@ class Rotary(Op):
         q.copy_(_turned(q, cos, sin))
         k.copy_(_turned(k, cos, sin))
 
-    @declop.kernel("cpu", when=backends.cpp_serves)
+    @backends.cpp_kernel()
     def cpp(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
         self.validate(q, k, cos, sin)
         backends.cpp.rotate(q, cos, sin)
         backends.cpp.rotate(k, cos, sin)
 
-    @declop.kernel("cuda", when=backends.triton_serves)
-    @declop.kernel("cpu", when=backends.triton_serves, priority=1)
+    @backends.triton_kernel()
     def triton(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
         self.validate(q, k, cos, sin)
         backends.load_triton().rotate(q, cos, sin)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-import declop
 from declop import Op
 
 from . import backends
@@ -16,34 +15,30 @@ class SwiGLU(Op, name="swiglu"):
     """silu(gate) * up. It saves its two arguments; plain PyTorch saves silu(gate) as well."""
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
-        self.validate(gate, up)
+        if gate.shape != up.shape:
+            raise bad_shapes(self, "gate and up in one shape", gate, up)
         return torch.nn.functional.silu(gate) * up
 
-    @declop.kernel("cpu", when=backends.cpp_serves)
-    def cpp(self, gate: Tensor, up: Tensor) -> Tensor:
-        self.validate(gate, up)
-        return backends.cpp.swiglu(gate, up)
+    @backends.cpp_kernel()
+    def cpp(self, gate: Tensor, up: Tensor, *, out: Tensor) -> None:
+        """The shape of `out` comes from `forward`, which has therefore checked the arguments."""
+        backends.cpp.swiglu(gate, up, out)
 
-    @declop.kernel("cuda", when=backends.triton_serves)
-    @declop.kernel("cpu", when=backends.triton_serves, priority=1)
-    def triton(self, gate: Tensor, up: Tensor) -> Tensor:
-        self.validate(gate, up)
-        out: Tensor = backends.load_triton().swiglu(gate, up)
-        return out
+    @backends.triton_kernel()
+    def triton(self, gate: Tensor, up: Tensor, *, out: Tensor) -> None:
+        backends.load_triton().swiglu(gate, up, out)
 
     def backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         opening = gate.sigmoid()
         return grad * up * opening * (1 + gate * (1 - opening)), grad * gate * opening
 
-    def backward_cpu(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        backend = backends.best(grad, gate, up)
-        return backend.swiglu_backward(grad, gate, up) if backend else self.backward(grad, gate, up)
+    @backends.cpp_kernel(backward=True)
+    def cpp_backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return backends.cpp.swiglu_backward(grad, gate, up)
 
-    backward_cuda = backward_cpu
-
-    def validate(self, gate: Tensor, up: Tensor) -> None:
-        if gate.shape != up.shape:
-            raise bad_shapes(self, "gate and up in one shape", gate, up)
+    @backends.triton_kernel(backward=True)
+    def triton_backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> object:
+        return backends.load_triton().swiglu_backward(grad, gate, up)
 
     def samples(self, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
         yield 3 * torch.randn(3, 7, device=device), torch.randn(3, 7, device=device)

@@ -70,6 +70,24 @@ def test_second_derivatives_pass_through_backward_kernels():
     assert torch.autograd.gradgradcheck(SwiGLU(), (x, residual))
 
 
+def test_one_setting_turns_the_compiled_kernels_off(monkeypatch):
+    monkeypatch.setattr(backends.cpp, "_function", None)
+    with declop.prefer("forward"):
+        assert_same_function(norm_in_place, norm_by_torch, torch.randn(3, 8), torch.randn(3, 8), torch.randn(8))
+
+
+def test_a_kernel_fills_a_row_of_the_callers_buffer(kernel):
+    gate, up, rows = strided(5), strided(5), torch.zeros(2, 5)
+    with declop.prefer(kernel, strict=True):
+        declop.into(rows[1], SwiGLU())(gate, up)
+    assert_close(rows, torch.stack([torch.zeros(5), F.silu(gate) * up]))
+
+
+def test_explain_says_why_a_compiled_kernel_does_not_run():
+    assert "not cpp: it takes float32 or float64, but gate is" in declop.explain(SwiGLU, *torch.ones(2, 3).half())
+    assert "not cpp: its tensors must have one" in declop.explain(SwiGLU, torch.ones(3), torch.ones(3).double())
+
+
 def test_half_precision_falls_to_forward():
     inputs = [torch.randn(shape).bfloat16() for shape in [(3, 8), (3, 8), 8]]
     found, cotangents = outcome(norm_in_place, inputs)

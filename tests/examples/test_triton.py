@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import declop
 
 from ..support import run_python
-from .references import norm_by_torch, norm_in_place, outcome, rotary_pair, strided
+from .references import assert_same_function, norm_by_torch, norm_in_place, outcome, rotary_pair, strided
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
@@ -34,6 +34,9 @@ def compare_with_torch(device):
                 expected = outcome(plain, [t.float() for t in inputs], [t.float() for t in cotangents])[0]
                 assert_close(found, expected, check_dtype=False, atol=tolerance, rtol=tolerance)
     assert len(launched) == 5
+    inputs = [torch.randn(shape, device=device) for shape in [(40, 19), (40, 19), 19]]
+    with declop.use(AddRMSNorm, "ordered_backward"):
+        assert_same_function(norm_in_place, norm_by_torch, *inputs, atol=1e-4, rtol=1e-4)
     for op in (AddRMSNorm, Rotary, SwiGLU):
         declop.testing.check(op, *next(op().samples(torch.device(device))))
 
@@ -53,7 +56,7 @@ def test_the_kernels_compile_for_a_gpu(monkeypatch, tmp_path):
         pytest.skip("needs Triton's compiler for CUDA")
 
     def compile_only(kernel, programs, *arguments):
-        types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", int: "i32", float: "fp32"}
+        types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", int: "i32", float: "fp32", bool: "i1"}
         values = dict(zip(kernel.arg_names, arguments, strict=True))
         constants = {name: value for name, value in values.items() if name.isupper()}
         signature = {name: types[getattr(value, "dtype", type(value))] for name, value in values.items()}
@@ -63,10 +66,14 @@ def test_the_kernels_compile_for_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(module, "_launch", compile_only)
     x = torch.zeros(2, 3, 4, 6, dtype=torch.bfloat16)
-    module.add_rms_norm_backward(x, x, x, x[0, 0, 0], module.add_rms_norm(x, x, x[0, 0, 0], 1e-6)[1])
+    weight, rstd = x[0, 0, 0], x[..., 0].float()
+    module.add_rms_norm(x, x, weight, 1e-6, x, rstd)
+    for atomic in (False, True):
+        module.add_rms_norm_backward(x, x, x, weight, rstd, atomic)
     module.rotate(x, x[0, :, 0, :3], x[0, :, 0, :3])
-    module.swiglu_backward(module.swiglu(x, x), x, x)
-    assert [binary[:4] for binary in binaries] == 5 * [b"\x7fELF"]
+    module.swiglu(x, x, x)
+    module.swiglu_backward(x, x, x)
+    assert [binary[:4] for binary in binaries] == 6 * [b"\x7fELF"]
 
 
 @pytest.mark.cuda

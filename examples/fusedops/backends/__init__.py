@@ -1,43 +1,52 @@
-"""Which compiled code can take a call. `cpp` and `triton_kernels` offer the same functions to an op.
-
-The `*_serves` functions are the `when` of kernels. Where none holds, declop runs the op's `forward`.
-"""
+"""What the C++ and the Triton kernels need, said once for all the ops. Where it is not met, declop runs torch code."""
 
 import functools
 import importlib
-import importlib.util
 import os
+from collections.abc import Callable
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+import declop
+from declop import Unsupported
+
 from . import build, cpp
 
+_Method = TypeVar("_Method", bound=Callable[..., object])
 _TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
-_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# Triton's interpreter takes CPU tensors too, so that the kernels can be checked without a GPU.
+_TRITON_DEVICES = ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
 
 
-def _alike(first: Tensor, others: tuple[Tensor, ...]) -> bool:
+def alike(op: object, first: Tensor, *others: Tensor, **residuals: Tensor) -> bool | Unsupported:
     dtype, device = first.dtype, first.device
-    return all(other.dtype is dtype and other.device == device for other in others)
+    are_alike = dtype.is_floating_point and all(other.dtype is dtype and other.device == device for other in others)
+    return are_alike or Unsupported("its tensors must have one floating dtype and one device")
 
 
-def cpp_serves(op: object, first: Tensor, *others: Tensor) -> bool:
-    return first.dtype in cpp.TYPES and first.is_cpu and _alike(first, others) and build.library() is not None
+def cpp_serves(op: object, *tensors: Tensor, **residuals: Tensor) -> bool | Unsupported:
+    return alike(op, *tensors) and (build.library() is not None or Unsupported("the C++ code could not be built"))
 
 
-def triton_serves(op: object, first: Tensor, *others: Tensor) -> bool:
-    """Triton's interpreter takes CPU tensors too, so that the kernels can be checked without a GPU."""
-    return _HAS_TRITON and (_INTERPRETED or first.is_cuda) and first.dtype in _TRITON_DTYPES and _alike(first, others)
+def cpp_kernel(*, backward: bool = False, when: Callable[..., object] = cpp_serves) -> Callable[[_Method], _Method]:
+    return declop.kernel("cpu", backward=backward, dtypes=cpp.TYPES, contiguous=True, when=when)
+
+
+def triton_kernel(*, backward: bool = False, deterministic: bool = True) -> Callable[[_Method], _Method]:
+    def mark(method: _Method) -> _Method:
+        for device in _TRITON_DEVICES:
+            method = declop.kernel(
+                device, backward=backward, priority=1 if deterministic else 2, deterministic=deterministic,
+                requires="triton", dtypes=_TRITON_DTYPES, contiguous=True, when=alike,
+            )(method)  # fmt: skip
+        return method
+
+    return mark
 
 
 @functools.cache
 def load_triton() -> ModuleType:
     return importlib.import_module(".triton_kernels", __name__)
-
-
-def best(*tensors: Tensor) -> ModuleType | None:
-    """The backend for a backward kernel."""
-    return load_triton() if triton_serves(None, *tensors) else cpp if cpp_serves(None, *tensors) else None

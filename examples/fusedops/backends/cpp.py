@@ -1,4 +1,4 @@
-"""Calls into kernels.cpp. The ops have checked the shapes."""
+"""Calls into kernels.cpp. The ops have checked the shapes, and declop has made the tensors contiguous."""
 
 import ctypes
 import functools
@@ -39,53 +39,41 @@ def _function(name: str, *dtypes: torch.dtype) -> Callable[..., bool | None]:
     return function
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    run = _function("add_rms_norm", x.dtype, residual.dtype, weight.dtype)
-    x, total, weight = x.contiguous(), residual.contiguous(), weight.contiguous()
-    out, rstd = torch.empty_like(x), x.new_empty(x.shape[:-1])
-    run(*map(Tensor.data_ptr, (x, total, weight, out, rstd)), rstd.numel(), x.shape[-1], eps)
-    if total is not residual:
-        residual.copy_(total)
-    return out, rstd
+def _run(name: str, tensors: tuple[Tensor, ...], *numbers: float) -> None:
+    _function(name, *(tensor.dtype for tensor in tensors))(*map(Tensor.data_ptr, tensors), *numbers)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, rstd: Tensor) -> None:
+    _run("add_rms_norm", (x, residual, weight, out, rstd), rstd.numel(), x.shape[-1], eps)
 
 
 def add_rms_norm_backward(
     grad: Tensor, grad_sum: Tensor, total: Tensor, weight: Tensor, rstd: Tensor
-) -> tuple[Tensor, Tensor]:
-    inputs = [tensor.contiguous() for tensor in (grad, grad_sum, total, weight, rstd)]
-    run = _function("add_rms_norm_backward", *(tensor.dtype for tensor in inputs))
-    grad_x, grad_weight = total.new_empty(total.shape), weight.new_zeros(weight.shape)
-    run(*map(Tensor.data_ptr, (*inputs, grad_x, grad_weight)), rstd.numel(), total.shape[-1])
-    return grad_x, grad_weight
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_x, grad_weight = torch.empty_like(total), torch.zeros_like(weight)
+    tensors = grad, grad_sum, total, weight, rstd, grad_x, grad_weight
+    _run("add_rms_norm_backward", tensors, rstd.numel(), total.shape[-1])
+    return grad_x, grad_x, grad_weight
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
-    run = _function("rotate", x.dtype, cos.dtype, sin.dtype)
-    work, cos, sin = x.contiguous(), cos.contiguous(), sin.contiguous()
-    run(work.data_ptr(), cos.data_ptr(), sin.data_ptr(), math.prod(x.shape[:2]), *x.shape[1:3], cos.shape[1])
-    if work is not x:
-        x.copy_(work)
+    _run("rotate", (x, cos, sin), math.prod(x.shape[:2]), *x.shape[1:3], cos.shape[1])
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    run = _function("swiglu", gate.dtype, up.dtype)
-    gate, up = gate.contiguous(), up.contiguous()
-    out = torch.empty_like(gate)
-    run(gate.data_ptr(), up.data_ptr(), out.data_ptr(), out.numel())
-    return out
+def swiglu(gate: Tensor, up: Tensor, out: Tensor) -> None:
+    _run("swiglu", (gate, up, out), out.numel())
 
 
 def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    run = _function("swiglu_backward", grad.dtype, gate.dtype, up.dtype)
-    grad, gate, up = grad.contiguous(), gate.contiguous(), up.contiguous()
-    grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
-    run(*map(Tensor.data_ptr, (grad, gate, up, grad_gate, grad_up)), grad.numel())
-    return grad_gate, grad_up
+    grads = torch.empty_like(gate), torch.empty_like(up)
+    _run("swiglu_backward", (grad, gate, up, *grads), grad.numel())
+    return grads
 
 
 def decode(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     run, (batch, groups, keys, width) = _function("decode", q.dtype, k.dtype, v.dtype), k.shape
-    # Keys and values are often views of a long cache, which a copy would read twice.
+    # Keys and values are often views of a long cache, which a copy would read twice. So this kernel does not
+    # declare `contiguous`, and copies only where the last dimension has gaps.
     q, k, v = q.contiguous(), k if k.stride(3) == 1 else k.contiguous(), v if v.stride(3) == 1 else v.contiguous()
     out, lse, heads = q.new_empty(q.shape), q.new_empty(q.shape[:3]), q.shape[1] // groups
     strides = (ctypes.c_int64 * 6)(*k.stride()[:3], *v.stride()[:3])
@@ -95,14 +83,11 @@ def decode(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tenso
 
 def scatter_rows(rows: Tensor, cache: Tensor, slots: Tensor) -> None:
     run, (pages, page_size, heads, width) = _function("scatter_rows", rows.dtype, cache.dtype), cache.shape
-    rows, work, slots, capacity = rows.contiguous(), cache.contiguous(), slots.contiguous(), pages * page_size
-    if not run(rows.data_ptr(), work.data_ptr(), slots.data_ptr(), slots.numel(), heads * width, capacity):
-        raise IndexError(f"The slot {int(slots.max())} is out of bounds for a cache of {capacity} slots.")
-    if work is not cache:
-        cache.copy_(work)
+    if not run(rows.data_ptr(), cache.data_ptr(), slots.data_ptr(), slots.numel(), heads * width, pages * page_size):
+        raise IndexError(f"The slot {int(slots.max())} is out of bounds for a cache of {pages * page_size} slots.")
 
 
 def suppress(boxes: Tensor, threshold: float) -> Tensor:
-    boxes, keep = boxes.contiguous(), boxes.new_ones(len(boxes), dtype=torch.bool)
+    keep = boxes.new_ones(len(boxes), dtype=torch.bool)
     _function("suppress", boxes.dtype)(boxes.data_ptr(), keep.data_ptr(), len(boxes), threshold)
     return keep

@@ -1,4 +1,4 @@
-"""Triton kernels, which compute in float32, and their launchers. The ops have checked the shapes."""
+"""Triton kernels, which compute in float32, and their launchers, which take contiguous tensors of checked shapes."""
 
 # mypy: ignore-errors
 
@@ -31,8 +31,9 @@ def _add_rms_norm(x, residual, weight, out, rstd, width, eps, BLOCK: tl.constexp
 
 @triton.jit
 def _add_rms_norm_backward(
-    grad, grad_sum, total, weight, rstd, grad_x, partial, rows, width, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
+    grad, grad_sum, total, weight, rstd, grad_x, partial, rows, width,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, ATOMIC: tl.constexpr,
+):  # fmt: skip
     group, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     gain, grad_weight = _load(weight + columns, columns < width), tl.zeros([BLOCK], tl.float32)
     for step in range(ROWS):
@@ -43,7 +44,10 @@ def _add_rms_norm_backward(
         along = tl.sum(incoming * gain * normed, axis=0) / width
         tl.store(grad_x + at, _load(grad_sum + at, inside) + scale * (incoming * gain - normed * along), mask=inside)
         grad_weight += incoming * normed
-    tl.store(partial + group * width + columns, grad_weight, mask=columns < width)
+    if ATOMIC:
+        tl.atomic_add(partial + columns, grad_weight, mask=columns < width)
+    else:
+        tl.store(partial + group * width + columns, grad_weight, mask=columns < width)
 
 
 @triton.jit
@@ -76,48 +80,36 @@ def _swiglu_backward(grad, gate, up, grad_gate, grad_up, count, BLOCK: tl.conste
 
 def _launch(kernel, programs: int, first: Tensor, *arguments: object) -> None:
     if first.numel():
-        with torch.cuda.device_of(first):
-            kernel[(programs,)](first, *arguments)
+        kernel[(programs,)](first, *arguments)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    x, total, width = x.contiguous(), residual.contiguous(), x.shape[-1]
-    out, rstd = torch.empty_like(x), x.new_empty(x.shape[:-1], dtype=torch.float32)
-    block = triton.next_power_of_2(width)
-    _launch(_add_rms_norm, rstd.numel(), x, total, weight.contiguous(), out, rstd, width, eps, block)
-    if total is not residual:
-        residual.copy_(total)
-    return out, rstd
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, rstd: Tensor) -> None:
+    width = x.shape[-1]
+    _launch(_add_rms_norm, rstd.numel(), x, residual, weight, out, rstd, width, eps, triton.next_power_of_2(width))
 
 
 def add_rms_norm_backward(
-    grad: Tensor, grad_sum: Tensor, total: Tensor, weight: Tensor, rstd: Tensor
-) -> tuple[Tensor, Tensor]:
-    inputs = [tensor.contiguous() for tensor in (grad, grad_sum, total, weight, rstd)]
+    grad: Tensor, grad_sum: Tensor, total: Tensor, weight: Tensor, rstd: Tensor, atomic: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Without atomic additions, whose order varies, each program needs a row of its own for the weight's gradient."""
     rows, width = rstd.numel(), total.shape[-1]
     groups, block = triton.cdiv(rows, _ROWS), triton.next_power_of_2(width)
-    # Each program sums its own rows, so the result does not depend on the order of atomic additions.
-    grad_x, partial = total.new_empty(total.shape), rstd.new_empty(groups, width)
-    _launch(_add_rms_norm_backward, groups, *inputs, grad_x, partial, rows, width, _ROWS, block)
-    return grad_x, partial.sum(0).to(weight.dtype)
+    grad_x, partial = torch.empty_like(total), rstd.new_zeros(1 if atomic else groups, width)
+    tensors = grad, grad_sum, total, weight, rstd, grad_x, partial
+    _launch(_add_rms_norm_backward, groups, *tensors, rows, width, _ROWS, block, atomic)
+    return grad_x, grad_x, partial.sum(0).to(weight.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
-    work, (batch, length, heads, _), half = x.contiguous(), x.shape, cos.shape[1]
-    blocks = map(triton.next_power_of_2, (heads, half))
-    _launch(_rotate, batch * length, work, cos.contiguous(), sin.contiguous(), length, heads, half, *blocks)
-    if work is not x:
-        x.copy_(work)
+    (batch, length, heads, _), half = x.shape, cos.shape[1]
+    _launch(_rotate, batch * length, x, cos, sin, length, heads, half, *map(triton.next_power_of_2, (heads, half)))
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    out, count = gate.new_empty(gate.shape), gate.numel()
-    _launch(_swiglu, triton.cdiv(count, _ELEMENTS), gate.contiguous(), up.contiguous(), out, count, _ELEMENTS)
-    return out
+def swiglu(gate: Tensor, up: Tensor, out: Tensor) -> None:
+    _launch(_swiglu, triton.cdiv(out.numel(), _ELEMENTS), gate, up, out, out.numel(), _ELEMENTS)
 
 
 def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    inputs, count = [tensor.contiguous() for tensor in (grad, gate, up)], gate.numel()
-    grad_gate, grad_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
-    _launch(_swiglu_backward, triton.cdiv(count, _ELEMENTS), *inputs, grad_gate, grad_up, count, _ELEMENTS)
-    return grad_gate, grad_up
+    grads, count = (torch.empty_like(gate), torch.empty_like(up)), gate.numel()
+    _launch(_swiglu_backward, triton.cdiv(count, _ELEMENTS), grad, gate, up, *grads, count, _ELEMENTS)
+    return grads
