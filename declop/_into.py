@@ -16,7 +16,7 @@ from ._lower.signature import tensors_in
 from ._markers import WithResiduals
 from ._meta import HasForward, P, R
 from ._op import Op
-from ._torch import guards, memory
+from ._torch import autograd, guards, memory, transforms
 from ._types import tree
 from ._types.kind import Mismatch, describe
 
@@ -50,6 +50,9 @@ def into(buffer: Any, op: Any, /) -> Callable[..., Any]:
             result = op(*args, **kwargs)
         else:
             result = _call_eagerly(buffer, op, args, kwargs)
+            if result is buffer and isinstance(buffer, Tensor):
+                autograd.bump_versions((buffer,))
+                return buffer
         pairs = _pairs(type(op).__name__, "the buffer", buffer, result)
         for tensor, value in pairs:  # Only now that all are known to fit.
             tensor.copy_(value)  # If the kernel has filled it, this only counts the write.
@@ -61,21 +64,24 @@ def into(buffer: Any, op: Any, /) -> Callable[..., Any]:
 def _call_eagerly(buffer: object, op: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     operator = current_operator(op)
     own = _tensors_of(operator, buffer)
-    given = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    tensors = own + given
+    tensors = own.copy()
+    for value in (*args, *kwargs.values()):
+        tensors += [value] if isinstance(value, Tensor) else tensors_in(tree.leaves(value))
     storages = [memory.storage_identity(tensor) for tensor in tensors] if all(map(guards.is_plain, tensors)) else []
     is_apart = bool(storages) and all(storages.count(each) == 1 for each in storages[: len(own)])
     if not is_apart and (found := aliasing.find_overlap(tensors, [at < len(own) for at in range(len(tensors))])):
         other = "another of its own tensors" if found[1] < len(own) else "an argument"
         raise ArgumentError(f"into: the buffer for {operator.title} overlaps {other}.\nPass memory of its own.")
     records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if records or not guards.are_plain(tensors) or not all(map(_may_be_filled, own)):
+    if records or not storages or transforms.active() or guards.is_watched() or not all(map(_may_be_filled, own)):
         return op(*args, **kwargs)
     return result_buffers.call_offering(operator, own, op, args, kwargs)
 
 
 def _may_be_filled(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and (torch.is_inference_mode_enabled() or not tensor.is_inference())
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    is_writable = torch.is_inference_mode_enabled() or not tensor.is_inference()
+    return tensor.layout is torch.strided and is_writable and not (is_lazy or tensor.is_nested)
 
 
 def _tensors_of(operator: Operator, buffer: object) -> list[Tensor]:

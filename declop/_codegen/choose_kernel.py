@@ -9,22 +9,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
-import torch
-
 from .._dispatch import declarations, forcing, kernel_options, kernels
 from .._dispatch.operator import Operator, cached_per_operator
 from .._lower.signature import Flat
 from .._read.definition import Declarations, Function, Kernel, Method
 from .._torch import keys, thread_state
-from .._types.kind import all_of
+from .._types.kind import Arity, all_of
 from .dispatcher_call import lowering
 from .source import Module, indented, passing
 from .variables import Variable, slots_in, tensors
 
 _FOLLOW_BLOCKS = """
     def _d_follow_blocks($header):
-        _d_blocks = $stashed($key) if $is_stashed($key) else None
         _d_seen, _d_function = $last[0]
+        try:
+            _d_blocks = $stashed($key) if $open_anywhere and (_d_seen or $is_stashed($key)) else None
+        except $RuntimeError:
+            _d_blocks = None
         if _d_blocks is not _d_seen:
             _d_function = $make()
             $last[0] = _d_blocks, _d_function
@@ -41,7 +42,8 @@ def following_blocks(module: Module, header: str, make: Callable[[], Function], 
         key=repr(forcing.KEY),
         stashed=thread_state.stashed,
         is_stashed=thread_state.is_stashed,
-        last=module.name([(NotImplemented, None)], "last"),
+        last=module.name([(False, None)], "last"),
+        open_anywhere=module.name(forcing.open_anywhere, "open_anywhere"),
         make=make,
     )
     made: Function = module.define("_d_follow_blocks", lines)
@@ -82,16 +84,22 @@ def declared_tests(declared: Declarations, given: Iterable[Variable], module: Mo
     """`declarations.unmet` for these tensors, as tests that must all hold."""
     if declarations.missing_modules(declared):
         return ["False"]
-    tests = [] if declared.deterministic else [f"not {module.name(torch.are_deterministic_algorithms_enabled)}()"]
+    tests = [] if declared.deterministic else [f"not {module.name(thread_state.is_deterministic)}()"]
     if declared.dtypes:
         allowed = module.name(declarations.allowed_dtypes(declared), "dtypes")
-        tests += [f"not {each.any(f'({{}}.dtype not in {allowed})', module.name)}" for each in given]
+        tests += [_for_all(each, f"{{}}.dtype in {allowed}", module) for each in given]
     return tests
+
+
+def _for_all(variable: Variable, test: str, module: Module) -> str:
+    if variable.column.arity is Arity.ONE:
+        return test.format(variable.name)
+    return f"not {variable.any(f'(not {test})', module.name)}"
 
 
 def contiguous_test(given: Iterable[Variable], backend: str, module: Module) -> str:
     """It holds if no tensor needs a copy. Not every layout can be asked."""
-    tests = [f"not {each.any('(not {}.is_contiguous())', module.name)}" for each in given]
+    tests = [_for_all(each, "{}.is_contiguous()", module) for each in given]
     return (all_of(*tests) or "True") if backend in keys.DEVICES else "False"
 
 
@@ -119,7 +127,7 @@ class _ChainWriter:
             request,
         )
         self.given = ", ".join(["_d_op", *passing(operator.definition.parameters)])
-        self.flatten, slots = lowering(operator.signature, module)
+        self.flatten, slots = lowering(operator.signature, module, are_checked=True)
         self.flat = ", ".join(slots.get(index, "[]") for index in range(len(operator.signature.slots)))
 
     def lines(self) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from .._dispatch import first_calls
+from .._dispatch import first_calls, result_buffers
 from .._dispatch.operator import Operator
 from .._torch import autograd, guards, library
 from .._types.handles import OpaqueKind
@@ -107,12 +107,17 @@ def running(
     call = [f"_d_result = _d_kernel({', '.join(filter(None, arguments))})"]
     if written:
         call.insert(0, f"{module.name(autograd.bump_versions, 'bump_versions')}({tupled(written)})")
-    return module.fill(
-        _RUN,
-        set_grad_enabled=autograd.set_grad_enabled,
-        record=record,
-        call=call,
-    )
+    lines = module.fill(_RUN, set_grad_enabled=autograd.set_grad_enabled, record=record, call=call)
+    if operator.signature.result.is_plain and not (operator.signature.residuals or written):
+        lines += returning_offered(operator, module, "_d_result")
+    return lines
+
+
+def returning_offered(operator: Operator, module: Module, value: str) -> list[str]:
+    """Where the caller has given the tensors for the result, they are neither new nor in need of a check."""
+    if not any(kernel.method.takes_out for kernel in operator.kernels):
+        return []
+    return [f"if _d_result is {module.name(result_buffers.offer, 'offer')}.filled:", f"    return {value}"]
 
 
 def _looks_for_parameters(operator: Operator, module: Module, values: Sequence[str]) -> str:

@@ -44,7 +44,7 @@ def _looks_at_types(kind: Kind) -> bool:
     return isinstance(kind, Union) and len(kind.options) > 1
 
 
-def lowering(signature: Signature, module: Module) -> tuple[list[str], dict[int, str]]:
+def lowering(signature: Signature, module: Module, are_checked: bool = False) -> tuple[list[str], dict[int, str]]:
     """The lines that flatten the arguments and fields, and an expression for each slot."""
     name = module.name
     lines: list[str] = []
@@ -56,7 +56,7 @@ def lowering(signature: Signature, module: Module) -> tuple[list[str], dict[int,
         slowly = f"{name(flatten)}({name(binding, parameter.name)}, {source})"
         if quick is not None and quick.slots == (source,):
             values[binding.slots[0]] = source
-            if not is_field:  # a field was checked when the instance was made
+            if not (is_field or are_checked):  # a field was checked when the instance was made
                 lines += [f"if not ({quick.test}):", f"    [{source}] = {slowly}"]
             continue
         if quick is not None and is_field and not any(map(_looks_at_types, parameter.kind.walk())):

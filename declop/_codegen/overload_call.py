@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import check_outputs, fast_path
+from .._dispatch import check_outputs, fast_path, result_buffers
 from .._dispatch.operator import Operator
 from .._lower.signature import Binding, Flat, Slot
 from .._read.definition import NO_DEFAULT
@@ -177,8 +177,9 @@ class _OverloadWriter:
         lines += direct_call.running(operator, module, values, needs, self.written, with_grad, self.decline)
         checked = f"return {self.name(_checked)}({self.own}, _d_backend, _d_result, {self.flat}, {self.before})"
         accepting = accept_outputs.accepting(operator, module, self.written, checked)
-        if any(kernel.method.takes_out for kernel in operator.kernels):
-            lines += self._returning_offered()
+        if len(signature.returns) > 1 and all(column.type == "Tensor" for column in signature.returns):
+            offered = f"{self.name(tuple)}({self.name(result_buffers.offer, 'offer')}.tensors)"
+            lines += direct_call.returning_offered(operator, module, offered)
         lines += accepting if accepting == [checked] else accepting + self._returning()
         made: Callable[..., Any] = module.define(
             title, [f"def {title}({', '.join(first + words)}):", *indented(look_up + lines)]
@@ -238,15 +239,6 @@ class _OverloadWriter:
         ]
         cannot_record, call = NodeInputs(operator).call(given, self.name)
         return [*lines, f"if {cannot_record}:", f"    {self.decline}", f"_d_result = {call}", *self._returning()]
-
-    def _returning_offered(self) -> list[str]:
-        """Where Inductor has given the tensors for the result, they are neither new nor in need of a check."""
-        from .._dispatch import result_buffers
-
-        offer, is_single = self.name(result_buffers.offer, "offer"), len(self.signature.returns) == 1
-        if not all(column.type == "Tensor" for column in self.signature.returns):
-            return []
-        return [f"if _d_result is {offer}.filled:", f"    return {'_d_result' if is_single else f'{offer}.tensors'}"]
 
     def _returning(self) -> list[str]:
         """Lines that return `_d_result`, whose types are right, as the dispatcher would."""

@@ -46,8 +46,8 @@ def define(registration: registry.Registration, operator: Operator) -> library.L
         current, given = registration.operator, tuple(map(kwargs.pop, names))
         args = args[: signature.positional]  # see `out_variants.call_being_lowered`
         found = result_buffers.call_offering(current, given, current.overload, args, kwargs)
-        if found is not given and found is not given[0]:
-            for tensor, value in zip(given, found if len(given) > 1 else [found]):
+        for tensor, value in zip(given, found if len(given) > 1 else [found]):
+            if value is not tensor:
                 tensor.copy_(value)
         return given if len(given) > 1 else given[0]
 

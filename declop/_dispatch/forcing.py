@@ -105,6 +105,8 @@ class OpenBlocks:
 
 
 _NO_BLOCKS = OpenBlocks(())
+open_anywhere: list[None] = []
+"""An item for each open block of any thread. Testing this is quicker than asking torch."""
 
 
 def open_blocks() -> OpenBlocks:
@@ -115,6 +117,7 @@ def open_blocks() -> OpenBlocks:
 def _open(block: Block) -> None:
     with registry.lock:
         block.prepare()
+    open_anywhere.append(None)
     thread_state.stash(KEY, OpenBlocks([*open_blocks().blocks, block]))
 
 
@@ -123,6 +126,7 @@ def _close(block: Block) -> None:
     blocks = open_blocks().blocks[::-1]
     if block in blocks:  # generators may close their blocks in any order
         blocks.remove(block)
+        del open_anywhere[-1:]
     thread_state.stash(KEY, OpenBlocks(blocks[::-1]) if blocks else None)
 
 

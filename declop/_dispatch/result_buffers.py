@@ -14,8 +14,8 @@ import enum
 import functools
 import math
 import threading
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -24,7 +24,7 @@ from torch import Tensor
 from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_slots, tensors_in
 from .._markers import Needs, WithResiduals
-from .._read.definition import Function, Kernel
+from .._read.definition import Function, Kernel, Method, Style
 from .._torch import compilers, guards, keys, tracing
 from .._types import results
 from .._types.kind import Kind
@@ -79,18 +79,22 @@ class _Allocation:
         return strides == self.strides or all(n == 1 or a == b for n, a, b in zip(self.shape, strides, self.strides))
 
 
+def _allocators(operator: Operator) -> dict[Method, _Allocator]:
+    """Generated code wraps a kernel again, and need not run the fake again."""
+    return {}
+
+
 def filling(operator: Operator, kernel: Kernel, function: Function) -> Function:
     """A function that takes the parameters of `forward`, has a kernel fill `out`, and returns that."""
-    allocator = _Allocator(operator, kernel)
-    is_plain = operator.signature.result.is_plain and operator.signature.residuals is None
+    allocator = operator.kept(_allocators).setdefault(kernel.method, _Allocator(operator, kernel))
+    count = allocator.leading_tensors
 
     @functools.wraps(function)
-    def run(op: object, /, *args: object, **kwargs: object) -> Any:
-        planned = allocator.plan(op, args, kwargs)
-        if is_plain and type(planned[0]) is _Allocation and offer.operator is None:
-            out = planned[0].empty()
-        else:
-            out = allocator.allocate(planned)
+    def run(op: object, /, *args: Any, **kwargs: object) -> Any:
+        guard, others, planned, is_like_first = allocator.last
+        if kwargs or not guard(*args[:count]) or others != _others(op, args[count:]):
+            planned, is_like_first = allocator.plan(op, args, kwargs), False
+        out = torch.empty_like(args[0]) if is_like_first and offer.operator is None else allocator.allocate(planned)
         answer = function(op, *args, **kwargs, out=out)
         if answer is not None and answer is not out:
             raise ContractError(
@@ -117,6 +121,27 @@ def _key_of(value: Any) -> Hashable:
     raise _NoKey
 
 
+def _others(op: object, args: tuple[object, ...]) -> Hashable:
+    """What a fake may depend on, beside the tensors with which a call begins."""
+    fields = op.__dict__
+    if not (args or fields):
+        return torch.get_default_dtype()
+    try:
+        return (torch.get_default_dtype(), *map(_key_of, args), *map(_key_of, fields.values()))
+    except (_NoKey, RuntimeError):
+        return None
+
+
+class _Guarded(NamedTuple):
+    """A call that is recognised without making a key for its first tensors."""
+
+    guard: Callable[..., bool]
+    others: Hashable
+    planned: Flat
+    is_like_first: bool
+    """The result is one contiguous tensor, in all like the first argument."""
+
+
 class _Allocator:
     def __init__(self, operator: Operator, kernel: Kernel) -> None:
         self.operator, self.kernel = operator, kernel
@@ -124,6 +149,12 @@ class _Allocator:
         """Returns with an `_Allocation` for each tensor, by a quick key or by `expected_outputs.form_of`."""
         self.symbolic: dict[torch.dtype, ExpectedOutputs] = {}
         self.runs = 0
+        self.is_single = operator.signature.result.is_plain and operator.signature.residuals is None
+        parameters = operator.definition.parameters
+        is_leading = [p.kind.exact is Tensor and p.style <= Style.POSITIONAL_OR_KEYWORD for p in parameters]
+        self.leading_tensors = [*is_leading, False].index(False)
+        self.guarded: dict[Hashable, _Guarded] = {}
+        self.last = _Guarded(lambda *tensors: False, None, [], False)
 
     def plan(self, op: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Flat:
         """The returns, with an `_Allocation` for each tensor that has yet to be made."""
@@ -132,7 +163,10 @@ class _Allocator:
             key = (torch.get_default_dtype(), *map(_key_of, args), *map(_key_of, vars(op).values()))
             if kwargs:
                 key = key, *kwargs, *map(_key_of, kwargs.values())
-            return self.known[key]
+            planned = self.known[key]
+            if not kwargs and (guarded := self.guarded.get(key) or self._guard(key, op, args, planned)):
+                self.last = guarded
+            return planned
         except KeyError:
             pass
         except (_NoKey, RuntimeError):  # RuntimeError: a layout that has no strides
@@ -143,18 +177,31 @@ class _Allocator:
         key = key or (torch.get_default_dtype(), expected_outputs.form_of(self.operator, flat))
         planned = self.known.get(key) or self._planned(self._from_fake(flat))
         if len(self.known) >= MAX_FORMS:
-            self.known = {}
+            self.known, self.guarded = {}, {}
         self.known[key] = planned
         return planned
 
+    def _guard(self, key: Hashable, op: object, args: tuple[Any, ...], planned: Flat) -> _Guarded | None:
+        tensors = args[: self.leading_tensors]
+        if not (tensors and guards.can_guard(tensors)):
+            return None
+        guard = guards.layout_guard(tensors, [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors])
+        is_like_first = self.is_single and tensors[0].is_contiguous() and planned[0].fits(tensors[0])
+        self.guarded[key] = _Guarded(guard, _others(op, args[len(tensors) :]), planned, is_like_first)
+        return self.guarded[key]
+
     def allocate(self, planned: Flat) -> Any:
-        signature, wanted, offered = self.operator.signature, tensors_in(planned, _Allocation), list[Tensor]()
+        signature = self.operator.signature
+        is_single = self.is_single and type(planned[0]) is _Allocation
+        if offer.operator is None and is_single:
+            return planned[0].empty()
+        wanted, offered = tensors_in(planned, _Allocation), list[Tensor]()
         if offer.operator is self.operator and not guards.is_watched():
             offer.operator = None  # The kernel may call the op again.
             if len(offer.tensors) <= len(wanted) and all(map(_Allocation.fits, wanted, offer.tensors)):
                 offered += offer.tensors
         tensors = [*offered, *(each.empty() for each in wanted[len(offered) :])]
-        if signature.result.is_plain and signature.residuals is None and tensors:
+        if is_single:
             out = tensors[0]
         else:
             returns = fill(planned, tensors, kind=_Allocation)

@@ -91,6 +91,36 @@ class Chosen(Written):
         return x * y * k
 
 
+class Declared(Written):
+    @declop.kernel("cpu", priority=1, dtypes=torch.float32, contiguous=True, when=lambda op, x, y, k: k != 1)
+    def flat(self, x, y, k):
+        note("flat", x, y)
+        return x * y * k
+
+    @declop.kernel("cpu", backward=True, priority=1, dtypes=torch.float32, contiguous=True)
+    def flat_backward(self, grad, x, y, k):
+        note("flat", grad, x, y)
+        return grad * y * k, grad * x * k
+
+    @declop.kernel("cpu", backward=True, when=lambda op, grad, k, y: k > 1 or declop.Unsupported("k is small"))
+    def misshapen_backward(self, grad, k, y):
+        return grad[0], None
+
+
+class Fills(Base):
+    def forward(self, x: Tensor, y: Tensor, k: int) -> Tensor:
+        return x * y * k
+
+    def cpu(self, x, y, k, *, out):
+        note(out.stride(), out.dtype)
+        out.copy_(x * y * k)
+
+
+def preferring(x, y, k):
+    with declop.prefer("flat", strict=True):
+        return Declared.apply(x, y, k)
+
+
 class Hidden(Base):
     def forward(self, x: Tensor, y: Tensor | None, k: bool) -> WithResiduals[Tensor, tuple[Tensor, Tensor]]:
         return WithResiduals(x * x if y is None else x * x + y, (2 * x, x))
@@ -374,6 +404,9 @@ CALLS = {
         for cls in (Lists, ListsByKernel, ListsDerived)
     },
     **{cls.__name__: lambda x, y, k, cls=cls: cls.apply({"x": x, "y": y}, k) for cls in (Keyed, KeyedDerived)},
+    "Declared": Declared.apply,
+    "Declared, preferred": preferring,
+    "Fills": Fills.apply,
     "Structured": structured,
     "Skips": lambda x, y, k: Skips.apply(x, y, x.detach() if k == 1 else y),
     "Derived": lambda x, y, k: Derived(gain=3)(x, y, k),
@@ -388,7 +421,10 @@ CALLS = {
 }
 
 BY_SLOTS = {
-    **{cls: lambda op, x, y, k: op(x, y, k) for cls in (Written, Cast, Chosen, Hidden, Several, Signed, Saves)},
+    **{
+        cls: lambda op, x, y, k: op(x, y, k)
+        for cls in (Written, Cast, Declared, Chosen, Hidden, Several, Signed, Saves)
+    },
     Derived: lambda op, x, y, k: op(x, y=y, k=k, gain=3.0),
     Named: lambda op, x, y, k: op(x, y, k) if k == 2 else op(x, y=y, k=k),
     Listed: lambda op, x, y, k: op((x, y), [k]),
