@@ -21,61 +21,86 @@ from .variables import Variable, slots_in, tensors
 
 _FOLLOW_BLOCKS = """
     def _d_follow_blocks($header):
-        _d_seen, _d_function = $last[0]
+        _d_seen, $made = $last[0]
         try:
             _d_blocks = $stashed($key) if $open_anywhere and (_d_seen or $is_stashed($key)) else None
         except $RuntimeError:
             _d_blocks = None
         if _d_blocks is not _d_seen:
-            _d_function = $make()
-            $last[0] = _d_blocks, _d_function
-        return _d_function($arguments)
+            _d_seen, $made = $last[0] = _d_blocks, *$make()
+        $body
+"""
+
+_ASK_TUNING = """
+    if _d_chooser is not None:
+        $flatten
+        _d_function = _d_by_name.get(_d_chooser($flat), _d_function)
+    return _d_function($arguments)
 """
 
 
-def following_blocks(module: Module, header: str, make: Callable[[], Function], arguments: str = "") -> Function:
+def following_blocks(module: Module, header: str, make: Callable[[], Function]) -> Function:
     """A function that calls what `make` gives. It asks `make` again whenever other blocks are open than last time."""
+    return _following(module, header, ["_d_function"], lambda: (make(),), [f"return _d_function({header})"])
+
+
+def _following(module: Module, header: str, made: list[str], make: Function, body: list[str]) -> Function:
+    """`make` gives the values of the variables `made`, which the `body` uses."""
     lines = module.fill(
         _FOLLOW_BLOCKS,
         header=header,
-        arguments=arguments or header,
+        made=", ".join(made),
         key=repr(forcing.KEY),
         stashed=thread_state.stashed,
         is_stashed=thread_state.is_stashed,
-        last=module.name([(False, None)], "last"),
+        last=module.name([(False, *made)], "last"),  # False is unlike any blocks, so the first call runs `make`.
         open_anywhere=module.name(forcing.open_anywhere, "open_anywhere"),
         make=make,
+        body=body,
     )
-    made: Function = module.define("_d_follow_blocks", lines)
-    return made
+    function: Function = module.define("_d_follow_blocks", lines)
+    return function
 
 
 @cached_per_operator
 def generate(operator: Operator, module: Module, backend: str) -> Function:
     """It takes the op, `needs` if `forward` does, and the arguments."""
     if not forcing.may_be_forced(operator):
-        return _for_request(operator, module, backend, forcing.BY_PRIORITY)
+        return _chain(operator, module, backend, forcing.BY_PRIORITY, None)
+
+    def for_open_blocks() -> tuple[Function, forcing.Chooser | None, dict[str, Function]]:
+        request = forcing.request_for(operator)
+        untuned, names = request._replace(chooser=None), forcing.kernel_names(operator) if request.chooser else ()
+        by_name = {name: _chain(operator, module, backend, untuned, name) for name in names}
+        return _chain(operator, module, backend, untuned, None), request.chooser, by_name
+
     first, parameters = _first_parameters(operator), operator.definition.parameters
-    return following_blocks(
-        module,
-        module.header(parameters, *first),
-        lambda: _for_request(operator, module, backend, forcing.request_for(operator)),
-        ", ".join([*first, *passing(parameters)]),
-    )
+    flatten, flat = _flat_call(operator, module)
+    body = module.fill(_ASK_TUNING, flatten=flatten, flat=flat, arguments=", ".join([*first, *passing(parameters)]))
+    made = ["_d_function", "_d_chooser", "_d_by_name"]
+    return _following(module, module.header(parameters, *first), made, for_open_blocks, body)
 
 
 def _first_parameters(operator: Operator) -> list[str]:
     return ["_d_op", "_d_needs"] if operator.definition.forward.takes_needs else ["_d_op"]
 
 
+def _flat_call(operator: Operator, module: Module) -> tuple[list[str], str]:
+    """Source for the values of the flat call, and the lines that must come before it."""
+    lines, slots = lowering(operator.signature, module, are_checked=True)
+    return lines, ", ".join(slots.get(index, "[]") for index in range(len(operator.signature.slots)))
+
+
 @cached_per_operator
-def _for_request(operator: Operator, module: Module, backend: str, request: forcing.KernelRequest) -> Function:
-    """Call this while the request is the current one."""
-    only = None if operator.definition.forward.takes_needs else kernels.certain(operator, backend)
+def _chain(
+    operator: Operator, module: Module, backend: str, request: forcing.KernelRequest, tuned: str | None
+) -> Function:
+    definition, order = operator.definition, kernels.ranked_for(operator, backend, request, tuned)
+    only = None if definition.forward.takes_needs else kernels.certain_among(operator, backend, request, order)
     if only is not None and only not in operator.wrapped:
         return only.function
-    header = module.header(operator.definition.parameters, *_first_parameters(operator))
-    lines = _ChainWriter(operator, module, backend, request).lines()
+    header = module.header(definition.parameters, *_first_parameters(operator))
+    lines = _ChainWriter(operator, module, backend, request).lines(order)
     made: Function = module.define("_d_choose_kernel", [f"def _d_choose_kernel({header}):", *indented(lines)])
     return made
 
@@ -127,21 +152,9 @@ class _ChainWriter:
             request,
         )
         self.given = ", ".join(["_d_op", *passing(operator.definition.parameters)])
-        self.flatten, slots = lowering(operator.signature, module, are_checked=True)
-        self.flat = ", ".join(slots.get(index, "[]") for index in range(len(operator.signature.slots)))
+        self.flatten, self.flat = _flat_call(operator, module)
 
-    def lines(self) -> list[str]:
-        usual = kernels.ranked_for(self.operator, self.backend, self.request)
-        lines = []
-        if self.request.chooser is not None:
-            lines += [*self.flatten, f"_d_name = {self.name(self.request.chooser, 'chooser')}({self.flat})"]
-            for name in forcing.kernel_names(self.operator):
-                order = kernels.ranked_for(self.operator, self.backend, self.request, name)
-                if order != usual:
-                    lines += [f"if _d_name == {name!r}:", *indented(self._chain(order))]
-        return lines + self._chain(usual)
-
-    def _chain(self, order: Sequence[Kernel]) -> list[str]:
+    def lines(self, order: Sequence[Kernel]) -> list[str]:
         definition, lines = self.operator.definition, list[str]()
         for kernel in order:
             prepare, given = self._tensors() if kernel.declared.dtypes or kernel.declared.contiguous else ([], [])

@@ -226,7 +226,11 @@ def _certain(operator: Operator, backend: str) -> Method | None:
     request = forcing.request_for(operator)
     if request.chooser is not None and candidates(operator, backend):
         return None
-    for kernel in ranked(operator, backend):
+    return certain_among(operator, backend, request, ranked(operator, backend))
+
+
+def certain_among(operator: Operator, backend: str, request: KernelRequest, order: Sequence[Kernel]) -> Method | None:
+    for kernel in order:
         if not declarations.missing_modules(kernel.declared) or request.forced:
             return kernel.method if takes_every_call(kernel) else None
     return (

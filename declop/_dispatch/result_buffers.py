@@ -111,7 +111,7 @@ class _NoKey(Exception):
 
 
 def _key_of(value: Any) -> Hashable:
-    cls = type(value)
+    cls: Any = type(value)
     if cls is Tensor or cls is torch.nn.Parameter:
         return value.shape, value.stride(), value.dtype, value.device, value.layout
     if cls in _CONSTANTS or isinstance(value, enum.Enum):

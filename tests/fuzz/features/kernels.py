@@ -47,7 +47,7 @@ def declared_kernels(body, name):
 
 
 @kind()
-def declining_backward_kernels(body, name):
+def declining_backward(body, name):
     """Where both decline, the gradient comes from `forward`."""
 
     class Declining(Op, name=name):
@@ -68,8 +68,8 @@ def declining_backward_kernels(body, name):
 
 
 @kind()
-def backward_kernels_beside_backward(body, name):
-    class Beside(declining_backward_kernels(body, f"{name}_parent"), name=name):
+def kernels_beside_backward(body, name):
+    class Beside(declining_backward(body, f"{name}_parent"), name=name):
         def backward(self, grad, x, y):
             return body.vjp(x, y, grad)
 
@@ -77,7 +77,7 @@ def backward_kernels_beside_backward(body, name):
 
 
 @kind(writes=True)
-def writes_contiguous_copy(body, name):
+def writes_contiguous(body, name):
     def plain(x, y):
         return body.fn(x.mul_(2), y)
 
