@@ -93,8 +93,9 @@ class _Recorder:
             return self._leave_out(
                 operator, "nothing can be copied while a CUDA graph is captured", "Record its warm-up"
             )
+        scratch = {*map(id, pick(flat, signature.scratch))} - {*map(id, pick(flat, signature.with_values))}
         try:
-            descriptions, views = values.describe(given)
+            descriptions, views = values.describe(given, scratch)
         except RuntimeError as error:
             return self._leave_out(operator, f"an argument cannot be copied ({error})", "Give that op `samples`")
         blocks = self._copies(views)

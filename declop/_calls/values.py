@@ -8,7 +8,7 @@ of the storage that the call can reach, so a slice of a large buffer stays small
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -52,8 +52,11 @@ def _serialized(tensor: Tensor) -> Tensor:
     return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
 
 
-def describe(values: Sequence[Value]) -> tuple[list[Description], list[Tensor]]:
-    """A description of each value, and the blocks that they refer to by position. Those may be views of the values."""
+def describe(values: Sequence[Value], scratch: Collection[int]) -> tuple[list[Description], list[Tensor]]:
+    """A description of each value, and the blocks that they refer to by position. Those may be views of the values.
+
+    `scratch` has the ids of the tensors whose contents mean nothing.
+    """
     descriptions: list[Description] = [{"device": str(value.device)} for value in values]
     blocks: list[Tensor] = []
     by_storage: dict[object, list[tuple[Tensor, Description]]] = {}
@@ -62,8 +65,10 @@ def describe(values: Sequence[Value]) -> tuple[list[Description], list[Tensor]]:
             description.update(kind="generator", block=len(blocks))
             blocks.append(value.get_state())
         elif _is_view_of_bytes(value):
-            description.update(kind="dense", dtype=short(value.dtype), shape=value.shape, strides=value.stride())
-            by_storage.setdefault(memory.storage_identity(value), []).append((value, description))
+            kind = "scratch" if id(value) in scratch else "dense"
+            description.update(kind=kind, dtype=short(value.dtype), shape=value.shape, strides=value.stride())
+            if kind == "dense":
+                by_storage.setdefault(memory.storage_identity(value), []).append((value, description))
         else:
             description.update(kind="serialized", block=len(blocks))
             blocks.append(_serialized(value))
@@ -85,7 +90,7 @@ def restore(
     storages: dict[int, torch.UntypedStorage] = {}
     values: list[Value] = []
     for description in descriptions:
-        device, index = device_for(description["device"]), description["block"]
+        device, index = device_for(description["device"]), description.get("block", -1)
         if description["kind"] == "generator":
             generator = torch.Generator(device)
             if device.type == torch.device(description["device"]).type:  # the state of another kind would not fit
@@ -94,6 +99,10 @@ def restore(
             continue
         if description["kind"] == "serialized":
             tensor = torch.load(io.BytesIO(tracing.as_bytes(blocks[index])), weights_only=True).to(device)
+        elif description["kind"] == "scratch":
+            dtype = getattr(torch, description["dtype"])
+            tensor = torch.empty_strided(description["shape"], description["strides"], dtype=dtype, device=device)
+            bytes_of(tensor).zero_()
         else:
             if index not in storages:
                 storages[index] = blocks[index].to(device, copy=True).untyped_storage()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import declop
-from declop import Calls, Mut, Needs, Op, Opaque
+from declop import Calls, Mut, Needs, Op, Opaque, Scratch
 
 from ..support import Passing
 
@@ -132,6 +132,21 @@ def test_structured_arguments_and_fields_survive_a_file(tmp_path):
     [sample] = reloaded(calls, tmp_path).samples(Rich)
     assert sample.kwargs == {"dtype": torch.float64, "gain": 2j, "config": config} and sample.args[1] is None
     torch.testing.assert_close(sample.args[0], xs, rtol=0, atol=0)
+
+
+def test_the_contents_of_a_workspace_are_not_copied(tmp_path):
+    class Sum(Op):
+        def forward(self, x: Tensor, workspace: Scratch[Tensor]) -> Tensor:
+            return x.sum()
+
+        def cpu(self, x, workspace):
+            return workspace[0, : len(x)].copy_(x).sum()
+
+    with declop.record(max_bytes=10_000) as calls:
+        Sum()(torch.ones(3), torch.ones(1000, 100).t())
+    x, workspace = reloaded(calls, tmp_path).samples(Sum)[0].args
+    assert calls.nbytes == 12 and (workspace.shape, workspace.stride()) == ((100, 1000), (1, 100))
+    assert Sum()(x, workspace) == 3
 
 
 def test_a_converter_does_not_run_again_for_a_check():

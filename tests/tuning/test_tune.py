@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import declop
-from declop import Mut, Op
+from declop import Mut, Op, Scratch
 from declop._cli.main import main
 from declop._tuning import contest, ranges
 from declop.testing import _timing
@@ -161,6 +161,24 @@ def test_tuning_leaves_the_recording_the_callers_tensors_and_the_generator_alone
         [entry] = declop.tune(calls, seconds=0, quiet=True).entries
     assert entry["kernel"] == "forward" and torch.equal(state, torch.get_rng_state())
     assert total.tolist() == [2, 2, 2] and calls.samples(Add)[0].args[0].tolist() == [1, 1, 1]
+
+
+def test_a_kernel_with_out_and_a_workspace_can_win():
+    class Sum(Op):
+        def forward(self, x: Tensor, workspace: Scratch[Tensor]) -> Tensor:
+            spend("forward", 9)
+            return x.sum(0)
+
+        @declop.kernel("cpu", priority=1)
+        def slow(self, x, workspace):
+            return self.forward(x, workspace)
+
+        @declop.kernel("cpu", contiguous=True)
+        def filling(self, x, workspace, *, out):
+            torch.sum(workspace.copy_(x), 0, out=out)
+
+    [entry] = tuned(lambda: Sum()(torch.randn(3, 2).t(), torch.empty(2, 3))).entries
+    assert entry["kernel"] == "filling"
 
 
 def caching(x, cache={}):  # noqa: B006 (that is its fault)
