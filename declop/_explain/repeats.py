@@ -80,6 +80,8 @@ def _loops(batch: Batch, differentiated: bool, rule: Rule | None) -> Iterator[tu
 
 def _remedy(batch: Batch) -> str:
     definition = batch.operator.definition
+    if definition.vmap is None and batch.operator.signature.scratch:
+        return "Write `vmap`"
     if definition.vmap is None:
         return f"{_GUFUNC}, or write `vmap`" if definition.options.gufunc is None else "Write `vmap`"
     replace = "Remove `vmap`" if definition.options.gufunc is not None else f"{_GUFUNC}, in place of `vmap`"

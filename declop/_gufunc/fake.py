@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
-from .._lower.signature import Flat, map_distinct, tensors_in
+from .._lower.signature import Flat, map_distinct, pick
 from .._torch import tracing
 from .._types.kind import Arity
 from . import shapes, signature
@@ -28,7 +28,7 @@ def derived(operator: Operator, flat: Flat, from_forward: Callable[[Operator, Fl
             return _unless_missing(operator, flat, from_forward, gap, "Write a `fake` method")
         sizes.append(shape)
 
-    tensors = tensors_in(flat)
+    tensors = pick(flat, operator.signature.with_values)
     is_static = all(isinstance(size, int) for tensor in tensors for size in tensor.shape)
     example = None if operator.definition.options.effects else _example(operator, flat, from_forward, is_static)
     if example is not None and is_static:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat
+from .._lower.signature import Flat, pick
 from .._torch import distributed
 from .._torch.distributed import Placement
 from . import shapes, signature
@@ -12,8 +12,13 @@ from . import shapes, signature
 def strategies(operator: Operator, flat: Flat) -> list[tuple[list[Placement], list[Placement]]]:
     """Pairs of placements, for the returns and for the arguments. An argument that is broadcast is replicated."""
     core, leading, api = signature.of(operator), shapes.check(operator, flat).leading, distributed.api()
-    given = [operand for operand in core.arguments if flat[operand.position] is not None]
-    own = [shapes.split(flat[operand.position].shape, operand)[0] for operand in given]
+    operands = {operand.position: operand for operand in core.arguments}
+    own = [
+        shapes.split(tensor.shape, operands[slot])[0] if slot in operands else ()  # a workspace is replicated
+        for argument in operator.signature.arguments
+        for slot in argument.slots
+        for tensor in pick(flat, [slot])
+    ]
 
     def placement(sizes: shapes.Shape, dim: int) -> Placement:
         dim -= len(leading) - len(sizes)

@@ -36,7 +36,7 @@ class CoreSignature:
             raise self._refuse("cannot describe the kernels of an existing op", "Write `fake` and `vmap` instead")
         left, right = self._parse()
         self.arguments = self._arguments(operator, left)
-        self.written = [operand for operand in self.arguments if operand.position in operator.signature.mutable]
+        self.written = [operand for operand in self.arguments if operand.position in operator.signature.updated]
         self.results, self.residuals = self._returns(operator, right)
         self.known: dict[Hashable, Any] = {}
         """What `shapes.fit` has found, by the shapes of the arguments."""
@@ -67,14 +67,16 @@ class CoreSignature:
     def _arguments(self, operator: Operator, entries: Sequence[CoreDims]) -> list[Operand]:
         signature = operator.signature
         slots = [slot for argument in signature.arguments for slot in argument.slots]
-        tensors = {signature.slots[slot].name: slot for slot in slots if signature.slots[slot].column.is_tensor}
+        tensors = {signature.slots[slot].name: slot for slot in slots if slot in signature.with_values}
         for name, slot in tensors.items():
             self._require_one_tensor(name, signature.slots[slot].column)
         if not tensors:
             raise self._refuse("has nothing to broadcast, since forward takes no tensor", "Remove gufunc=")
         if len(entries) != len(tensors):
             problem = f"has {_count(len(entries))} before the arrow, but forward takes {_listed(list(tensors))}"
-            raise self._refuse(problem, "Give one for each tensor argument, in order, and none for other arguments")
+            raise self._refuse(
+                problem, "Give one for each tensor argument, in order, and none for Scratch or other arguments"
+            )
         return [Operand(name, slot, dims) for (name, slot), dims in zip(tensors.items(), entries)]
 
     def _returns(self, operator: Operator, entries: Sequence[CoreDims]) -> tuple[list[Operand], list[Operand]]:

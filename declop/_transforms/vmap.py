@@ -195,7 +195,7 @@ class Batch:
     def broadcasts(self) -> bool:
         """Whether `gufunc=` lets the batch be a leading dimension of one call."""
         definition = (self.operator.forward_op or self.operator).definition
-        if definition.options.gufunc is None:
+        if definition.options.gufunc is None or self.operator.signature.scratch:  # that has room for one sample only
             return False
         from .._gufunc import vmap
 

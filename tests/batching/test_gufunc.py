@@ -9,7 +9,18 @@ import torch
 from torch import Tensor, func
 from torch._subclasses import FakeTensorMode
 
-from declop import ArgumentError, ContractError, DefinitionError, MissingRuleError, Mut, Needs, Op, WithResiduals
+from declop import (
+    ArgumentError,
+    ContractError,
+    DefinitionError,
+    MissingRuleError,
+    Mut,
+    Needs,
+    Op,
+    Scratch,
+    View,
+    WithResiduals,
+)
 
 from ..support import Module, Passing, every_path
 
@@ -292,6 +303,44 @@ def test_writes():
         Accumulate.apply(x[0, 0], scale)
     with pytest.raises(ContractError, match="writes to total, which is not batched"):
         func.vmap(Accumulate.apply, (None, 0))(x[0], scale)
+
+
+def test_a_workspace_has_no_entry_and_serves_one_sample():
+    class Twice(Op, gufunc="(n)->(n)"):
+        def forward(self, workspace: Scratch[Tensor], x: Tensor) -> Tensor:
+            arrays(workspace)[0][:] = arrays(x)[0].reshape(-1)
+            return (2 * workspace).reshape(x.shape).to(x.dtype)
+
+    x, workspace = torch.rand(5, 3), torch.empty(3, dtype=torch.float64)
+    torch.testing.assert_close(func.vmap(Twice.apply, (None, 0))(workspace, x), 2 * x)
+    assert Twice.apply(workspace.to("meta"), x[0].to("meta")).dtype is torch.float32
+
+
+def test_a_kernel_that_fills_out_needs_no_fake():
+    class Dot(Op, gufunc="(n),(n)->()"):
+        def forward(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+        def cpu(self, x, y, *, out):
+            np.sum(np.multiply(*arrays(x, y)), -1, out=out.numpy())
+
+    x, y = inputs((5, 3), (4, 3))
+    torch.testing.assert_close(func.vmap(Dot.apply, (0, None))(x, y), x @ y.T)
+    with pytest.raises(ArgumentError, match="n is 3 in x"):
+        Dot.apply(x, y.T)
+
+
+def test_a_view_is_not_copied():
+    class Reverse(Op, gufunc="()->()", surrogate=True):
+        def forward(self, x: Tensor) -> View[Tensor]:
+            return x
+
+        def backward(self, grad):
+            return -grad
+
+    (x,) = inputs((5, 3), requires_grad=True)
+    result = func.vmap(Reverse.apply)(x)
+    assert result.data_ptr() == x.data_ptr()
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], -torch.ones_like(x))
 
 
 def test_each_sample_gets_its_own_draw():

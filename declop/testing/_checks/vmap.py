@@ -41,6 +41,8 @@ def vmap(trial: Trial) -> Iterator[Finding]:
 def _findings(trial: Trial, impls: list[Impl], names: list[str], samples: list[Inputs]) -> Iterator[Finding]:
     if trial.definition.options.gufunc is not None and len(names) == len(trial.inputs):
         yield from broadcasting(trial, impls, samples)
+    elif trial.definition.options.gufunc is not None:
+        yield Skipped("a Scratch or sparse argument cannot be given more leading dimensions", "gufunc=")
     patterns = [names, *([name] for name in names[:6])] if trial.definition.vmap else [names, names[:1]]
     for batched in dict.fromkeys(tuple(n for n in names if n in pattern or n in trial.mutable) for pattern in patterns):
         yield _compare(trial, impls[0], samples, batched)
