@@ -28,6 +28,12 @@ def gradients(options):
     table(gradients.rows(), options.rounds)
 
 
+def loops(options):
+    from . import loops
+
+    table(loops.rows(), max(options.rounds // 10, 3))
+
+
 def graphs(options):
     from . import graphs
 
@@ -80,7 +86,8 @@ def tuning(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (calls, gradients, graphs, copies, definition, memory, tuning, model)}
+    every = calls, gradients, loops, graphs, copies, definition, memory, tuning, model
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=300, help="how often each contestant is timed")

@@ -228,6 +228,8 @@ def _differs(operator: Operator, expected: Flat, actual: Flat) -> ContractError:
     definition = operator.definition
     if definition.fake is not None:
         source, remedy = "its fake", "Correct the kernel or `fake`"
+    elif definition.options.gufunc is not None:
+        source, remedy = "gufunc=", "Make the kernel return the broadcast shape and the promoted dtype, or write `fake`"
     elif any(column.shape is not None for column in operator.signature.returns):
         source = "its annotations"
         remedy = "Correct the shapes, and name an exact dtype such as Float32; or write `fake`"

@@ -37,7 +37,8 @@ def _distance(operator: Operator, target: str | type, key: str | type) -> int | 
         return 0
     if isinstance(key, type) or target not in library.ALIASES or not keys.covers(target, key):
         return None
-    if key == "Meta" and (operator.definition.fake or operator.definition.has_body):
+    definition = operator.definition
+    if key == "Meta" and (definition.fake or definition.has_body or definition.options.gufunc):
         return None
     if "Implicit" in target and key not in keys.BACKENDS and not _may_decompose(operator, key):
         return None

@@ -19,6 +19,7 @@ from .._dispatch.operator import Operator
 from .._errors import ContractError
 from .._lower.signature import Flat, map_distinct, pick, tensors_in
 from .._torch import autograd, compilers, keys, transforms
+from .may_alias import may_return_alias
 
 Copy = tuple[str, str]
 """What is copied and why, and the declaration that removes it."""
@@ -72,7 +73,7 @@ def _of_arguments(plan: NodePlan, flat: Flat, is_dual: bool) -> Iterator[Copy]:
 def _of_returns(operator: Operator, flat: Flat, plan: NodePlan | None, is_dual: bool) -> Iterator[Copy]:
     signature, definition = operator.signature, operator.definition
     method = definition.forward if definition.has_body and not definition.options.effects else definition.fake
-    if method is None or transforms.active():
+    if method is None or transforms.active() or not may_return_alias(operator.cls, method.function):
         return
     try:
         with compilers.apart_from_modes() as to_fake, subclasses.as_kernel(), escape_detection.watching():

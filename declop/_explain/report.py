@@ -13,6 +13,7 @@ from .._imported.classes import target_of
 from .._op import Op
 from .._torch import library
 from . import call as calls
+from .copies import copies_in
 from .repeats import repeats_in
 from .table import ClassTable, Row, Table
 
@@ -55,7 +56,8 @@ def reports(op: object, args: Sequence[object] = (), kwargs: Mapping[str, object
 def _costs(operator: Operator, op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[tuple[str, str]]:
     signature = operator.signature
     flat = signature.flatten(op() if isinstance(op, type) else op, signature.values_of(args, kwargs))
-    return repeats_in(operator, flat)
+    copies = [] if operator.python_call else copies_in(operator, flat)
+    return [*((f"a copy: {what}", remedy) for what, remedy in copies), *repeats_in(operator, flat)]
 
 
 def _sentence(row: Row) -> str:

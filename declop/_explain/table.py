@@ -179,6 +179,8 @@ class ClassTable(Table):
             return registered_row(key, own)
         if key == "Meta":
             return self._derived_fake()
+        if key == "FuncTorchBatched" and definition.options.gufunc and not self.operator.signature.scratch:
+            return Row(key, "one call that broadcasts", "derived", definition.place, "from gufunc=")
         if key == "FuncTorchBatched":
             is_pure = definition.has_body and not (definition.mutates or definition.options.effects)
             how = "batched where that keeps its derivatives, else a loop over the op"
@@ -196,6 +198,8 @@ class ClassTable(Table):
         operator = self.operator
         if not operator.signature.returns:
             return Row("Meta", "nothing to return", "derived")
+        if operator.definition.options.gufunc:
+            return Row("Meta", "the signature", "derived", operator.definition.place, "from gufunc=")
         if shape_annotations.describes(operator.signature):
             return Row("Meta", "shape annotations", "derived", operator.definition.forward.place)
         if operator.definition.has_body:
@@ -256,4 +260,6 @@ class ClassTable(Table):
             rows.append(self.written("FlopCounterMode", definition.flops))
         if definition.sharding is not None:
             rows.append(self.written("DTensor", Method("sharding", definition.sharding, place_of(definition.sharding))))
+        elif definition.options.gufunc:
+            rows.append(Row("DTensor", "shards of leading dimensions", "derived", definition.place, "from gufunc="))
         return rows
