@@ -72,7 +72,9 @@ def _is_only_forward(qualname: str) -> bool:
     definition = operator.definition
     invalidation.note_traced(operator)
     rules = operator.kernels, definition.has_written_derivative, definition.vmap, definition.fake, definition.residuals
-    return definition.has_body and not any(rules) and not higher_order.is_autocasting()
+    return (
+        definition.has_body and not any(rules) and not (definition.options.autocast and higher_order.is_autocasting())
+    )
 
 
 class _ClassCall:
@@ -99,8 +101,13 @@ class _ClassCall:
                 return signature.unpack(dynamo_subgraphs.trace_call(self.node, self.qualname, function, operands), ())
             if _is_only_forward(self.qualname):
                 args, kwargs = signature.spread([function, *values])
-                return op.forward(*args, **kwargs)
-            library.break_graph("A HigherOrderOp with kernels or rules cannot be compiled inside torch.func.")
+                if not (casting := dynamo_subgraphs.casting_device(operands)):
+                    return op.forward(*args, **kwargs)
+                with torch.autocast(casting, enabled=False):
+                    return op.forward(*args, **kwargs)
+            library.break_graph(
+                "A HigherOrderOp with kernels, rules or autocast= cannot be compiled inside torch.func."
+            )
         return signature.unpack(self._run(function, operands), ())
 
     def _run(self, function: Any, operands: list[Any]) -> Sequence[Any]:

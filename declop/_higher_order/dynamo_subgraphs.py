@@ -49,13 +49,18 @@ def _last_found() -> tuple[bool, Template]:
     return _last.found
 
 
-def trace_call(node: Any, qualname: str, function: Callable[..., Any], operands: Flat) -> Any:
-    """The returns of the op, for Dynamo to trace."""
-    _prepare()
+def casting_device(operands: Flat) -> str:
+    """The type of the operands' device if autocast is on for it, and else the empty string."""
     tensors = [value for slot in operands for value in (slot if isinstance(slot, list) else [slot])]
     devices = [value.device.type for value in tensors if isinstance(value, Tensor)]
     device = devices[0] if devices and devices[0] != "meta" else "cpu"
-    casting = device if torch.is_autocast_enabled(device) else ""
+    return device if torch.is_autocast_enabled(device) else ""
+
+
+def trace_call(node: Any, qualname: str, function: Callable[..., Any], operands: Flat) -> Any:
+    """The returns of the op, for Dynamo to trace."""
+    _prepare()
+    casting = casting_device(operands)
 
     def all_calls() -> Any:
         samples: list[Any] = []
@@ -70,7 +75,7 @@ def trace_call(node: Any, qualname: str, function: Callable[..., Any], operands:
             samples = [*samples, [template, list(made), result, outputs]]
 
     def without_autocast() -> Any:
-        with torch.autocast(device, enabled=False):
+        with torch.autocast(casting, enabled=False):
             return all_calls()
 
     return node(without_autocast if casting else all_calls)

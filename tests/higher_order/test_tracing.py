@@ -278,3 +278,16 @@ def test_a_function_that_closes_over_a_view_of_the_operand():
 
     x, compiled = torch.randn(2, 2, requires_grad=True), torch.compile(model, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (compiled(x), x * x[0])))
+
+
+def test_autocast_stays_off_inside_a_compiled_transform():
+    class Call(declop.HigherOrderOp):
+        def forward(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            return fn(x)
+
+    x = torch.randn(3, 3)
+    with torch.autocast("cpu"):
+        found = torch.compile(
+            torch.vmap(lambda x: Call.apply(lambda t: t @ t, x)), backend="aot_eager", fullgraph=True
+        )(x[None])
+    torch.testing.assert_close(found[0], x @ x)
