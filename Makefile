@@ -13,8 +13,8 @@ test: $(VENV)/.tools
 	PYTHONDONTWRITEBYTECODE= PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 # This one installs nothing: it takes the torch, Triton and pytest that $(PYTHON) has.
-GPU_TESTS = tests/devices tests/stack/test_triton.py tests/examples/test_triton.py tests/gradients/test_backward.py \
-	tests/fuzz/test_fuzz.py
+GPU_TESTS = tests/devices tests/stack/test_triton.py tests/examples/test_triton.py tests/fuzz/test_fuzz.py \
+	$(shell $(PYTHON) -c "import numpy" 2>/dev/null && echo tests/gradients/test_backward.py)
 
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'This torch finds no GPU.')"

@@ -6,7 +6,8 @@ import random
 import torch
 from torch import Tensor
 
-from declop import HigherOrderOp, Mut, Op, Opaque, WithResiduals
+import declop
+from declop import HigherOrderOp, Mut, Op, Opaque, Scratch, View, WithResiduals
 
 KINDS = {}
 
@@ -38,6 +39,30 @@ def kernel():
         cuda = privateuse1 = cpu
 
     return Kernel.apply
+
+
+@kind
+def declared_kernel():
+    class Declared(Plain, gufunc="(n),(n)->(n)"):
+        @declop.kernel("cuda", contiguous=True, dtypes=(torch.float32,))
+        @declop.kernel("privateuse1", contiguous=True, dtypes=(torch.float32,))
+        def fills(self, x, w, *, out):
+            out.copy_(plain(x, w))
+
+    return Declared.apply
+
+
+@kind
+def view_and_workspace():
+    class Identity(Op):
+        def forward(self, x: Tensor, workspace: Scratch[Tensor]) -> View[Tensor]:
+            workspace.zero_()
+            return x
+
+        def backward(self, grad):
+            return grad
+
+    return lambda x, w: Identity.apply(plain(x, w), torch.empty(2, device=x.device))
 
 
 @kind

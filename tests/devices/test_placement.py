@@ -35,8 +35,12 @@ def entry(request):
         yield function_of
 
 
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_use_holds_on_the_backward_thread(device, entry, use_reentrant):
+@pytest.mark.parametrize(
+    ("choose", "use_reentrant"),
+    [(declop.use, False), (lambda op, name: declop.prefer(name), True)],
+    ids=["use", "prefer"],
+)
+def test_a_choice_of_kernel_holds_on_the_backward_thread(device, entry, choose, use_reentrant):
     class Square(Op):
         def forward(self, x: Tensor) -> Tensor:
             return x * x
@@ -49,7 +53,7 @@ def test_use_holds_on_the_backward_thread(device, entry, use_reentrant):
     square = entry(Square)
     for _ in range(4):  # the first two calls take other code than the later ones
         x = ones(device)
-        with declop.use(Square, "forward"):
+        with choose(Square, "forward"):
             checkpoint(lambda x: square(x) * x, x, use_reentrant=use_reentrant).sum().backward()
         assert x.grad.tolist() == [3, 3]
     x = ones(device)
