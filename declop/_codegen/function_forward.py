@@ -142,9 +142,9 @@ class _ForwardWriter:
     def _declare_write(self, tensor: Variable) -> list[str]:
         new, target, lines = self.variables.new[tensor].name, tensor.prefixed("target"), []
         if tensor not in self.variables.saved:
-            lines.append(f"{new} = " + target.each(f"{self.name(in_place.as_output)}({{}}, {new})"))
-        is_saved = self.plan.saves_new_values
-        return [*lines, target.each(f"{self.name(in_place.declare)}(_d_ctx, {{}}, {new}, {is_saved})")]
+            lines.append(f"{new} = " + target.each_with(new, self.name(in_place.as_output) + "({0}, {1})", self.name))
+        declare = f"{self.name(in_place.declare)}(_d_ctx, {{0}}, {{1}}, {self.plan.saves_new_values})"
+        return [*lines, target.each_with(new, declare, self.name)]
 
     def _save(self) -> list[str]:
         node, plan, lines = self.variables, self.plan, []
@@ -189,8 +189,11 @@ class _ForwardWriter:
         if not node.tracked:
             return [f"def _d_record({self.parameters}):", f"    return {name(apply)}({self.parameters})[-1][0]"]
         keeps_old_value = [tensor for tensor in node.tracked if tensor in node.saved]
-        inputs = [each.each("{}.clone()") if each in keeps_old_value else each.spread for each in node.inputs]
-        lines = [tensor.each(f"{name(in_place.finish)}({{}}, {node.new[tensor].name})") for tensor in node.tracked]
+        given = [
+            each._replace(name=each.each("{}.clone()")) if each in keeps_old_value else each for each in node.inputs
+        ]
+        inputs, finish = [each.spread for each in given], name(in_place.finish) + "({0}, {1})"
+        lines = [tensor.each_with(node.new[tensor].name, finish, name) for tensor in node.tracked]
         result, kind = "_d_result.result" if self.with_residuals else "_d_result", self.definition.result
         if kind.mutable:  # the caller gets its own tensor back, and not the alias
             written, slots = iter(node.written), zip(kind.columns, slots_in(kind, result, name))

@@ -32,7 +32,7 @@ def can_generate_nodes(operator: Operator) -> bool:
         all(
             kind.inline("", Module("").name) for kind in filter(None, [*kinds, definition.result, definition.residuals])
         )
-        and all(map(is_one_tensor, written))
+        and all(kind.is_own_slot for kind in written)
         and any(kind.differentiable for kind in kinds)
         and any(kind.differentiable for kind in [definition.result, *written])
         and not definition.options.mutates
@@ -96,7 +96,7 @@ class NodeInputs:
         def here(variables: Sequence[Variable]) -> list[Variable]:
             return [Variable(sources[variable.name], variable.column) for variable in variables]
 
-        unfit = [each.each("{}.requires_grad") for each in here(self.written) if not each.column.differentiable]
+        unfit = [each.any("{}.requires_grad", name) for each in here(self.written) if not each.column.differentiable]
         if self.written:
             others = [tensor for tensor in self.tensors if tensor not in self.written]
             groups = (self.tracked, [tensor for tensor in self.written if tensor not in self.tracked], others)

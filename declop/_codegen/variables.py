@@ -36,6 +36,15 @@ class Variable(NamedTuple):
             source = f"(None if {entry} is None else {source})"
         return f"[{source} for _d_tensor in {self.name}]" if self.is_list else source
 
+    def each_with(self, other: str, template: str, name: Namer) -> str:
+        """Like `each`, with the matching entry of another such slot as `{1}`."""
+        if not self.is_list:
+            return self.each(template.format("{0}", other))
+        items = self.each(template.format("{0}", "_d_other"))
+        return items.replace(
+            f"for _d_tensor in {self.name}]", f"for _d_tensor, _d_other in {name(zip)}({self.name}, {other})]"
+        )
+
     def any(self, template: str, name: Namer) -> str:
         """Source that is true if the template is for any of its tensors."""
         return f"{name(any)}({self.each(template)})" if self.is_list else self.each(template)

@@ -390,6 +390,38 @@ class Consumes(Base):
         return residuals.mul_(grad), grad
 
 
+class ScalesEach(Base):
+    def forward(self, xs: Mut[list[Tensor | None]], y: Tensor, k: int) -> None:
+        for x in xs:
+            if x is not None:
+                x.mul_(y)
+
+    def backward(self, grad_xs, xs, y):
+        note(grad_xs, xs, y)
+        pairs = [(grad, x) for grad, x in zip(grad_xs, xs) if x is not None]
+        return [None if grad is None else grad * y.conj() for grad in grad_xs], sum(g * x.conj() for g, x in pairs)
+
+
+class ScalesEachDerived(ScalesEach):
+    backward = None
+
+
+class ShiftsEach(Base):
+    def forward(self, xs: Mut[list[Tensor]], y: Tensor, k: int) -> Tensor:
+        torch._foreach_add_(xs, [y] * len(xs))
+        return xs[0] * xs[0]
+
+    def backward(self, grad, grad_xs, new_xs):
+        note(grad, grad_xs, new_xs)
+        found = [grad_xs[0] + 2 * grad * new_xs[0].conj(), *grad_xs[1:]]
+        return found, sum(found)
+
+
+def writing_each(op, x, y, k):
+    xs = [x.clone(), (x * 2)[:], *([None] if k == 1 and op is not ShiftsEach else [])]
+    return op.apply(xs, y, k), *xs
+
+
 class Logs(Written, effects=True):
     pass
 
@@ -407,6 +439,7 @@ CALLS = {
     "Declared": Declared.apply,
     "Declared, preferred": preferring,
     "Fills": Fills.apply,
+    **{cls.__name__: functools.partial(writing_each, cls) for cls in (ScalesEach, ScalesEachDerived, ShiftsEach)},
     "Structured": structured,
     "Skips": lambda x, y, k: Skips.apply(x, y, x.detach() if k == 1 else y),
     "Derived": lambda x, y, k: Derived(gain=3)(x, y, k),
