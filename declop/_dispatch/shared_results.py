@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._errors import ContractError
 from .._lower.signature import Flat, fill, pick, tensors_in
-from .._torch import autograd, callers, guards, memory, tracing, transforms, writes
+from .._torch import autograd, callers, guards, keys, memory, tracing, transforms, writes
 from . import aliasing, subclasses
 from .operator import Operator
 
@@ -43,15 +43,17 @@ def as_promised(operator: Operator, returns: Flat, flat: Flat, use: ResidualUse 
 def _shared(operator: Operator, flat: Flat, use: ResidualUse, position: int, tensor: Tensor) -> Tensor | None:
     signature = operator.signature
     if position in signature.views:
-        return view_result(operator, flat, position, _in_storage_of_argument(flat, tensor))
+        with keys.as_kernel():  # Beneath a dispatch mode, autograd would not learn of a view.
+            return view_result(operator, flat, position, _in_storage_of_argument(flat, tensor))
     if position < len(signature.result.columns) or use is ResidualUse.CALLER:
         return None
     if use is ResidualUse.NOBODY:
         return tensor
     if use is ResidualUse.UNKNOWN and (tracing.is_recording() or not callers.is_called_by_class()):
         return None
-    tensor = _in_storage_of_argument(flat, tensor)
-    return None if why_residual_is_copied(operator, flat, tensor) else shared_residual(operator, flat, tensor)
+    with keys.as_kernel():
+        tensor = _in_storage_of_argument(flat, tensor)
+        return None if why_residual_is_copied(operator, flat, tensor) else shared_residual(operator, flat, tensor)
 
 
 def _in_storage_of_argument(flat: Flat, tensor: Tensor) -> Tensor:

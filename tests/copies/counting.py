@@ -2,13 +2,22 @@
 
 import contextlib
 
+import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from declop import Op
 
+from ..support import Passing, generally, through_dispatcher
+
 SIZE = 100_000
 """The elements of a large tensor. Nothing else in these tests comes near it."""
+
+every_path = pytest.mark.parametrize(
+    "path",
+    [contextlib.nullcontext, through_dispatcher, generally, Passing],
+    ids=["direct", "dispatcher", "general", "mode"],
+)
 
 
 class Base(Op, namespace="copies"):

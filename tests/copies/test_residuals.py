@@ -6,8 +6,8 @@ from torch import Tensor, func
 
 from declop import Mut, WithResiduals
 
-from ..support import every_path, past_first_calls
-from .counting import Base, allocations, large
+from ..support import past_first_calls
+from .counting import Base, allocations, every_path, large
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import declop
 from declop import DefinitionError, Mut, Scratch
 from declop._dispatch import fast_path
 
-from ..support import every_path, past_first_calls
-from .counting import SIZE, Base, allocations
+from ..support import past_first_calls
+from .counting import SIZE, Base, allocations, every_path
 
 POINTERS = []
 

@@ -9,8 +9,8 @@ from torch import Tensor, func
 import declop
 from declop import ContractError, DefinitionError, Mut, NoGrad, Scratch, View, WithResiduals
 
-from ..support import Module, every_path, past_first_calls
-from .counting import Base, allocations, large
+from ..support import Module, past_first_calls
+from .counting import Base, allocations, every_path, large
 
 
 @pytest.fixture(autouse=True)

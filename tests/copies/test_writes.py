@@ -7,8 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 from declop import Mut, NoGrad
 
-from ..support import Passing, every_path, past_first_calls
-from .counting import Base, allocations, large
+from ..support import Passing, past_first_calls
+from .counting import Base, allocations, every_path, large
 
 
 @pytest.fixture(autouse=True)
