@@ -210,16 +210,19 @@ def test_the_checks_of_a_call_remain():
         func.vmap(WrongShape.apply)(x).sum().backward()
 
 
+class Sine(Op, namespace="batching"):
+    """`Off` without its counts, which a compiler would guard on."""
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x * weight
+
+    def backward(self, grad, x, weight):
+        return grad * x.cos() * weight**2, grad * x.sin() * 2 * weight
+
+
 def test_a_compiled_graph_does_not_grow_with_the_batch():
     from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
-
-    class Quiet(Op):
-        def forward(self, x: Tensor, weight: Tensor) -> Tensor:
-            return x * weight
-
-        def backward(self, grad, x, weight):
-            return grad * x.cos() * weight**2, grad * x.sin() * 2 * weight
 
     sizes = []
 
@@ -228,7 +231,16 @@ def test_a_compiled_graph_does_not_grow_with_the_batch():
         return make_boxed_func(graph)
 
     tensors = inputs((40, 3), (3,))
-    mapped = func.vmap(Quiet.apply, (0, None))
+    mapped = func.vmap(Sine.apply, (0, None))
     compiled = torch.compile(lambda *own: mapped(*own), backend=aot_autograd(fw_compiler=compiler), fullgraph=True)
     torch.testing.assert_close(gradients(compiled, tensors), gradients(meant, tensors))
     assert len(sizes) == 2 and max(sizes) < 40
+
+
+def test_compiled_autograd_takes_the_node_whole():
+    tensors = inputs((5, 3), (3,))
+    expected = gradients(meant, tensors)
+    loss = func.vmap(Sine.apply, (0, None))(*tensors).pow(3).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close(tuple(tensor.grad for tensor in tensors), expected)
