@@ -87,6 +87,15 @@ def test_the_remedy_is_one_that_applies():
     assert costs(op, x.detach()) == ""
 
 
+@pytest.mark.parametrize("body", [lambda x: x, lambda x: x[1:], lambda x: x.reshape(-1), lambda x: x.float()])
+def test_it_names_a_copy(body):
+    def forward(self, x: Tensor) -> Tensor:
+        return body(x)
+
+    said = costs(define({"forward": forward}), torch.ones(5))
+    assert "a copy: result is copied, since it shares memory with an argument\n    Annotate it View[Tensor]." in said
+
+
 def test_it_quotes_a_failed_attempt():
     class Branches(Op):
         def forward(self, x: Tensor) -> Tensor:
