@@ -130,6 +130,9 @@ def _make_fields(cls: Any) -> None:
         attrs.define(cls, frozen=True, kw_only=True, slots=False, init=False, auto_attribs=True, unsafe_hash=False)
     except (ValueError, TypeError, attrs.exceptions.UnannotatedAttributeError) as error:
         raise DefinitionError(f"{cls.__name__} has fields that attrs refuses: {error}") from None
+    # attrs gives its methods a copy of the module's globals, with more names, which Dynamo would seek in the module.
+    if getattr(cls.__repr__, "__code__", None) and cls.__repr__.__code__.co_filename.startswith("<attrs"):
+        cls.__repr__.__globals__.pop("__name__", None)
 
 
 def _define(cls: OpMeta, keywords: Mapping[str, Any], place: Place) -> None:

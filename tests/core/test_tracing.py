@@ -153,3 +153,14 @@ def test_the_profiler_sees_the_op(path):
     with path(), torch.profiler.profile() as profile:
         cls.apply(x, x)
     assert "tests::affine" in {event.name for event in profile.events()}
+
+
+def test_an_instance_can_be_the_function_of_a_compiled_vmap():
+    class Times(Op):
+        factor: float
+
+        def forward(self, x: Tensor) -> Tensor:
+            return x * self.factor
+
+    batched = torch.compile(torch.vmap(Times(factor=3.0)), backend="aot_eager", fullgraph=True)
+    assert batched(torch.ones(2, 1)).tolist() == [[3], [3]]
