@@ -54,6 +54,7 @@ def take_history(tensor: Tensor, alias: Tensor) -> None:
     counted already, and a node may have saved the alias since, so the count is first taken back.
     """
     C._autograd._unsafe_set_version_counter((tensor,), (tensor._version - 1,))
+    autograd.refresh_view(tensor)  # The same call may have given its base a history through another view.
     if C._len_torch_dispatch_stack() and tensor.is_set_to(alias):  # a mode would take it for a real copy
         with autograd.unseen_by_modes():
             tensor.copy_(alias)

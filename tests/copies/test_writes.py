@@ -147,6 +147,24 @@ def test_hooks_hide_later_writes_so_they_get_a_copy(path, is_checkpoint):
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x), expected)
 
 
+class StoreBoth(Base):
+    def forward(self, keys: Mut[Tensor], values: Mut[Tensor], k: Tensor, v: Tensor) -> None:
+        keys[0], values[0] = k, v
+
+
+@every_path
+@pytest.mark.parametrize("has_history", [False, True])
+def test_writes_to_two_views_of_one_cache(path, has_history):
+    def store(k, v):
+        cache = torch.ones(2, 2, 3, dtype=torch.float64) * (k if has_history else 1)
+        keys, values = cache[0], cache[1]
+        with path():
+            StoreBoth.apply(keys, values, k, v)
+        return cache * 1, keys * 2, values.mul_(3) * 1, cache
+
+    assert torch.autograd.gradcheck(store, [torch.rand(3, dtype=torch.float64, requires_grad=True) for _ in "kv"])
+
+
 class Counted(Base):
     def forward(self, x: Mut[Tensor], calls: Mut[NoGrad[Tensor]]) -> None:
         calls.add_(1)
