@@ -68,7 +68,7 @@ def _in_storage_of_argument(flat: Flat, tensor: Tensor) -> Tensor:
         is_inside = 0 < own.data_ptr() - storage.data_ptr() + own.nbytes() <= storage.nbytes() and offset >= 0
         is_alike = (tensor.dtype, tensor.device) == (argument.dtype, argument.device)
         if is_inside and is_alike and not rest:
-            return argument.detach().as_strided(tensor.shape, tensor.stride(), offset)
+            return torch.as_strided(argument.detach(), tensor.shape, tensor.stride(), offset)
     return tensor
 
 
