@@ -8,6 +8,7 @@ import functools
 import random
 import statistics
 import sys
+from operator import truediv
 
 import torch
 from torch import Tensor
@@ -76,23 +77,36 @@ def record_generation():
 
 
 def _in_block(block, function):
-    """Microseconds for one call. The first call in a block works out what the block asks for."""
+    """Microseconds for one call. The first calls in a block work out what it asks for, and fill the CPU's caches."""
     with block:
         function()
-        return _time(function, max(1, min(20, int(500 / _time(function, 1)))))
+        count = max(1, min(20, int(500 / _time(function, 1))))
+        if count > 1:
+            _time(function, count)
+        return _time(function, count)
 
 
 @torch.no_grad()
 def _time_call(operator, flat, tuning, rounds):
-    """With the tuning, with the fixed priorities, and with the best kernel forced, which skips its `when` too."""
+    """With the tuning, with the fixed priorities, and with the best kernel named by `prefer`, which looks nothing up.
+
+    The best is picked in some rounds and measured in others, since the least of several noisy times is too low.
+    """
     args, kwargs = operator.signature.rebuild(flat)
     function = functools.partial(operator.instance(flat), *args, **kwargs)
+
+    def medians(blocks, rounds):
+        times = [[] for _ in blocks]
+        for _ in range(rounds):
+            for index in random.sample(range(len(blocks)), len(blocks)):
+                times[index].append(_in_block(blocks[index], function))
+        last = times[-1]  # A machine's speed drifts, so the others are measured against this one within each round.
+        return [statistics.median(last) * statistics.median(map(truediv, own, last)) for own in times]
+
     accepted = kernels.accepting(operator, kernels.candidates(operator, "CPU"), flat)
-    names = [*(kernel.method.name for kernel in accepted), "forward"]
-    blocks = [tuning, contextlib.nullcontext(), *(declop.use(operator.cls, name) for name in names)]
-    times = [[_in_block(block, function) for block in blocks] for _ in range(rounds)]
-    tuned, fixed, *forced = map(statistics.median, zip(*times))
-    return tuned, fixed, min(forced)
+    named = [declop.prefer(name) for name in (*(kernel.method.name for kernel in accepted), "forward")]
+    best = min(zip(medians(named, rounds // 3 + 1), named), key=lambda pair: pair[0])[1]
+    return medians([tuning, contextlib.nullcontext(), best], rounds)
 
 
 def library(rounds):
