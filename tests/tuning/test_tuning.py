@@ -199,3 +199,12 @@ def test_a_missing_file_in_the_environment_is_an_error(monkeypatch):
     monkeypatch.setenv("DECLOP_TUNING", "nowhere.json")
     with pytest.raises(declop.DeclopError, match=r"DECLOP_TUNING=nowhere\.json cannot be read"):
         from_environment()
+
+
+def test_the_benchmark_compares_like_with_like():
+    from benchmarks import tuning
+
+    for row in tuning.rows():
+        with row.context():
+            found = {name: contestant() for name, contestant in row.contestants.items()}
+        torch.testing.assert_close([found["declop"], found["untuned"]], [found["add"]] * 2)
