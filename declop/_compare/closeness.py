@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._torch import accelerators
 from .named import Inputs, Outputs, Run
-from .tensors import is_dense, is_inexact, numbers, position, shape_of, short, show
+from .tensors import are_identical, is_dense, is_inexact, numbers, position, shape_of, short, show
 
 EPS32 = torch.finfo(torch.float32).eps
 EPS64 = torch.finfo(torch.float64).eps
@@ -33,6 +33,12 @@ class Tolerance:
     slack: float = 1.0
     lenient: bool = False
     """Elements for which the reference gives no finite number may be anything."""
+    floors: Mapping[str, float] = attrs.Factory(dict)
+    """A further absolute error for some outputs, by name."""
+    disturbances: int = 8
+    """How often the reference is run on disturbed inputs. With 0, steps and ties get no allowance."""
+    rounded: Collection[str] = ()
+    """Inputs that are disturbed even if they hold only whole numbers."""
 
 
 @attrs.frozen
@@ -104,7 +110,7 @@ def _numbers(value: object) -> Tensor | None:
     return numbers(value) if isinstance(value, Tensor) else None
 
 
-def _gap(first: Tensor, second: Tensor) -> Tensor:
+def gap_between(first: Tensor, second: Tensor) -> Tensor:
     gap = (first - second).double().abs().nan_to_num(torch.inf, torch.inf)
     return gap.masked_fill((first == second) | (first.isnan() & second.isnan()), 0)
 
@@ -112,7 +118,7 @@ def _gap(first: Tensor, second: Tensor) -> Tensor:
 def _is_near(first: Tensor, second: Tensor, floor: float) -> bool:
     """Whether two arrays could be the same computation at different precisions, and one not garbage."""
     usable = first.isfinite()
-    gap = _gap(first, second)[usable]
+    gap = gap_between(first, second)[usable]
     return bool(gap.isfinite().all()) and rms(gap) <= 0.25 * rms(first) + floor
 
 
@@ -134,12 +140,14 @@ def roughly_equal(first: Outputs, second: Outputs, inputs: Inputs) -> bool:
 class Reference:
     """A computation that others are compared with, on one set of inputs. `run` must not write to them."""
 
-    def __init__(self, whose: str, run: Run, inputs: Inputs, tolerance: Tolerance) -> None:
+    def __init__(
+        self, whose: str, run: Run, inputs: Inputs, tolerance: Tolerance, outputs: Outputs | None = None
+    ) -> None:
         self.whose, self.run, self.inputs, self.tolerance = whose, run, inputs, tolerance
-        self.outputs = run(inputs)
+        self.outputs = run(inputs) if outputs is None else outputs
         self.eps = max(tolerance.eps, eps_of(inputs.values()))
 
-    def _attempt(self, inputs: Inputs) -> dict[str, Tensor]:
+    def attempt(self, inputs: Inputs) -> dict[str, Tensor]:
         """What can be compared of another run, which may well refuse its inputs."""
         found = {}
         with contextlib.suppress(Exception):
@@ -152,7 +160,7 @@ class Reference:
     @functools.cached_property
     def _exact(self) -> dict[str, Tensor]:
         wide = widened(self.inputs)
-        return self._attempt(wide) if any(wide[name] is not self.inputs[name] for name in wide) else {}
+        return self.attempt(wide) if any(wide[name] is not self.inputs[name] for name in wide) else {}
 
     def _trusts_exact(self, name: str, expected: Tensor) -> bool:
         exact = self._exact.get(name)
@@ -160,23 +168,30 @@ class Reference:
             return exact is not None
         return _is_near(expected, exact, _floor(self.inputs, self.eps))
 
+    def is_reliable(self) -> bool:
+        """False where the reference is far from its own run in float64, as after an overflow inside it."""
+        names = [name for name in self._exact if isinstance(self.outputs[name], Tensor)]
+        return all(self._trusts_exact(name, numbers(self.outputs[name])) for name in names)
+
     @functools.cached_property
     def _sensitivity(self) -> dict[str, Tensor]:
         own = {name: found for name, value in self.outputs.items() if (found := _numbers(value)) is not None}
         is_wide = bool(self._exact) and all(self._trusts_exact(name, own[name]) for name in self._exact)
         inputs, base = (widened(self.inputs), self._exact) if is_wide else (self.inputs, own)
         # Whole numbers are masks, counts or positions, and are not rounded.
-        loose = [name for name in floating(inputs) if numbers(inputs[name]).frac().any()]
+        loose = [
+            name for name in floating(inputs) if name in self.tolerance.rounded or numbers(inputs[name]).frac().any()
+        ]
         size, moved = min(unit(self.eps) * self.tolerance.slack, 0.125), dict[str, Tensor]()
-        for attempt in range(8 if loose else 0):
+        for attempt in range(self.tolerance.disturbances if loose else 0):
             step = size if attempt % 2 else -size
             disturbed = {}
             for index, name in enumerate(loose):
                 old, noise = inputs[name], noise_like(inputs[name], 100 * (attempt // 2) + index)
                 disturbed[name] = torch.where(old.isfinite(), old + old * noise * step, old)
-            for name, value in self._attempt(inputs | disturbed).items():
+            for name, value in self.attempt(inputs | disturbed).items():
                 if name in base:
-                    gap = _gap(value, base[name]).nan_to_num(0, 0)
+                    gap = gap_between(value, base[name]).nan_to_num(0, 0)
                     moved[name] = torch.maximum(gap, moved.get(name, gap))
         return moved
 
@@ -192,11 +207,13 @@ class Reference:
 
     def _in_values(self, name: str, value: object, closely: bool) -> Difference | None:
         other, tolerance = self.outputs[name], self.tolerance
+        if isinstance(value, Tensor) and are_identical(value, other):
+            return None
         actual, expected = _numbers(value), _numbers(other)
         if actual is None or expected is None:
             text = f"{name} is {value!r}, but {self.whose} gives {other!r}"
             return None if value == other else Difference(name, text)
-        gap = _gap(actual, expected)
+        gap = gap_between(actual, expected)
         if tolerance.lenient:
             gap = gap.masked_fill(~expected.isfinite(), 0)
         if not gap.any():
@@ -206,7 +223,7 @@ class Reference:
         # Fill values, such as the -1e9 of a mask, say nothing about the scale of the rest.
         ordinary = size <= 1e4 * max(size[gap > 0].max().item(), 1.0)
         scale, relative = rms(size[ordinary]), self._relative(other) if expected.is_floating_point() else 0.0
-        given = tolerance.atol + tolerance.rtol * size
+        given = tolerance.atol + tolerance.floors.get(name, 0.0) + tolerance.rtol * size
         allowed, overall = given + relative * (size + scale), rms(given) + 0.5 * relative * scale
         if (gap <= allowed).all() and rms(gap) <= overall:
             return None
@@ -216,9 +233,9 @@ class Reference:
             return self._describe(name, actual, expected, wrong, 4 * allowed) if wrong.any() else None
 
         if name in self._exact:
-            gap = torch.minimum(gap, _gap(actual, self._exact[name]))
+            gap = torch.minimum(gap, gap_between(actual, self._exact[name]))
         if self._trusts_exact(name, expected):
-            lost = _gap(expected, self._exact[name]).nan_to_num(0, 0)
+            lost = gap_between(expected, self._exact[name]).nan_to_num(0, 0)
             if expected.is_floating_point():
                 allowed = allowed + tolerance.slack * (2 * lost + 4 * rms(lost[ordinary]))
                 overall += tolerance.slack * 2 * rms(lost[ordinary])
@@ -248,7 +265,7 @@ class Reference:
         return self.tolerance.slack * (unit(eps) + min(eps, EPS32) * math.sqrt(terms))
 
     def _describe(self, name: str, actual: Tensor, expected: Tensor, wrong: Tensor, allowed: Tensor) -> Difference:
-        gap = _gap(actual, expected)
+        gap = gap_between(actual, expected)
         worst = int(gap.masked_fill(~wrong, -1).argmax())
         given, wanted, error, bound = (values.flatten()[worst].item() for values in (actual, expected, gap, allowed))
         count = f"{name} differs from what {self.whose} gives, in {int(wrong.sum())} of {wrong.numel()} elements"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from .._torch import autograd, memory, tracing
 
 _MARGIN = 4096
 _WIDEST = 8
+_USUAL = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -49,9 +51,22 @@ def numbers(tensor: Tensor) -> Tensor:
         return tensor.view(torch.uint8).long()
 
 
+def are_identical(first: Tensor, second: Tensor) -> bool:
+    """A quick test for the usual case. It may be false for tensors that have the same values."""
+    is_usual = is_dense(first) and is_dense(second) and first.dtype is second.dtype and first.dtype in _USUAL
+    return is_usual and first.device == second.device and torch.equal(first, second)
+
+
 def same_values(first: Tensor, second: Tensor) -> bool:
+    if are_identical(first, second):
+        return True
     first, second = numbers(first), numbers(second)
     return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def same_outputs(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    pairs: list[tuple[Any, Any]] = [(value, second.get(name)) for name, value in first.items()]
+    return all(type(a) is type(b) and (same_values(a, b) if isinstance(a, Tensor) else a == b) for a, b in pairs)
 
 
 def extent(tensor: Tensor) -> int:

@@ -9,14 +9,14 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import attrs
 import torch
 from torch import Tensor
 
-from .._compare.closeness import EPS32, EPS64, Difference, eps_of, roughly_equal, widened
+from .._compare.closeness import EPS32, EPS64, Difference, eps_of, rms, roughly_equal, widened
 from .._compare.named import Inputs, Outputs, Run
 from .._compare.tensors import numbers, position
 from ._derivatives import Selector, gradient_name, jvp_of, tangent_name, vjp_of
@@ -177,9 +177,26 @@ class DerivativeCheck(abc.ABC):
         if theirs.fault is not None and own().fault is None:
             self.reference = None
             return own()
+        if theirs.fault is None and self._is_smooth_at_large(inputs, own):
+            self.reference = None
+            return own()
         is_clear = difference.not_finite or (theirs.fault is None and bool(self._where_smooth(inputs, differences)))
         is_certain = self.problem.is_continuous and is_clear
         return theirs._replace(fault=Fault(difference.text, difference.hint, is_certain=is_certain))
+
+    def _is_smooth_at_large(self, inputs: Inputs, own: Callable[[], Comparison]) -> bool:
+        """Whether the rule is right although the shortest finite differences agree with `forward`, and not with it.
+
+        The result of a bisection moves in tiny steps, and autograd gives the slope of one step. Longer differences give
+        the slope that matters. They are too coarse to tell nearly equal derivatives apart.
+        """
+        assert self.reference is not None
+        ours, theirs = self.own(inputs), self.trial.on_copies(self.derivative(self.reference))(inputs)
+        pairs = [(numbers(ours[name]), numbers(theirs[name])) for name in ours if name in theirs]
+        if not any(rms(one - other) > 0.1 * rms(one) for one, other in pairs):
+            return False
+        found = own()
+        return found.fault is None and all(found.verdicts[name] is Verdict.AGREES for name in self.problem.names)
 
     def _where_smooth(self, inputs: Inputs, differences: Differences) -> Fault | None:
         """Ties stay tied when all elements move together, so that even there the slope is defined."""

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import attrs
 import torch
 
+from .._calls.calls import Calls
 from .._dispatch import synchronization
 from .._errors import ArgumentError, ContractError, place_of, suggest
 from .._functions import info
 from .._op import Op, operator_of
 from .._types.kind import describe
-from . import _checks, _samples
+from . import _checks, _recorded, _samples
+from ._checks.values import STALE
 from ._errors import raised
-from ._report import CheckError, Failed, Failure, Passed, Report, SamplesError, Skipped
+from ._report import CheckError, Failed, Failure, Finding, Passed, Report, SamplesError, Skipped
 from ._samples import Sample
 from ._state import isolated
 from ._trial import Settings, Trial
@@ -25,12 +27,6 @@ CHECKS: tuple[str, ...] = tuple(_checks.load())
 """The names of the checks, in the order in which they run."""
 
 _UNSET: Any = object()
-
-
-class RecordedCalls(Protocol):
-    """What `check` needs of `declop.Calls`."""
-
-    def samples(self, op: type[Op], /) -> Iterable[object]: ...
 
 
 def selected(only: str | Iterable[str] | None = None, skip: str | Iterable[str] | None = None) -> list[str]:
@@ -52,11 +48,11 @@ class Examination:
         settings: Settings | None = None,
         device: torch.device | str | None = None,
         index: int | None = None,
-        calls: RecordedCalls | None = None,
+        calls: Calls | None = None,
     ) -> None:
         self.subject, self.given, self.settings, self.index = subject, given, settings or Settings(), index
         self.operator, self.calls = operator_of(subject), calls
-        if calls is not None and not hasattr(calls, "samples"):
+        if calls is not None and not isinstance(calls, Calls):
             remedy = "Pass what declop.record() gives, or declop.Calls.load(path)"
             raise ArgumentError(f"calls must be a declop.Calls, but is {describe(calls)}. {remedy}.")
         if calls is not None and given is not None:
@@ -73,7 +69,7 @@ class Examination:
         if self.given is not None:
             samples = [self.given]
         elif self.calls is not None:
-            samples = [_samples.as_sample(call) for call in self.calls.samples(operator.cls)]
+            samples = self.calls.samples(operator.cls, self.device)
             if not samples:
                 raise self._no_samples("no call of it was recorded", "Record code that calls it, or leave out calls=")
         else:
@@ -124,7 +120,7 @@ class Examination:
         for index, trial in self.trials.items():
             with isolated(trial.devices, trial.generators), synchronization.always_reading():
                 unserved = Skipped(f"no kernel takes a sample on {trial.backend}, and forward has no body")
-                findings = trial.findings(_checks.load()[name]) if trial.impls else [unserved]
+                findings = self._findings(trial, name) if trial.impls else [unserved]
             for finding in findings:
                 if isinstance(finding, Failed):
                     failures.setdefault(finding.method, self._failure(name, index, finding))
@@ -137,13 +133,24 @@ class Examination:
         names = [name] if passed and not failures else []
         return Report(self.operator.title, self.operator.qualname, names, reasons, list(failures.values()))
 
+    def _findings(self, trial: Trial, name: str) -> list[Finding]:
+        if self.calls is None:
+            return trial.findings(_checks.load()[name])
+        return _recorded.findings(trial, name, list(self.trials.values()))
+
     def run_all(self, names: Sequence[str], announce: Callable[[str], None] = lambda name: None) -> Report:
         report = Report(self.operator.title, self.operator.qualname)
         for name in names:
             announce(name)
             report += self.run(name)
         left_out = {name: "not asked for" for name in CHECKS if name not in names}
-        return attrs.evolve(report, skipped=report.skipped | left_out)
+        # A kernel that caches by address fails any check in which the allocator happens to use an address again.
+        stale = {failure.method for failure in report.failures if failure.cause == STALE}
+        failures = [failure for failure in report.failures if failure.method not in stale or failure.cause == STALE]
+        left_out |= dict.fromkeys(report.failed, "a kernel fails the check values")
+        for name in {failure.check for failure in failures}:
+            del left_out[name]
+        return attrs.evolve(report, skipped=report.skipped | left_out, failures=failures)
 
     def forget(self) -> None:
         """Let go of the samples' memory."""
@@ -162,7 +169,7 @@ class Examination:
             words = [repr(self.subject) if isinstance(self.subject, Op) else operator.title, f"sample={index}"]
             if self.calls is not None:
                 words.append("calls=calls")
-            elif self.device is not None:
+            if self.device is not None:
                 words.append(f"device={str(self.device)!r}")
         if self.settings.nonfinite:
             words.append("nonfinite=True")
@@ -194,7 +201,7 @@ def check(
     device: torch.device | str | None = _UNSET,
     sample: int | None = _UNSET,
     backend: str | Callable[..., object] = _UNSET,
-    calls: RecordedCalls | None = _UNSET,
+    calls: Calls | None = _UNSET,
     nonfinite: bool = _UNSET,
     **kwargs: object,
 ) -> Report:

@@ -45,6 +45,33 @@ def tracked(inputs: Inputs, names: Collection[str]) -> Inputs:
     return inputs | {name: inputs[name].detach().requires_grad_() for name in names if not inputs[name].requires_grad}
 
 
+def untracked(inputs: Inputs, names: Collection[str]) -> Inputs:
+    return inputs
+
+
+def as_intermediates(inputs: Inputs, names: Collection[str]) -> Inputs:
+    """The same memory, as results of other operations. Unlike a clone, that keeps every layout."""
+    leaves = tracked(inputs, names)
+    return inputs | {name: _Intermediate.apply(leaves[name]) for name in names}  # type: ignore[no-untyped-call]
+
+
+class _Intermediate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, leaf: Tensor) -> Tensor:
+        return leaf.data
+
+    @staticmethod
+    def backward(ctx: object, *grads: Tensor) -> Tensor:
+        return grads[0]
+
+
+Tracking = Callable[[Inputs, Collection[str]], Inputs]
+TRACKINGS: dict[Tracking, str] = {
+    tracked: "are leaves and require gradients",
+    as_intermediates: "come from other operations and require gradients",
+}
+
+
 def vjp_of(run: Run, names: Sequence[str], chosen: Selector, create_graph: bool = False, strict: bool = False) -> Run:
     """The gradients of some inputs. The inputs may include the incoming gradients, under `incoming_name`.
 

@@ -103,6 +103,7 @@ class Differences:
         """
         verdict = no_slope = Verdict.UNCLEAR, False, 0.0
         sharp = 0.01 if max(eps, self.eps) <= 2 * EPS32 else 0.25
+        refuting = None
         for step in self.steps:
             slope = self.slope(name, direction, step)
             if slope is None:
@@ -112,9 +113,11 @@ class Differences:
             if abs(claimed.sum() - slope.terms.sum()) <= allowed:
                 # If the true slope is zero, the size of the outputs gives the scale.
                 size = max(_norm(slope.terms), _norm(claimed), 0.01 * self.level)
-                if allowed <= sharp * size:
+                # A solver's result moves in tiny stairs. A short step measures one stair, and a long one the slope.
+                is_stair = refuting is not None and slope.is_steady and _norm(refuting - slope.terms) > 0.1 * size
+                if allowed <= (0.25 if is_stair else sharp) * size:
                     return Verdict.AGREES, slope.has_kink, step
                 verdict = (Verdict.UNCLEAR, slope.has_kink, step) if verdict is no_slope else verdict
             elif slope.is_steady and verdict[0] is Verdict.UNCLEAR:
-                verdict = Verdict.DISAGREES, slope.has_kink, step
+                verdict, refuting = (Verdict.DISAGREES, slope.has_kink, step), slope.terms
         return verdict

@@ -6,6 +6,7 @@ fills `torch.empty` results with zeros or with NaN, so that two runs differ if t
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -22,15 +23,25 @@ _FILLED |= {"aten::clone", "aten::_to_copy"}
 _RESHAPING = ("aten::resize_", "aten::resize_as_", "aten::set_")
 
 _FENCE = 0x5A
+_CALL_COST = 10_000
+"""Under this mode, a call takes about as long as the checks spend on so many elements."""
+
+
+class TooSlow(Exception):
+    """Code has made more calls than its guard allows, as a solver does that never converges."""
 
 
 class MemoryGuard(checking.LightMode):
-    """Gives each new tensor a fence of spare memory, fills those that are left empty, and notes the dtypes in use."""
+    """Gives each new tensor a fence of spare memory, fills those that are left empty, and notes what the code does."""
 
-    def __init__(self, poison: bool = False) -> None:
+    def __init__(self, poison: bool = False, max_calls: float = math.inf) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.poison = poison
+        self.poison, self.remaining_calls = poison, max_calls
         self.dtypes: set[torch.dtype] = set()
+        self.work = 0
+        """A measure of the time taken, in elements, that is the same on every machine."""
+        self.largest = 0
+        """The number of elements in the largest tensor that was made."""
         self._fenced: list[tuple[Tensor, int, int]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -39,11 +50,17 @@ class MemoryGuard(checking.LightMode):
             tensors = tensors_in([*args, *kwargs.values()])
             if tensors and all(map(is_dense, tensors)):
                 return self.inside(func, tensors, args, kwargs)
+        self.remaining_calls -= 1
+        if self.remaining_calls < 0:
+            raise TooSlow("it takes too many steps")
         result = func(*args, **kwargs)
+        self.work += _CALL_COST
         if name in _RESHAPING:
             self._fenced.clear()
         if isinstance(result, Tensor) and is_dense(result):
             self.dtypes.add(result.dtype)
+            if not getattr(func, "is_view", False):
+                self.work, self.largest = self.work + result.numel(), max(self.largest, result.numel())
             if (name in _EMPTY or name in _FILLED) and "out" not in kwargs and result.numel():
                 self._fence(result, name in _EMPTY)
         return result

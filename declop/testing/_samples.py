@@ -67,7 +67,7 @@ def declared(subject: Op | type[Op], operator: Operator, devices: Sequence[torch
     for device in devices:
         seed_devices([device], 0)
         try:
-            yield from map(as_sample, function(_owner(subject), device) or ())
+            yield from map(_as_sample, function(_owner(subject), device) or ())
         except AttributeError as error:
             if isinstance(subject, Op) or error.name not in required_fields(subject):
                 raise
@@ -79,7 +79,7 @@ def _lacks_default(cls: type[Op], names: Sequence[str]) -> str:
     return f"has no default. Check an instance, {cls.__name__}({example}), or yield Sample(..., {example})"
 
 
-def as_sample(value: Any) -> Sample:
+def _as_sample(value: Any) -> Sample:
     if isinstance(value, Sample):
         return value
     if isinstance(value, Mapping):

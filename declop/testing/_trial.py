@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import torch
@@ -24,7 +24,7 @@ from .._compare import named
 from .._compare.closeness import EPS32, EPS64, Reference, Tolerance, eps_of, widened
 from .._compare.named import Inputs, Outputs, Run
 from .._compare.tensors import copies, is_dense, is_inexact, show
-from .._dispatch import aliasing, kernels
+from .._dispatch import aliasing, kernels, random_state
 from .._dispatch.operator import Operator
 from .._functions import use
 from .._lower.signature import Flat, fill, tensors_in
@@ -36,6 +36,8 @@ from ._errors import first_line, raised
 from ._guard import MemoryGuard
 from ._report import Failed, Finding
 from ._state import seed_devices
+
+_Kept = TypeVar("_Kept")
 
 
 @attrs.frozen
@@ -77,7 +79,43 @@ class Trial:
         """The names of the outputs that may have gradients, of those seen so far."""
         self.unguarded: str | None = None
         """Why some code had to run with no guard, if any had to."""
+        self.stand_in: Trial | None = None
+        """For a recorded call, a small one of the same kind. The checks that run the op many times use that."""
         self._found: dict[object, list[Finding]] = {}
+        self._kept: dict[object, Any] = {}
+
+    def derive(self, inputs: Inputs) -> Trial:
+        """The same call with other tensors."""
+        return self._like(self.op, self.flat_of(self.inputs | inputs))
+
+    def derive_with(self, position: int, value: object) -> Trial:
+        """The same call with another value at one position of `values`. Raises if the op's types or validators do."""
+        op, values, count = self.op, list(self.values), len(self.signature.arguments)
+        if position < count:
+            values[position] = value
+        else:
+            field = attrs.fields_dict(type(op))[self.signature.fields[position - count].parameter.name]
+            op = attrs.evolve(op, **{field.alias or field.name: value})  # type: ignore[misc]
+        return self._like(op, self.signature.flatten(op, values[:count]))
+
+    def _like(self, op: Op, flat: Flat) -> Trial:
+        other = Trial(self.operator, op, flat, self.settings)
+        other.with_gradients = self.with_gradients
+        if "inner_eps" in vars(self):
+            other.inner_eps = self.inner_eps
+        return other
+
+    def kept(self, make: Callable[..., _Kept], *args: object) -> _Kept:
+        """`make(self, *args)`, which is worked out once for this sample."""
+        key = (make, *args)
+        if key not in self._kept:
+            self._kept[key] = make(self, *args)
+        made: _Kept = self._kept[key]
+        return made
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.numel() for tensor in self.inputs.values() if is_dense(tensor))
 
     def __str__(self) -> str:
         given = zip(self.definition.parameters, self.values)
@@ -97,7 +135,7 @@ class Trial:
 
     def blamed(self, *checks: Callable[[Trial], Iterable[Finding]]) -> dict[str, str]:
         """The methods that these checks find fault with, each with the name of the first such check."""
-        found = [(finding, check) for check in checks[::-1] for finding in self.findings(check)]
+        found = [(finding, check) for check in checks[::-1] for finding in (self.stand_in or self).findings(check)]
         return {finding.method: check.__name__ for finding, check in found if isinstance(finding, Failed)}
 
     # Which code can run
@@ -110,7 +148,7 @@ class Trial:
     def impls_for(self, inputs: Inputs) -> list[Impl]:
         operator, definition = self.operator, self.definition
         targets: list[str | type] = [*dict.fromkeys(type(t) for t in inputs.values() if not is_dense(t)), self.backend]
-        flat = self.flat_of(self.copied(inputs))
+        flat = self.flat_of(self.copied(inputs)) if operator.kernels else []
         found = (kernels.accepting(operator, kernels.candidates(operator, target), flat) for target in targets)
         impls = [Impl(kernel.method.name, kernel.method) for accepted in found for kernel in accepted]
         if operator.is_foreign(self.backend) or (definition.identity.existing and not impls):
@@ -182,7 +220,16 @@ class Trial:
 
     def runnable(self) -> list[Impl]:
         """The impls that do not raise on the sample. The check `kernels` reports the others."""
-        return [impl for impl in self.impls if self.error_from(impl) is None]
+        return [impl for impl in self.impls if self.kept(Trial.error_from, impl) is None]
+
+    def draws(self, impl: Impl) -> bool:
+        """Whether an impl uses random numbers on this sample. One with a dropout of 0 does not."""
+        if not self.definition.is_random or self.generators:
+            return self.definition.is_random
+        self.seed()
+        before = random_state.current(list(self.inputs.values()))
+        self.run_on(impl, self.copied(self.inputs))
+        return bool(random_state.current(list(self.inputs.values())) != before)
 
     def guarded(self, run: Run, inputs: Inputs, guard: MemoryGuard | None = None, aliased: bool = True) -> Outputs:
         """Run on copies, under a guard if the code allows one."""
@@ -251,18 +298,23 @@ class Trial:
             return EPS64
         return max((torch.finfo(dtype).eps for dtype in guard.dtypes if dtype.is_floating_point), default=EPS64)
 
+    @property
+    def eps(self) -> float:
+        """The precision to which the op can be expected to compute on this sample."""
+        eps = eps_of(self.inputs.values())
+        return eps if eps >= EPS32 else max(eps, min(self.inner_eps, EPS32))
+
     def against(
         self, whose: str, run: Run, inputs: Inputs | None = None, slack: float = 1, lenient: bool = False
     ) -> Reference:
         """The results of a run, with the tolerance within which others must match them. `whose` names it in reports."""
-        eps = eps_of(self.inputs.values())
-        if eps < EPS32:
-            eps = max(eps, min(self.inner_eps, EPS32))
-        tolerance = Tolerance(self.settings.rtol, self.settings.atol, eps, slack, lenient)
+        tolerance = Tolerance(self.settings.rtol, self.settings.atol, self.eps, slack, lenient)
         return Reference(whose, run, self.inputs if inputs is None else inputs, tolerance)
 
 
-class _Verbatim(str):
+class Verbatim(str):
+    """Text whose repr has no quotes."""
+
     def __repr__(self) -> str:
         return str(self)
 
@@ -270,7 +322,7 @@ class _Verbatim(str):
 def _abbreviated(value: object) -> str:
     """The repr of an argument, with each tensor shown by its dtype and shape."""
     try:
-        text = repr(tree.map_leaves(lambda leaf: _Verbatim(show(leaf)) if isinstance(leaf, Tensor) else leaf, value))
+        text = repr(tree.map_leaves(lambda leaf: Verbatim(show(leaf)) if isinstance(leaf, Tensor) else leaf, value))
     except Exception:  # a container that checks what it holds
         text = f"{type(value).__name__}(...)"
     return text if len(text) <= 200 else text[:197] + "..."

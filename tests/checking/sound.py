@@ -436,7 +436,7 @@ class Ramp(Sound):
         return torch.linspace(0, 1, size, device=device)
 
     def cpu(self, size, device):
-        return torch.arange(size) / (size - 1)
+        return torch.arange(size) / max(size - 1, 1)
 
     def samples(self, device):
         yield {"size": 7, "device": device}

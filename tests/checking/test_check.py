@@ -201,16 +201,3 @@ def test_compile_runs_under_the_backend_given_and_compares_values():
 
     error = failure_of(sound.Floor, only="compile", backend=wrong)
     assert error.failed == ["compile"] and "differs from what the eager call gives" in str(error)
-
-
-def test_recorded_calls_take_the_place_of_samples():
-    class Recorded:
-        def samples(self, op):
-            return [(torch.zeros(3),), Sample(torch.ones(3))] if op is zoo.MissingFactor else []
-
-    assert failure_of(zoo.MissingFactor, calls=Recorded(), sample=1, only="backward").report.failures[0].reproduce == (
-        "declop.testing.check(MissingFactor, sample=1, calls=calls, only='backward')"
-    )
-    assert "no call of it was recorded" in str(failure_of(sound.Floor, calls=Recorded()))
-    with pytest.raises(declop.ArgumentError, match=r"declop\.Calls\.load"):
-        check(sound.Floor, calls="calls.pt")

@@ -79,7 +79,7 @@ def test_the_plug_in_collects_one_test_for_each_op_and_check(tmp_path):
         "Square::backward": "FAILED",
         "Unsampled::samples": "FAILED",
     }, done.stdout
-    for text in ("16 deselected", "forward is the only kernel here", "0.5 times the reference's", "no module missing"):
+    for text in ("20 deselected", "forward is the only kernel here", "0.5 times the reference's", "no module missing"):
         assert text in done.stdout
     assert done.returncode == 1
 

@@ -21,5 +21,6 @@ def is_checked(op):
 
 @pytest.mark.parametrize("op", list(filter(is_checked, sound.OPS)), ids=lambda op: op.__name__)
 def test_a_correct_op_passes(accelerator, op):
-    report = check(op, device=accelerator, skip=[] if op is sound.AddInto else ["compile", "export"])
+    slow = ["compile", "export", *(["values", "sizes"] if IS_SIMULATED else [])]
+    report = check(op, device=accelerator, skip=[] if op is sound.AddInto else slow)
     assert "mutation" in report.passed

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._compare.named import Inputs, Outputs, Run, after_call
+from ..._functions import prefer
 from ..._read.definition import Rule
 from .._derivatives import Selector, differentiated, incoming_name, vjp_of, weights_for
 from .._errors import lacks_rule, succeeds
@@ -32,11 +33,16 @@ def grad_path(trial: Trial, impl: Impl) -> GradPath:
     return GradPath(impl, kernel or trial.definition.backward)
 
 
+def kernels_in(rule: Rule) -> list[Rule]:
+    """Where a backend has several backward kernels, or one with conditions, its rule only chooses among them."""
+    return [kernel.method for kernel in rule.kernels if kernel.method.name not in ("backward", "forward")] or [rule]
+
+
 def grad_paths(trial: Trial, impls: list[Impl]) -> Iterator[GradPath]:
     """Each path that can give other gradients. A derived rule reads nothing that a kernel made, so one is enough."""
     found, backward = [grad_path(trial, impl) for impl in impls], trial.definition.backward
     for path in [path for path in found if path.rule] + [path for path in found if path.rule is None][:1]:
-        yield path
+        yield from (GradPath(path.impl, rule) for rule in kernels_in(path.rule)) if path.rule else [path]
         if path.impl.name == "forward" and backward and path.rule is not backward:  # a backward kernel hides it
             yield GradPath(path.impl, backward)
 
@@ -50,10 +56,16 @@ class Gradient(NamedTuple):
     chosen: Selector
     left_out: dict[str, str]
     """What has no rule, and why."""
+    kernel: str | None = None
+    """The backward kernel to run, where there is a choice."""
 
-    @property
-    def run(self) -> Run:
-        return vjp_of(self.call, self.names, self.chosen)
+    def choosing(self) -> contextlib.AbstractContextManager[object]:
+        """A block for backward passes. Unlike `use`, it asks the kernel's `when`, and raises if that is false."""
+        return prefer(self.kernel, strict=True) if self.kernel else contextlib.nullcontext()
+
+    def run(self, inputs: Inputs) -> Outputs:
+        with self.choosing():
+            return vjp_of(self.call, self.names, self.chosen)(inputs)
 
     def guarded(self, inputs: Inputs, poison: bool = False) -> Outputs:
         return self.trial.guarded(self.run, inputs, MemoryGuard(poison), aliased=False)
@@ -64,18 +76,36 @@ class Gradient(NamedTuple):
         return {incoming_name(name): weights_for(name, value) for name, value in outputs.items()}
 
 
+def _whole_gradient(trial: Trial, path: GradPath) -> Gradient:
+    usual = grad_path(trial, path.impl).rule
+    is_chosen = usual is not None and path.rule is not usual and path.rule in kernels_in(usual)
+    call = trial.caller(path.impl, force=path.rule is not usual and not is_chosen)
+    every = trial.with_gradients.__contains__
+    return Gradient(trial, call, trial.differentiable, every, {}, path.name if is_chosen else None)
+
+
+def gradient_for(trial: Trial, path: GradPath, model: Gradient) -> Gradient:
+    """For an input that is derived from a sample, as much of the gradient as `model` has for that sample."""
+    names = [name for name in trial.differentiable if name not in model.left_out]
+    return _whole_gradient(trial, path)._replace(names=names, chosen=model.chosen, left_out=model.left_out)
+
+
 def gradient_of(trial: Trial, path: GradPath) -> Gradient:
     """Raises what the op raises, if no part of the gradient can be had."""
-    call = trial.caller(path.impl, force=path != grad_path(trial, path.impl))
-    written, every = {after_call(name) for name in trial.mutable}, trial.with_gradients.__contains__
+    return trial.kept(_gradient_of, path)
+
+
+def _gradient_of(trial: Trial, path: GradPath) -> Gradient:
+    gradient, written = _whole_gradient(trial, path), {after_call(name) for name in trial.mutable}
+    call, every = gradient.call, gradient.chosen
 
     def results(name: str) -> bool:
         return every(name) and name not in written
 
     def works(names: list[str], chosen: Selector) -> bool:
-        return succeeds(lambda: trial.on_copies(vjp_of(call, names, chosen, strict=True))(trial.inputs))
+        with gradient.choosing():
+            return succeeds(lambda: trial.on_copies(vjp_of(call, names, chosen, strict=True))(trial.inputs))
 
-    gradient = Gradient(trial, call, trial.differentiable, every, {})
     try:
         gradient.guarded(trial.inputs)
     except Exception as error:

@@ -14,7 +14,7 @@ from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial
 from . import check
 from ._sound import sound_impls, unsound
-from ._support import Gradient, GradPath, grad_paths, gradient_of
+from ._support import Gradient, GradPath, grad_paths, gradient_of, kernels_in
 from .determinism import can_compare, determinism
 from .mutation import mutation
 
@@ -33,7 +33,8 @@ def backward(trial: Trial) -> Iterator[Finding]:
     found = list(grad_paths(trial, impls))
     if not found:
         yield unsound(trial)
-    for key, rule in [*definition.backward_kernels.items(), (trial.backend, definition.backward)] if found else ():
+    rules = [(key, rule) for key, joined in definition.backward_kernels.items() for rule in kernels_in(joined)]
+    for key, rule in [*rules, (trial.backend, definition.backward)] if found else ():
         if rule is not None and not any(path.rule is rule for path in found):
             if key != trial.backend:
                 yield Skipped(f"no sample is on {keys.method_name(key)}", rule.name, unless_covered=True)
@@ -57,7 +58,9 @@ def backward(trial: Trial) -> Iterator[Finding]:
         elif definition.options.surrogate:
             working.append((path, gradient))
         else:
-            yield from _orders(trial, path, gradient)
+            with gradient.choosing():
+                findings = list(_orders(trial, path, gradient))
+            yield from findings
     yield from _surrogates(trial, working)
 
 

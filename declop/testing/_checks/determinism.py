@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ..._compare.closeness import floating
-from ..._compare.named import Outputs
+from ..._compare.named import Inputs, Outputs
 from ..._compare.snapshots import TensorSnapshot
-from ..._compare.tensors import same_values
+from ..._compare.tensors import same_outputs, same_values
 from ..._dispatch import random_state
+from .._derivatives import tracked
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Impl, Trial
 from .._variants import shrunk
@@ -41,7 +42,7 @@ def determinism(trial: Trial) -> Iterator[Finding]:
 
 def can_compare(trial: Trial, impl: Impl) -> bool:
     """False for an op with effects that does not give the same result twice, as it is allowed not to."""
-    return not trial.definition.options.effects or _varies(trial, impl) is None
+    return not trial.definition.options.effects or trial.kept(_varies, impl) is None
 
 
 def _draws(trial: Trial, impl: Impl) -> Failed | None:
@@ -106,7 +107,7 @@ def _goes_stale(trial: Trial, impl: Impl) -> Failed | None:
     for name in floating(trial.inputs)[:6]:
         other = shrunk(trial.inputs, 0, only=name)
         with contextlib.suppress(Exception):
-            if not _identical(first, trial.runner(impl)(other)):
+            if not same_outputs(first, trial.runner(impl)(other)):
                 continue
             before, after = (trial.against(trial.reference.name, run, inputs) for inputs in (trial.inputs, other))
             if before.difference(first) is None and (difference := after.difference(first)):
@@ -116,15 +117,20 @@ def _goes_stale(trial: Trial, impl: Impl) -> Failed | None:
     return None
 
 
-def _identical(first: Outputs, second: Outputs) -> bool:
-    pairs = [(value, second.get(name)) for name, value in first.items()]
-    return all(same_values(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b for a, b in pairs)
-
-
 def _in_backward(trial: Trial, path: GradPath, gradient: Gradient) -> Failed | None:
     first = trial.against("the first run", gradient.guarded)
     if difference := first.difference(gradient.guarded(trial.inputs), closely=True):
         return Failed(path.name, f"in a later run from the same seed, {difference.text}", _STATE)
     if difference := first.difference(gradient.guarded(trial.inputs, poison=True)):
         return Failed(path.name, f"with NaN in new memory, {difference.text}", _UNINITIALISED)
+
+    def then_another(inputs: Inputs) -> Outputs:
+        outputs = gradient.call(inputs)
+        with contextlib.suppress(Exception):
+            gradient.call(tracked(trial.copied(shrunk(trial.inputs, 0), aliased=False), gradient.names))
+        return outputs
+
+    if difference := first.difference(gradient._replace(call=then_another).guarded(trial.inputs)):
+        cause = "it reads something that the latest call left behind. Return that with WithResiduals"
+        return Failed(path.name, f"if the op is called again before the backward pass, {difference.text}", cause)
     return None

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._compare.closeness import difference_in_form, eps_of
+from ..._compare.named import Inputs, Outputs
 from ..._compare.tensors import numbers, position
 from ..._errors import ContractError
 from ..._torch import keys
+from .._derivatives import TRACKINGS, Tracking
 from .._errors import first_line, is_refusal, raised
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Impl, Trial
@@ -30,7 +32,33 @@ def kernels(trial: Trial) -> Iterator[Finding]:
     elif reference.name in trial.blamed(determinism):
         yield Skipped(f"{reference.name} fails the check determinism")
     elif reference in working:
-        yield from (_compare(trial, impl, reference) for impl in working[:-1])
+        yield from (compare_with_reference(trial, impl) for impl in working[:-1])
+    for impl in working if trial.differentiable and trial.stand_in in (None, trial) else ():
+        if failure := _when_tracked(trial, impl):
+            yield failure
+
+
+def _when_tracked(trial: Trial, impl: Impl) -> Failed | None:
+    """Compiled code and `torch.func` give a kernel tensors that do not require gradients, though they get some."""
+    if trial.definition.options.effects or not trial.definition.options.recompute:
+        return None
+    for tracking, words in TRACKINGS.items():
+
+        def run(inputs: Inputs, tracking: Tracking = tracking) -> Outputs:
+            return trial.run_on(impl, tracking(inputs, trial.differentiable))
+
+        try:
+            actual = trial.guarded(run, trial.inputs)
+        except Exception:  # The check `backward` tells why it raises.
+            continue
+        difference = trial.against("a call without gradients", trial.runner(impl)).difference(actual)
+        if difference and impl.name not in trial.blamed(determinism):
+            cause = (
+                "it asks for requires_grad, is_leaf or grad_fn, which in compiled code and under torch.func do not say "
+                "whether a gradient is needed. Give forward the parameter `*, needs: Needs = Needs()`, and ask that"
+            )
+            return Failed(impl.name, f"With arguments that {words}: {difference.text}", cause)
+    return None
 
 
 def _out_of_reach(trial: Trial) -> Iterator[Skipped]:
@@ -59,8 +87,10 @@ def _why_not(trial: Trial, impl: Impl) -> Finding:
     return Failed(impl.name, raised(error), f"another kernel takes this sample; {remedy}")
 
 
-def _compare(trial: Trial, impl: Impl, reference: Impl) -> Finding:
-    definition = trial.definition
+def compare_with_reference(trial: Trial, impl: Impl) -> Finding:
+    """Whether one kernel computes on this sample what the reference does."""
+    reference = trial.reference
+    is_random = trial.kept(Trial.draws, reference)
     is_comparable = can_compare(trial, reference) and can_compare(trial, impl)
     for needs in trial.needs_patterns:
         try:
@@ -68,8 +98,8 @@ def _compare(trial: Trial, impl: Impl, reference: Impl) -> Finding:
         except Exception as error:
             return Failed(impl.name, trial.needs_label(needs) + raised(error), "a branch on `needs` is wrong")
         expected = trial.against(reference.name, trial.runner(reference, needs))
-        difference = expected.difference(actual, values=is_comparable and not definition.is_random)
-        if definition.is_random and difference is not None and not _has_fixed_form(trial, reference):
+        difference = expected.difference(actual, values=is_comparable and not is_random)
+        if is_random and difference is not None and not _has_fixed_form(trial, reference):
             return Skipped("the shape of its result is random", impl.name)
         if difference is not None:
             cause = difference.hint or f"{impl.name} does not compute what {reference.name} does"
@@ -78,7 +108,7 @@ def _compare(trial: Trial, impl: Impl, reference: Impl) -> Finding:
             return Failed(impl.name, trial.needs_label(needs) + difference.text, cause)
     if not is_comparable:
         return Skipped("its effects change its results, so only their shapes and dtypes are compared", impl.name)
-    if definition.is_random and (problem := _in_distribution(trial, impl, reference)):
+    if is_random and (problem := _in_distribution(trial, impl, reference)):
         return Failed(impl.name, problem, "it may draw other numbers, but from the same distribution: check its scale")
     return Passed(impl.name)
 
@@ -101,8 +131,16 @@ def _moments(trial: Trial, impl: Impl, seeds: range) -> dict[tuple[str, str], tu
     return {key: (mean, (square - mean.square()).clamp(min=0)) for key, (mean, square) in means.items()}
 
 
+def _draws_the_same(trial: Trial, impl: Impl, reference: Impl) -> bool:
+    """Whether it gives the same values from the same seeds, which takes far fewer runs to tell than a distribution."""
+    pairs = (
+        (trial.against("", trial.runner(reference, seed=seed)), trial.runner(impl, seed=seed)) for seed in range(12)
+    )
+    return all(expected.difference(run(trial.inputs), closely=True) is None for expected, run in pairs)
+
+
 def _in_distribution(trial: Trial, impl: Impl, reference: Impl) -> str | None:
-    if not _has_fixed_form(trial, reference):
+    if _draws_the_same(trial, impl, reference) or not _has_fixed_form(trial, reference):
         return None
     count = 256 if sum(tensor.numel() for tensor in trial.inputs.values()) < 2**16 else 16
     ours, theirs = _moments(trial, impl, range(count)), _moments(trial, reference, range(count, 2 * count))

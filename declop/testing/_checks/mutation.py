@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
+import attrs
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -12,20 +13,27 @@ from torch.autograd import forward_ad
 from ..._compare.closeness import noise_like
 from ..._compare.named import Inputs, Outputs
 from ..._compare.snapshots import TensorSnapshot
-from ..._compare.tensors import bytes_of, extent, is_dense, show
-from ..._dispatch import aliasing
-from ..._torch import memory
-from .._derivatives import differentiated, incoming_name, tangent_name, tracked, weights_for
+from ..._compare.tensors import show
+from .._derivatives import (
+    TRACKINGS,
+    Tracking,
+    differentiated,
+    incoming_name,
+    tangent_name,
+    tracked,
+    untracked,
+    weights_for,
+)
 from .._guard import MemoryGuard
 from .._report import Failed, Finding, Passed
 from .._trial import Impl, Trial
-from .._variants import other_values
+from .._variants import LAYOUTS, differs, laid_out, mapped, other_values, transposed
+from .._writes import WriteWatch
 from . import check
 from ._support import Gradient, GradPath, written_gradients
 
-_FENCE = 0x3D
-"""It differs from the guard's byte, so that a stray copy from one fence to the other shows."""
-_OUT_OF_BOUNDS = "an index runs out of bounds, as when the last block of a loop is not masked"
+_LARGE = 2**20
+"""A larger sample is a real call that is verified before it is timed. It is run only in its own layout."""
 
 
 @check(rank=20)
@@ -36,63 +44,62 @@ def mutation(trial: Trial) -> Iterator[Finding]:
         yield failure or Passed(impl.name)
         clean += [] if failure else [impl]
     for path, gradient in written_gradients(trial, clean):
-        yield _in_backward(trial, path, gradient) or Passed(path.name)
+        yield _in_backward(trial, path, gradient) or _in_transposed(trial, path, gradient) or Passed(path.name)
     if trial.definition.jvp and trial.differentiable and clean:
         with contextlib.suppress(Exception):  # the check `jvp` tells why it raises
             yield _in_jvp(trial, clean[0]) or Passed("jvp")
 
 
+def _attempts(trial: Trial) -> Iterator[tuple[str, Inputs, Sequence[bool], Tracking]]:
+    every = trial.needs_patterns[0]
+    for needs in trial.needs_patterns:
+        yield trial.needs_label(needs), trial.inputs, needs, untracked
+    # A write such as relu_ may happen not to change the values of the sample.
+    for label, inputs in other_values(trial.inputs):
+        yield f"With {label}: ", inputs, every, untracked
+    if trial.elements > _LARGE:
+        return
+    forms = {f"{layout} arguments": laid_out(trial.inputs, layout, trial.mutable) for layout in LAYOUTS}
+    forms = {label: inputs for label, inputs in forms.items() if differs(inputs, trial.inputs)}
+    for label, inputs in forms.items():
+        yield f"With {label}: ", inputs, every, untracked
+    for tracking, words in TRACKINGS.items() if trial.differentiable else ():
+        yield f"With arguments that {words}: ", trial.inputs, every, tracking
+        for label, inputs in list(forms.items())[:1]:
+            yield f"With {label} that {words}: ", inputs, every, tracking
+
+
 def _in_kernel(trial: Trial, impl: Impl) -> Failed | None:
-    # Other values are tried too, since a write such as relu_ may happen not to change those of the sample.
-    attempts = [(trial.needs_label(needs), trial.inputs, needs) for needs in trial.needs_patterns]
-    attempts += [(f"With {label}: ", inputs, trial.needs_patterns[0]) for label, inputs in other_values(trial.inputs)]
-    for label, inputs, needs in attempts:
-        own = trial.copied(inputs)
-        if inputs is not trial.inputs and impl not in trial.impls_for(own):
+    for label, inputs, needs, tracking in _attempts(trial):
+        if inputs is not trial.inputs and impl not in trial.impls_for(inputs):
             continue
-        written = [own[name] for name in trial.mutable]
-        watched = [TensorSnapshot(name, tensor) for name, tensor in own.items() if not _shares(tensor, written)]
-        fences = _fence(own)
-        guard = MemoryGuard()
+        own = tracking(trial.copied(inputs), trial.differentiable)
+        watch = WriteWatch(own, trial.mutable, MemoryGuard())
         try:
-            with guard:
+            with watch.guard:
                 trial.run_on(impl, own, needs)
         except Exception:
             with contextlib.suppress(Exception):
                 trial.run_on(impl, own, needs)
-        for snapshot in watched:
-            if change := snapshot.change():
-                cause = f"an in-place op on {snapshot.name}, or on a view of it, or on what .contiguous() or .to() gave"
-                return Failed(impl.name, f"{label}it {change}", f"{cause}. Work on a copy, or mark it Mut[...]")
-        for name, (start, count) in fences.items():
-            if own[name].numel() == count and (changed := int((bytes_of(own[name])[start:] != _FENCE).sum())):
-                return Failed(impl.name, f"{label}it writes {changed} bytes past the end of {name}", _OUT_OF_BOUNDS)
-        if overrun := guard.overrun():
-            problem = f"{label}it writes {overrun[1]} bytes past the end of a {show(overrun[0])} that it allocates"
-            return Failed(impl.name, problem, _OUT_OF_BOUNDS)
+        if found := watch.stray_write():
+            return Failed(impl.name, label + found[0], found[1])
     return None
 
 
-def _shares(tensor: Tensor, written: list[Tensor]) -> bool:
-    dense = [other for other in written if is_dense(other)] if is_dense(tensor) else []
-    return any(tensor is other for other in written) or any(aliasing.overlap(tensor, other) for other in dense)
+def _in_transposed(trial: Trial, path: GradPath, gradient: Gradient) -> Failed | None:
+    with contextlib.suppress(Exception):  # the check `layouts` tells why it raises
+        if failure := _in_backward(trial, path, gradient, transposed):
+            return attrs.evolve(failure, problem=f"With transposed arguments and gradients: {failure.problem}")
+    return None
 
 
-def _fence(inputs: Inputs) -> dict[str, tuple[int, int]]:
-    """Mark the spare bytes after the contiguous arguments. A stray write to another layout is for `layouts` to find."""
-    dense = {name: tensor for name, tensor in inputs.items() if is_dense(tensor)}
-    fences = {}
-    for name, tensor in dense.items():
-        sharing = [t for t in dense.values() if memory.storage_identity(t) == memory.storage_identity(tensor)]
-        if all(other.is_contiguous() for other in sharing):
-            fences[name] = max(map(extent, sharing)), tensor.numel()
-            bytes_of(tensor)[fences[name][0] :] = _FENCE
-    return fences
-
-
-def _in_backward(trial: Trial, path: GradPath, gradient: Gradient) -> Failed | None:
-    assert path.rule is not None
-    own, saved = tracked(trial.copied(trial.inputs, aliased=False), gradient.names), list[Tensor]()
+def _in_backward(
+    trial: Trial, path: GradPath, gradient: Gradient, layout: Callable[[Tensor], Tensor] = lambda tensor: tensor
+) -> Failed | None:
+    inputs = mapped(trial.inputs, layout)
+    if path.rule is None or path.impl not in trial.impls_for(inputs):
+        return None
+    own, saved = tracked(trial.copied(inputs, aliased=False), gradient.names), list[Tensor]()
 
     def keep(tensor: Tensor) -> Tensor:
         saved.append(tensor.detach())
@@ -101,7 +108,7 @@ def _in_backward(trial: Trial, path: GradPath, gradient: Gradient) -> Failed | N
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         results = gradient.call(own)
     outputs = differentiated(results, gradient.chosen, tracked_only=True)
-    weights = {incoming_name(name): weights_for(name, value) for name, value in outputs.items()}
+    weights = {incoming_name(name): layout(weights_for(name, value)) for name, value in outputs.items()}
     watched: Outputs = weights | own | results
     if not path.rule.consumes:
         for index, tensor in enumerate(saved):
@@ -109,7 +116,8 @@ def _in_backward(trial: Trial, path: GradPath, gradient: Gradient) -> Failed | N
     snapshots = [TensorSnapshot(name, value) for name, value in watched.items() if isinstance(value, Tensor)]
     if outputs:
         leaves = [own[name] for name in gradient.names]
-        torch.autograd.grad(list(outputs.values()), leaves, list(weights.values()), allow_unused=True)
+        with gradient.choosing():
+            torch.autograd.grad(list(outputs.values()), leaves, list(weights.values()), allow_unused=True)
     for snapshot in snapshots:
         if change := snapshot.change():
             if snapshot.name in weights:
