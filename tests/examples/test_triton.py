@@ -38,7 +38,8 @@ def compare_with_torch(device):
     with declop.use(AddRMSNorm, "ordered_backward"):
         assert_same_function(norm_in_place, norm_by_torch, *inputs, atol=1e-4, rtol=1e-4)
     for op in (AddRMSNorm, Rotary, SwiGLU):
-        declop.testing.check(op, *next(op().samples(torch.device(device))))
+        slow = ["values", "sizes"] if device == "cpu" else []  # in the interpreter
+        declop.testing.check(op, *next(op().samples(torch.device(device))), skip=slow)
 
 
 def test_in_the_interpreter():
