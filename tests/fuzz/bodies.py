@@ -4,6 +4,7 @@ The bodies here are small, accept any size and dtype, and most have derivatives 
 opinfo.py, and take their derivatives from `torch.func`.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,16 @@ from torch import Tensor, func
 
 class Discard(Exception):
     """The case cannot tell us anything about declop."""
+
+
+@contextlib.contextmanager
+def discarding(reason):
+    try:
+        yield
+    except Discard:
+        raise
+    except Exception as error:
+        raise Discard(reason) from error
 
 
 def tupled(results):

@@ -15,7 +15,7 @@ import declop
 
 from . import opinfo
 from .arguments import ENTRIES, PATHS, VIEWS, with_arguments
-from .bodies import FORMULAS, Discard, differentiable, transposed_vjp, tupled
+from .bodies import FORMULAS, Discard, differentiable, discarding, transposed_vjp, tupled
 from .case import Outcome
 from .kinds import KINDS
 from .uses import USES, grad, names, nest, patterns
@@ -67,16 +67,6 @@ def may_refuse(case):
         or (kind.runs_once and case.body == "unused_argument" and only_y)  # no result is differentiable
         or (kind.random and not kind.runs_once and batches and compiles(case))
     )
-
-
-@contextlib.contextmanager
-def discarding(reason):
-    try:
-        yield
-    except Discard:
-        raise
-    except Exception as error:
-        raise Discard(reason) from error
 
 
 class Comparison:
@@ -160,6 +150,8 @@ class Comparison:
                 raise Discard("rounding errors are as large as the tolerance")
             if case.body not in FORMULAS:
                 self.check_derivatives_of_body()
+            if "functionalize" in case.uses and modes(case) and not self.kind.forward_only:
+                self.check_rules_can_be_functionalized()
             essential = [step for step, name in zip(case.uses, names(case.uses)) if _changes_values(name)]
             bare = replace(case, uses=tuple(essential), view=case.view if self.kind.writes else "plain")
             if differ(self.run_plain(bare), expected, self.tolerance):
@@ -167,6 +159,17 @@ class Comparison:
             if compiles(case) and differ(self.run_plain(case, compiled=True), expected, self.tolerance):
                 raise Discard("plain torch disagrees with itself when compiled")
         return Outcome("compared")
+
+    def check_rules_can_be_functionalized(self):
+        """The written rules take derivatives of the body, and torch cannot functionalize some of those."""
+
+        def with_derivatives(x, y):
+            zero = 0 * sum(each.real.sum() for each in transposed_vjp(self.body.floating, (x, y), (x, y)))
+            return self.body.pack([t + zero if differentiable([t]) else t for t in tupled(self.body.fn(x, y))])
+
+        with discarding("torch cannot functionalize a derivative of the body"):
+            innermost = with_arguments(self.case, with_derivatives, False)
+            nest(self.case.uses, innermost, "same")(*(tensor.clone() for tensor in self.body.inputs[0]))
 
     def check_derivatives_of_body(self):
         """declop may get one mode from the other. At a kink, or off the domain of `cholesky`, torch's modes differ."""
