@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, Literal, Protocol, TypedDict, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypedDict, TypeVar, overload
 
 import attrs
 import torch
@@ -21,8 +21,7 @@ from ._torch import library, tables, tracing
 
 _Op = TypeVar("_Op", bound=Op)
 _Op_co = TypeVar("_Op_co", covariant=True)
-_Op_contra = TypeVar("_Op_contra", contravariant=True)
-_R_contra = TypeVar("_R_contra", contravariant=True)
+_Q = ParamSpec("_Q")
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 forcing.load_tuning = lambda: importlib.import_module("._tuning.tuning", __package__).from_environment()
@@ -155,19 +154,13 @@ def dynamic_size(*, min: int = 0, max: int | None = None) -> int:
     return made
 
 
-class FillsOut(Protocol[_Op_contra, _R_contra]):
-    """A kernel that takes `out`. No type can add a keyword to the parameters of `forward`, so they are left open."""
-
-    def __call__(self, op: _Op_contra, /, *args: Any, out: _R_contra, **kwargs: Any) -> None: ...
-
-
 class AddsKernel(Protocol[_Op, P, R]):
-    """What `kernel(..., of=...)` returns."""
+    """What `kernel(..., of=...)` returns. No type can add `out` to `forward`'s parameters, so those are left open."""
 
     @overload
     def __call__(self, function: Callable[Concatenate[_Op, P], R], /) -> Callable[Concatenate[_Op, P], R]: ...
     @overload
-    def __call__(self, function: FillsOut[_Op, R], /) -> FillsOut[_Op, R]: ...
+    def __call__(self, fills_out: Callable[Concatenate[_Op, _Q], None], /) -> Callable[Concatenate[_Op, _Q], None]: ...
 
 
 class KernelOptions(TypedDict, total=False):
@@ -178,6 +171,16 @@ class KernelOptions(TypedDict, total=False):
     deterministic: bool
 
 
+# An op that returns nothing has no kernel with `out`.
+@overload
+def kernel(  # type: ignore[overload-overlap]
+    target: str | torch.device | library.DispatchKey,
+    *,
+    of: Callable[..., OpWith[_Op, P, None]],
+    backward: Literal[False] = False,
+    when: Callable[Concatenate[_Op, ...], object] | None = None,
+    **options: Unpack[KernelOptions],
+) -> Callable[[Callable[Concatenate[_Op, P], None]], Callable[Concatenate[_Op, P], None]]: ...
 @overload
 def kernel(
     target: str | torch.device | library.DispatchKey,
@@ -191,11 +194,11 @@ def kernel(
 def kernel(  # a backward kernel picks its parameters by name
     target: str | torch.device | library.DispatchKey,
     *,
-    of: type[_Op],
+    of: type[Op],
     backward: Literal[True],
-    when: Callable[Concatenate[_Op, ...], object] | None = None,
+    when: Callable[..., object] | None = None,
     **options: Unpack[KernelOptions],
-) -> Callable[[Callable[Concatenate[_Op, P], R]], Callable[Concatenate[_Op, P], R]]: ...
+) -> Callable[[_Function], _Function]: ...
 @overload
 def kernel(  # such a kernel may narrow its tensors to the subclass, or take `mode`
     target: type,

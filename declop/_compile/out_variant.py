@@ -40,11 +40,13 @@ def define(registration: registry.Registration, operator: Operator) -> library.L
     qualname, text = f"declop_out::{identity.name}__from__{identity.namespace}{overload}", signature.schema
     types = [f"Tensor({letter}!)" for letter, _ in zip(string.ascii_lowercase, names)]
     words = [text[text.index("(") + 1 : text.rindex(") -> ")], "" if signature.keywords else "*"]
+    positional = {slot.name for slot in signature.slots if not slot.keyword}
     words += map("{} {}".format, types, names)
 
     def run(_: object, /, *args: object, **kwargs: Any) -> Any:
         current, given = registration.operator, tuple(map(kwargs.pop, names))
-        args = args[: signature.positional]  # see `out_variants.call_being_lowered`
+        # Inductor passes defaults by keyword, and may repeat the values of all keywords after the real arguments.
+        args = args[: len(positional - kwargs.keys())]
         found = result_buffers.call_offering(current, given, current.overload, args, kwargs)
         for tensor, value in zip(given, found if len(given) > 1 else [found]):
             if value is not tensor:

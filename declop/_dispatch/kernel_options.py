@@ -32,6 +32,9 @@ def wrap(operator: Operator, kernel: Kernel) -> Function:
     function = for_contiguous_arguments(operator, kernel)
     if not kernel.declared.contiguous:
         return function
+    if any(column.is_view for column in operator.signature.returns):
+        problem = f"{operator.title}.{kernel.method.name} ({kernel.method.place}) returns a View"
+        raise DefinitionError(f"{problem}, which would be a view of a copy.\nRemove contiguous=True.")
     uses = [_Use(p.name, p.style, p.kind.holds_tensors, p.kind.mutable) for p in operator.definition.parameters]
     return _making_contiguous(function, uses)
 

@@ -51,7 +51,7 @@ def can_be_filled(*kinds: Kind) -> bool:
     """Whether values of these types consist of new tensors, apart from the lengths of lists and the keys of dicts."""
     columns = [column for kind in kinds for column in kind.columns if not column.structural]
     values = [column for column in columns if column.is_tensor or not column.suffix.endswith("_keys")]
-    return bool(values) and all(column.is_tensor and not column.mutable for column in values)
+    return bool(values) and all(column.is_tensor and not (column.mutable or column.is_view) for column in values)
 
 
 def call_offering(operator: Operator, tensors: Sequence[Tensor], call: Function, args: Any, kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import T
+from . import VERSION, T
 
 OUT_TAG: torch.Tag | None = getattr(torch.Tag, "out", None)
 
@@ -34,13 +34,19 @@ def call_being_lowered(overload: object, positional: int) -> tuple[Any, Any] | N
     if node is None or node.target is not overload or graph.cpp_wrapper or getattr(graph, "fx_wrapper", False):
         return None
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
-    if isinstance(node.meta.get("val"), Tensor):
+    result = node.meta["val"]
+    numbers = (
+        n for each in ([result] if isinstance(result, Tensor) else result) for n in (*each.shape, *each.stride())
+    )
+    if not all(type(number) is int for number in numbers) and (VERSION < (2, 16) or not isinstance(result, Tensor)):
+        return None  # It fails to make a layout of symbolic sizes.
+    if isinstance(result, Tensor):
         are_tensors = [isinstance(value, Tensor) for value in args]
         if are_tensors != sorted(are_tensors, reverse=True) or any(isinstance(value, list | tuple) for value in args):
             return None
         has_tensors = any(isinstance(leaf, Tensor) for leaf in T.utils._pytree.tree_leaves(dict(kwargs)))
         if kwargs and (has_tensors or len(args) < positional):
             return None
-    elif len({user.args[1] for user in node.users if user.users}) < len(node.meta["val"]):
+    elif len({user.args[1] for user in node.users if user.users}) < len(result):
         return None
     return args, kwargs

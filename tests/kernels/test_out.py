@@ -129,6 +129,15 @@ def test_what_cannot_be_filled_is_refused():
             def forward(self, x: Tensor) -> tuple[Tensor, int]: ...
             def cpu(self, x, *, out): ...
 
+    class Flatten(Op):
+        def forward(self, x: Tensor) -> declop.View[Tensor]:
+            return x.view(-1)
+
+    with pytest.raises(DefinitionError, match="only a result that is made of new tensors"):
+        kernel("cpu", of=Flatten)(lambda op, x, *, out: None)
+    with pytest.raises(DefinitionError, match="would be a view of a copy"):
+        kernel("cpu", of=Flatten, contiguous=True)(lambda op, x: x.view(-1))
+
     class Nonzero(Op):
         def forward(self, x: Tensor) -> Tensor:
             return x.nonzero()
@@ -231,6 +240,39 @@ def test_inductor_reuses_its_buffers_through_them():
     through = ["declop_out.both__from__filling", "declop_out.row_sums__from__filling"]
     assert calls == [*through, *through, *through, "filling.scaled", "filling.both", through[1]]
     assert "# reuse" in code and filled[-1] == found.data_ptr()
+
+
+@needs_tags
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_trains_through_them(dynamic):
+    class Times(Op, namespace="filling"):
+        by: tuple[int, int] = (1, 2)
+
+        def forward(self, x: Tensor, count: int, scale: float = 2.0) -> Tensor:
+            return x * count * scale * self.by[1]
+
+        def cpu(self, x, count, scale=2.0, *, out):
+            torch.mul(x, count * scale * self.by[1], out=out)
+
+        def backward_cpu(self, grad, count, scale):
+            return grad * count * scale * self.by[1]
+
+    class Twins(Op, namespace="filling"):
+        def forward(self, count: int, x: Tensor) -> tuple[Tensor, Tensor]:
+            return x * count, x + count
+
+        def cpu(self, count, x, *, out):
+            torch.mul(x, count, out=out[0]), torch.add(x, count, out=out[1])
+
+    def model(x):
+        return Times(by=(3, 4))(Times.apply(x, len(x)), 2, 0.5), *Twins.apply(len(x), x.detach())
+
+    graph = torch.compile(model, fullgraph=True, dynamic=dynamic)
+    for count in (3, 5) if dynamic else (3,):
+        x = torch.randn(count, requires_grad=True)
+        y, *twins = graph(x)
+        found = [y, *twins, *torch.autograd.grad(y, x, torch.ones(count))]
+        torch.testing.assert_close(found, [x * count * 16, x * count, x + count, torch.full((count,), count * 16.0)])
 
 
 @needs_tags

@@ -103,8 +103,13 @@ def fills(op: Norm, x: Tensor, weight: Tensor, *, dim: int = -1, out: Tensor) ->
     pass
 
 
-@declop.kernel("cuda", of=Saving)  # error
-def fills_too_little(op: Saving, x: Tensor, *, out: Tensor) -> None:
+class Writes(Op):
+    def forward(self, x: declop.Mut[Tensor]) -> None:
+        pass
+
+
+@declop.kernel("cuda", of=Writes)  # error
+def has_nothing_to_fill(op: Writes, x: Tensor, *, out: Tensor) -> None:
     pass
 
 
@@ -123,4 +128,4 @@ def options_and_blocks(x: Tensor) -> None:
     declop.into(x, Norm())(x)  # error
     declop.prefer(["triton"])  # error
     declop.kernel("cpu", dtypes="float16")  # error
-    declop.kernel("cpu", contigous=True)  # error
+    declop.kernel("cpu", contigous=True)  # error: mypy pyright pyrefly
