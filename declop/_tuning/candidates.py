@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from .._compare.named import Inputs, Outputs
 from .._dispatch import forcing, kernels
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, tensors_in
@@ -93,12 +92,7 @@ class Candidates:
         names = [each.method.name for each in accepted]
         if len(names) < 2:
             return dict.fromkeys(names)
-
-        def call(inputs: Inputs) -> Outputs:
-            trial.seed()
-            return trial.call(inputs)
-
-        return {name: self.verifier.gradient_fault(call, name, self._forcing(kernel, name)) for name in names}
+        return {name: self.verifier.gradient_fault(kernel, name, self._forcing(kernel, name)) for name in names}
 
     def _note_declined(self, operator: Operator, flat: Flat) -> None:
         for kernel in kernels.candidates(operator, self.trial.backend):

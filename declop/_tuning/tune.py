@@ -140,7 +140,9 @@ class _OpTuner:
         right = [name for name, fault in faults["kernel"].items() if fault is None]
         if right and backward_op is not None and (flat := candidates.backward_call()) is not None:
             self.shapes[call, "backward"] = ranges.split(self._describe(backward_op, flat), self.varying)
-            faults["backward"] = candidates.backward_faults(flat, right[0])
+            # The last is the reference. Only it is sure to draw the numbers that the right gradients belong to.
+            kernel = right[-1] if self.operator.definition.is_random else right[0]
+            faults["backward"] = candidates.backward_faults(flat, kernel)
         for key, found in faults.items():
             self.taking[call, key] = list(found)
             for name in filter(found.get, found):

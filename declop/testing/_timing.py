@@ -150,7 +150,7 @@ def _time_kernel(verifier: Verifier, impl: Impl, seconds: float) -> Timing:
     in_results = verifier.kernel_fault(impl)
     in_gradients = None
     if trial.differentiable and not in_results:
-        in_gradients = verifier.gradient_fault(trial.call, rule.name if rule else "forward", reaching())
+        in_gradients = verifier.gradient_fault(impl.name, rule.name if rule else "forward", reaching())
     with reaching():
         return _time(trial, timing, trial.op, seconds, lambda: in_results, lambda: in_gradients)
 

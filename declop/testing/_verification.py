@@ -35,7 +35,10 @@ class Verifier:
     @functools.cached_property
     def _repeats(self) -> bool:
         """Whether two right computations give the same values."""
-        return not self.trial.definition.is_random and can_compare(self.trial, self.trial.reference)
+        trial, reference = self.trial, self.trial.reference
+        if trial.definition.is_random and (trial.error_from(reference) or trial.kept(Trial.draws, reference)):
+            return False
+        return can_compare(trial, reference)
 
     def doubt(self) -> str | None:
         """Why the kernels could not be compared with the reference, if they could not."""
@@ -79,12 +82,18 @@ class Verifier:
         difference = trial.against("forward", plain, slack=2).difference(ours(trial.inputs), values=self._repeats)
         return _in_one_line(difference.text) if difference else None
 
-    def gradient_fault(self, call: Run, rule: str, forcing: contextlib.AbstractContextManager[object]) -> str | None:
-        """In the gradients of a call, which in the block `forcing` come from the method named `rule`."""
+    def gradient_fault(self, kernel: str, rule: str, forcing: contextlib.AbstractContextManager[object]) -> str | None:
+        """In the gradients of a call that, in the block `forcing`, runs this kernel and then this backward method."""
         trial = self.trial
+
+        def call(inputs: Inputs) -> Outputs:
+            trial.seed()
+            return trial.call(inputs)
+
         if fault := self._failures.get(rule) if rule != "forward" else None:
             return fault
-        if not self._repeats:
+        draws_alike = kernel == trial.reference.name and can_compare(trial, trial.reference)
+        if not (self._repeats or draws_alike):
             found = (each for each in trial.findings(backward) if isinstance(each, Failed) and each.method == rule)
             return next((_in_one_line(failure.problem) for failure in found), None)
         try:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import declop
-from declop import Mut, Op, Scratch
+from declop import Mut, Op, Scratch, WithResiduals
 from declop._cli.main import main
 from declop._tuning import contest, ranges
 from declop.testing import _timing
@@ -141,6 +141,33 @@ def test_a_wrong_backward_kernel_gives_way_to_the_derivative_of_forward():
     with tuned(lambda: train(Square(), 3)) as tuning:
         assert [train(Square(), 4).tolist() for _ in range(4)] == [[2] * 4] * 4
     assert tuning.entries[0]["arguments"] == {"x": {"dtype": "float32", "shape": ["2..6"]}}
+
+
+@pytest.mark.parametrize("p", [0.0, 0.5])
+def test_the_kernels_of_a_random_op_are_verified_too(p, capsys):
+    class Dropout(Op, random=True):
+        def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+            spend("forward", 9)
+            mask = (torch.rand_like(x) >= p) / (1 - p) if p else torch.ones_like(x)
+            return WithResiduals(x * mask, mask)
+
+        @declop.kernel("cpu", priority=1)
+        def doubled(self, x):
+            mask = 2 * (torch.rand_like(x) >= p) / (1 - p)
+            return WithResiduals(x * mask, mask)
+
+        @declop.kernel("cpu", backward=True, priority=1)
+        def halved(self, grad, residuals):
+            return grad * residuals / 2
+
+        @declop.kernel("cpu", backward=True)
+        def right(self, grad, residuals):
+            spend("right", 9)
+            return grad * residuals
+
+    forward, backward = tuned(lambda: train(Dropout(), 8), quiet=False).entries
+    assert (forward["kernel"], backward["backward"]) == ("forward", "right")
+    assert "Dropout.doubled: " in (out := capsys.readouterr().out) and "Dropout.halved: " in out
 
 
 def test_tuning_leaves_the_recording_the_callers_tensors_and_the_generator_alone():
