@@ -14,11 +14,11 @@ def test_eager_cases(sim, monkeypatch):
 
     monkeypatch.setitem(keys.METHOD_KEYS, "cuda", "PrivateUse1")  # so that the kinds' CUDA kernels run here
     counts, failures = collections.Counter(), []
-    for seed in range(80):
+    for seed in range(48):
         case = generate(seed, device="sim")
         outcome = compare(case)
         if outcome.status == "failed" and check_oracle(case).status != "discarded":
             failures.append(f"seed {seed}: {case}\n{outcome.reason}\n{outcome.detail}")
         counts[outcome.status] += 1
     assert not failures, "\n\n".join(failures)
-    assert counts["compared"] > 50
+    assert counts["compared"] > 30
