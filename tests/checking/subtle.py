@@ -222,6 +222,27 @@ class GradientForgetsTheBound(Subtle):
         return grad * (x > 0)
 
 
+@fails("values")
+class ClipsItsGradient(Subtle):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * 2
+
+    def backward(self, grad):
+        return (grad * 2).clamp(-100, 100)
+
+
+@fails("values")
+class CountsIgnoredTargets(Subtle):
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(x, target)
+
+    def cpu(self, x, target):
+        return F.cross_entropy(x, target, reduction="none").mean()
+
+    def samples(self, device):
+        yield torch.randn(5, 7), torch.tensor([1, 2, 6, 0, 3])
+
+
 # sizes
 
 

@@ -31,5 +31,7 @@ class Case:
     is_finite: bool = True
     gain: float = 1.0
     """By how much the products of its values exceed those of the sample, and with them the rounding errors."""
+    loss_scale: float = 1.0
+    """A factor on the gradients that flow into the op."""
     added_to: Trial | None = None
     """For a tensor whose shape is a guess, the call without it. A kernel fails only if it ignores the tensor."""

@@ -220,10 +220,10 @@ class Comparer:
 
     # Gradients
 
-    def _derivative(self, trial: Trial, gradient: Gradient) -> tuple[str, Run]:
+    def _derivative(self, trial: Trial, gradient: Gradient, loss_scale: float = 1.0) -> tuple[str, Run]:
         """The gradients to compare with, and their name in a report."""
         if not trial.definition.options.surrogate:
-            run = vjp_of(trial.plain_forward, gradient.names, gradient.chosen, strict=True)
+            run = vjp_of(_scaled(trial.plain_forward, loss_scale), gradient.names, gradient.chosen, strict=True)
             return "the derivative of forward", trial.on_copies(run)
         path = list(grad_paths(trial, trial.impls))[-1]
         return path.name, trial.on_copies(gradient_for(trial, path, gradient).run)
@@ -234,7 +234,8 @@ class Comparer:
         gradient = gradient_for(trial, path, model)
         if not self._is_safe(case, path.name):
             return
-        whose, run = self._derivative(trial, gradient)
+        gradient = gradient._replace(call=_scaled(gradient.call, case.loss_scale))
+        whose, run = self._derivative(trial, gradient, case.loss_scale)
         try:
             expected = run(trial.inputs) if self.has_derivative else {}
         except Exception:
@@ -262,6 +263,13 @@ class Comparer:
             return False
         # It may be the derivative of forward that is wrong here.
         return _against_differences(trial, gradient, trial.plain_forward) is None
+
+
+def _scaled(run: Run, factor: float) -> Run:
+    def scaled(inputs: Inputs) -> Outputs:
+        return {name: v * factor if is_inexact(v) and v.requires_grad else v for name, v in run(inputs).items()}
+
+    return run if factor == 1 else scaled
 
 
 def _against_differences(trial: Trial, gradient: Gradient, reference: Run | None) -> str | None:

@@ -46,6 +46,10 @@ class Draw:
         chosen = torch.tensor(options, dtype=torch.float64)[(self.uniform() * len(options)).long()]
         return chosen.to(self.values.dtype)
 
+    def some(self) -> Tensor:
+        """True for every third element, from the first."""
+        return (torch.arange(self.values.numel()) % 3 == 0).view(self.values.shape)
+
     def rows(self, dim: int) -> Tensor:
         """True for every other line along a dimension, from the first."""
         shape = list(self.values.shape)
@@ -121,7 +125,7 @@ CHANGES = (
     Change("tiny values", lambda d: _tiny(d, 1e-6), _EPSILON, _TINY),
     Change("very tiny values", lambda d: _tiny(d, 1e-12), _EPSILON, _TINY),
     Change("values near 1", lambda d: 1 - 10 ** (-1 - 4 * d.uniform()), _EPSILON),
-    Change("some zeros", lambda d: d.values.masked_fill(d.uniform() < 0.3, 0), _ZEROS, _GRID),
+    Change("some zeros", lambda d: d.values.masked_fill(d.some(), 0), _ZEROS, _GRID),
     Change("rows of zeros", lambda d: d.values.masked_fill(d.rows(-1), 0), _ZEROS, _GRID),
     Change("only zeros", lambda d: torch.zeros_like(d.values), _ZEROS, _GRID, True),
     TIES,
@@ -230,9 +234,9 @@ def _other_indices(sample: Trial, domain: Domain) -> Iterator[Case]:
     if values.dim():
         yield case("the reverse order", values.flip(-1))
     for label, marker in _markers(sample):
-        yield case(
-            f"some entries equal to {label}", values.masked_fill(draw.uniform() <= draw.uniform().median(), marker)
-        )
+        yield case(f"some entries equal to {label}", values.masked_fill(draw.some(), marker))
+    if "nll_loss_forward" in sample.kept(Contract).called and not any(_markers(sample)):
+        yield case("torch's default ignore_index", values.masked_fill(draw.some(), -100), is_unusual=True)
     if "distinct" not in domain.properties:
         yield case("repeated entries", values.flatten()[(draw.uniform() * (values.numel() + 1) // 2).long()])
         yield case("only the largest entry", torch.full_like(values, int(values.max())))
@@ -271,6 +275,9 @@ def other_values(sample: Trial) -> Iterator[Case]:
     for change in CHANGES:
         yield from changed_numbers(sample, sample, change)
     yield from _equal_arguments(sample)
+    if not sample.definition.options.surrogate and all(t.dtype is not torch.float16 for t in sample.inputs.values()):
+        cause = "it is not linear in its gradient: it clips it, or passes it through float16"
+        yield Case("large incoming gradients", sample, cause, gain=2.0**20, loss_scale=2.0**20)
     if (half := in_dtype(sample, torch.float16)) is not None:
         cause = "an intermediate value overflows. Compute in float32, or leave float16 out of the kernel's `dtypes`"
         change = LARGE._replace(cause=cause, flags={"has_gradients": False})
