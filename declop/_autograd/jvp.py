@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._dispatch import escape_detection
 from .._dispatch.operator import Operator, cached_per_operator
-from .._errors import MissingRuleError
+from .._errors import ContractError, MissingRuleError
 from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
 from .._read.definition import Rule
 from .._torch import autograd, keys, tracing, transforms
@@ -90,7 +90,11 @@ class _WrittenDerivative:
         probes = agreement.output_probes(self.record)
         try:
             found = self._transposed(probes)
-        except MissingRuleError as error:
+        except ContractError:
+            raise
+        except RuntimeError as error:  # The rule is opaque, or torch's double backward of one of its ops is faulty.
+            if not (self.record.plan.can_rerun or isinstance(error, MissingRuleError)):
+                raise
             if not self.record.plan.can_rerun:
                 raise derived.FORWARD.error(self.operator, f"{self.rule.name} cannot be transposed") from error
             return self._from_agreeing_forward(derived.FORWARD)

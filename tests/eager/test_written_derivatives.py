@@ -365,3 +365,21 @@ def test_forward_mode_of_a_backward_that_calls_autograd():
 
     assert_close(func.jacfwd(Square.apply)(X), 2 * X.diag())
     assert torch.autograd.gradcheck(Square.apply, leaf(), check_forward_ad=True, check_batched_forward_grad=True)
+
+
+def test_forward_stands_in_where_torch_cannot_transpose_a_rule():
+    mask = torch.tensor([[True, False], [True, True]])
+
+    class Select(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.masked_select(mask) ** 2
+
+        def backward(self, grad, x):
+            return torch.zeros_like(x).masked_scatter(mask, 2 * grad * x.masked_select(mask))
+
+    x = torch.randn(2, 2)
+
+    def second(function):
+        return torch.func.jvp(lambda x: torch.func.jvp(function, (x,), (x,))[1], (x,), (x,))[1]
+
+    torch.testing.assert_close(second(Select.apply), 4 * x[mask] ** 2)

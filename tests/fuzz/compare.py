@@ -178,11 +178,8 @@ class Comparison:
         with discarding("torch.func lacks a derivative of the body for these strides"):
             results, pull_back = func.vjp(function, *viewed)
             pull_back(results)
-        if "f" in modes(self.case)[1:] and getattr(self.pair.op, "jvp", None):
-            with discarding("torch lacks a forward derivative of the written jvp"):
-                x, y = self.body.inputs[0]
-                written = lambda x, y: differentiable(tupled(self.body.jvp(x, y, x, y)))  # noqa: E731
-                func.jvp(written, (x, y), patterns((x, y), 0))
+        if len(modes(self.case)) > 1 and "f" in modes(self.case):
+            self.check_nested_derivatives()
         for _ in modes(self.case):
             for x, y in self.body.inputs:
                 primals = x.clone(), (x if self.case.sharing in ("same", "aliased") else y).clone()
@@ -192,6 +189,31 @@ class Comparison:
                 if differ(dict(enumerate(tupled(reverse))), dict(enumerate(tupled(forward))), self.tolerance):
                     raise Discard("torch's forward and reverse derivatives of the body differ")
             function = grad(function, "error")
+
+    def check_nested_derivatives(self):
+        """A written rule takes a jvp by reverse mode. Inside another derivative, torch may get either way wrong."""
+
+        def derivative(by_reverse_mode):
+            function = self.body.floating
+            for mode in modes(self.case):
+                function = grad(function, "error") if mode == "r" else _tangents(function, by_reverse_mode)
+                by_reverse_mode = by_reverse_mode and mode == "r"  # only the innermost jvp is the rule's
+            return function
+
+        for x, y in self.body.inputs:
+            with discarding("torch lacks a nested derivative of the body"):
+                first, second = (dict(enumerate(derivative(flag)(x.clone(), y.clone()))) for flag in (True, False))
+            if differ(first, second, self.tolerance / 4):
+                raise Discard("torch's nested derivatives of the body differ")
+
+
+def _tangents(function, by_reverse_mode):
+    def tangents(*primals):
+        if by_reverse_mode:
+            return transposed_vjp(function, primals, patterns(primals, 0))
+        return func.jvp(function, primals, patterns(primals, 0))[1]
+
+    return tangents
 
 
 def _changes_values(name):
