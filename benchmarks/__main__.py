@@ -78,6 +78,13 @@ def model(options):
     line("`torch.compile` of the model", f"{times.typical('declop') / 1e6:.1f} s", ratio, "1.1x custom_op")
 
 
+def kernels(options):
+    from . import kernels
+
+    kernels.extra_costs(options.rounds)
+    table(kernels.rows(), options.rounds)
+
+
 def tuning(options):
     from . import tuning
 
@@ -86,7 +93,7 @@ def tuning(options):
 
 
 def main():
-    every = calls, gradients, loops, graphs, copies, definition, memory, tuning, model
+    every = calls, kernels, gradients, loops, graphs, copies, definition, memory, tuning, model
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
