@@ -32,7 +32,8 @@ def attach_derivative(
         return _legacy_batched(values, function, tensors)
     if not transforms.active():
         live = [transforms.unwrap_if_dead(tensor) for tensor in tensors]
-        return _attach_at_this_level([value.detach() for value in values], function, live)
+        # torch cannot give a batched tangent to a conjugate view.
+        return _attach_at_this_level([value.detach().resolve_conj().resolve_neg() for value in values], function, live)
     level = transforms.TransformLevel()
     if level.kind == "Vmap":
         return _batched(level, values, function, tensors)

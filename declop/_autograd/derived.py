@@ -54,11 +54,20 @@ def outputs_of(operator: Operator, returns: Flat, new: Flat) -> list[Tensor]:
 
 def run_forward(operator: Operator, flat: Flat) -> Flat:
     """`forward` under whatever autograd and transforms are active."""
+    return _run_on_detached(operator, _with_constants_detached(operator, flat))
+
+
+def _with_constants_detached(operator: Operator, flat: Flat) -> Flat:
+    """Do this before making a tensor to write to. Under `functionalize`, a write to a detached one loses its tangent."""
+    return map_distinct(
+        Tensor.detach, flat, [i for i in range(len(flat)) if i not in operator.signature.differentiable]
+    )
+
+
+def _run_on_detached(operator: Operator, flat: Flat) -> Flat:
     signature = operator.signature
-    flat = mutation.with_new_scratch(operator, flat)
-    constant = [i for i in range(len(flat)) if i not in signature.differentiable]
     with keys.without_autocast():
-        returns = operator.run(operator.definition.forward, map_distinct(Tensor.detach, flat, constant))
+        returns = operator.run(operator.definition.forward, mutation.with_new_scratch(operator, flat))
     constant = [i for i in range(len(returns)) if i not in signature.differentiable_returns]
     return map_slots(Tensor.detach, returns, constant)
 
@@ -130,11 +139,11 @@ class ForwardAsFunction:
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         given = fill(self.metas, tensors, self.operator.signature.with_values, TensorMeta)
-        flat = map_slots(torch.clone, given, self.operator.signature.updated)
+        flat = map_slots(torch.clone, _with_constants_detached(self.operator, given), self.operator.signature.updated)
         pairs = zip(pick(given, self.written), pick(flat, self.written))
         copies = [(old, new, new.grad_fn, memory.version(new)) for old, new in pairs if new.requires_grad]
         with explaining(self.operator, self.purpose):
-            returns = run_forward(self.operator, flat)
+            returns = _run_on_detached(self.operator, flat)
         self.unseen_writes = {
             id(new): was_written(old, new, version) for old, new, node, version in copies if new.grad_fn is node
         }

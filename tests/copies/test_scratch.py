@@ -111,3 +111,14 @@ def test_a_returned_argument_is_the_next_mut_one(path):
 def test_a_rule_cannot_name_it(backward):
     with pytest.raises(DefinitionError, match="never saved"):
         type(Derived)("Naming", (Derived,), {"backward": backward, "__module__": __name__})
+
+
+@pytest.mark.parametrize("marker", [Scratch[Tensor], declop.Mut[declop.NoGrad[Tensor]]], ids=["Scratch", "NoGrad"])
+def test_a_second_derivative_through_a_buffer_under_functionalize(marker):
+    class Staged(Op):
+        def forward(self, x: Tensor, buffer: marker) -> Tensor:
+            return (buffer.zero_().add_(x) * 1).sin()
+
+    x = torch.tensor([1.0, 2.0])
+    gradient = torch.func.functionalize(torch.func.grad(lambda x: Staged.apply(x, torch.zeros(2)).sum()))
+    torch.testing.assert_close(torch.func.jvp(gradient, (x,), (torch.ones(2),))[1], -x.sin())

@@ -229,8 +229,10 @@ def differ(got, expected, tolerance):
         if (have.shape, have.dtype, have.device) != (want.shape, want.dtype, want.device):
             return "wrong shape, dtype or device", f"{label}: got {have!r}, expected {want!r}"
         if want.numel():
+            # Some of torch's samples hold a float32 tensor beside float64 ones.
+            allowed = max(tolerance, TOLERANCES["float32"] / 4) if want.dtype is torch.float32 else tolerance
             have, want = (t.cpu().to(torch.complex128) for t in (have, want))
-            if not (have - want).abs().max() <= tolerance * want.abs().max().clamp(min=1):
+            if not (have - want).abs().max() <= allowed * want.abs().max().clamp(min=1):
                 return "wrong value", f"{label}: got\n{got[label]}\nexpected\n{expected[label]}"
     return None
 

@@ -70,7 +70,7 @@ def with_workspace(op, body):
 def scratch(body, name):
     class Workspace(Op, name=name):
         def forward(self, x: Tensor, y: Tensor, work: Scratch[Tensor]) -> body.annotation:
-            return body.fn(work.copy_(x) * 1, y)
+            return body.fn(work.zero_().add_(x) * 1, y)
 
     return with_workspace(Workspace, body)
 
