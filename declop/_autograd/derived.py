@@ -58,7 +58,7 @@ def run_forward(operator: Operator, flat: Flat) -> Flat:
 
 
 def _with_constants_detached(operator: Operator, flat: Flat) -> Flat:
-    """Do this before making a tensor to write to. Under `functionalize`, a write to a detached one loses its tangent."""
+    """Do this before making a tensor to write to: under `functionalize`, a detached one would lose its tangent."""
     return map_distinct(
         Tensor.detach, flat, [i for i in range(len(flat)) if i not in operator.signature.differentiable]
     )

@@ -115,7 +115,7 @@ def test_a_rule_cannot_name_it(backward):
 
 @pytest.mark.parametrize("marker", [Scratch[Tensor], declop.Mut[declop.NoGrad[Tensor]]], ids=["Scratch", "NoGrad"])
 def test_a_second_derivative_through_a_buffer_under_functionalize(marker):
-    class Staged(Op):
+    class Staged(declop.Op):
         def forward(self, x: Tensor, buffer: marker) -> Tensor:
             return (buffer.zero_().add_(x) * 1).sin()
 
