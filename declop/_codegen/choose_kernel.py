@@ -22,10 +22,7 @@ from .variables import Variable, slots_in, tensors
 _FOLLOW_BLOCKS = """
     def _d_follow_blocks($header):
         _d_seen, $made = $last[0]
-        try:
-            _d_blocks = $stashed($key) if $open_anywhere and (_d_seen or $is_stashed($key)) else None
-        except $RuntimeError:
-            _d_blocks = None
+        _d_blocks = ($opened_here.blocks or $inherited()) if $open_anywhere else None
         if _d_blocks is not _d_seen:
             _d_seen, $made = $last[0] = _d_blocks, *$make()
         $body
@@ -50,9 +47,8 @@ def _following(module: Module, header: str, made: list[str], make: Function, bod
         _FOLLOW_BLOCKS,
         header=header,
         made=", ".join(made),
-        key=repr(forcing.KEY),
-        stashed=thread_state.stashed,
-        is_stashed=thread_state.is_stashed,
+        opened_here=module.name(forcing.opened_here, "opened_here"),
+        inherited=forcing.inherited,
         last=module.name([(False, *made)], "last"),  # False is unlike any blocks, so the first call runs `make`.
         open_anywhere=module.name(forcing.open_anywhere, "open_anywhere"),
         make=make,

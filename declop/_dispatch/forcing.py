@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -109,8 +110,30 @@ open_anywhere: list[None] = []
 """An item for each open block of any thread. Testing this is quicker than asking torch."""
 
 
+class _OpenedHere(threading.local):
+    """The same as torch's state for the thread, while that thread has a block of its own. This is quicker to read."""
+
+    count = 0
+    blocks: OpenBlocks | None = None
+
+
+opened_here = _OpenedHere()
+
+
+def inherited() -> OpenBlocks | None:
+    """On one of autograd's threads, the blocks of the thread that called `backward`."""
+    return thread_state.stashed(KEY) if thread_state.is_stashed(KEY) else None
+
+
 def open_blocks() -> OpenBlocks:
-    return (thread_state.is_stashed(KEY) and thread_state.stashed(KEY)) or _NO_BLOCKS
+    return opened_here.blocks or inherited() or _NO_BLOCKS
+
+
+def _set_blocks(blocks: list[Block], change: int) -> None:
+    state = OpenBlocks(blocks) if blocks else None
+    thread_state.stash(KEY, state)
+    opened_here.count += change
+    opened_here.blocks = state if opened_here.count else None
 
 
 @tracing.skip_dynamo
@@ -118,7 +141,7 @@ def _open(block: Block) -> None:
     with registry.lock:
         block.prepare()
     open_anywhere.append(None)
-    thread_state.stash(KEY, OpenBlocks([*open_blocks().blocks, block]))
+    _set_blocks([*open_blocks().blocks, block], 1)
 
 
 @tracing.skip_dynamo
@@ -127,7 +150,7 @@ def _close(block: Block) -> None:
     if block in blocks:  # generators may close their blocks in any order
         blocks.remove(block)
         del open_anywhere[-1:]
-    thread_state.stash(KEY, OpenBlocks(blocks[::-1]) if blocks else None)
+        _set_blocks(blocks[::-1], -1)
 
 
 def outside_graphs() -> None:

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 is_stashed: Callable[[str], bool] = C._is_key_in_tls
 stashed: Callable[[str], Any] = C._get_obj_in_tls
-"""Raises RuntimeError unless `is_stashed`, which takes far longer than asking that."""
+"""Raises unless `is_stashed`."""
 is_deterministic: Callable[[], bool] = C._get_deterministic_algorithms
 """`torch.are_deterministic_algorithms_enabled`, without its Python frame."""
 
