@@ -34,6 +34,12 @@ def loops(options):
     table(loops.rows(), max(options.rounds // 10, 3))
 
 
+def unusual(options):
+    from . import unusual
+
+    table(unusual.rows(), options.rounds)
+
+
 def graphs(options):
     from . import graphs
 
@@ -93,7 +99,7 @@ def tuning(options):
 
 
 def main():
-    every = calls, kernels, gradients, loops, graphs, copies, definition, memory, tuning, model
+    every = calls, kernels, gradients, unusual, loops, graphs, copies, definition, memory, tuning, model
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from benchmarks import calls, gradients, graphs, kernels, timing
+from benchmarks import calls, gradients, graphs, kernels, timing, unusual
 
 
-@pytest.mark.parametrize("part", [calls, gradients, graphs, kernels], ids=lambda part: part.__name__)
+@pytest.mark.parametrize("part", [calls, gradients, graphs, kernels, unusual], ids=lambda part: part.__name__)
 def test_the_contestants_of_each_row_give_the_same_values(part):
     rows = list(part.rows())
     assert rows

@@ -82,7 +82,7 @@ class DispatchCache:
         """By `_form`, which tells most calls apart."""
         self.following: dict[object, Unpacked] = {}
         """For a guard, the entry that was used when it last failed. A model makes its calls in a fixed order."""
-        self.by_keys: dict[tuple[int, bool, bool], CachedDispatch | None] = {}
+        self.by_keys: dict[Hashable, CachedDispatch | None] = {}
         self.module.globals.update(dict.fromkeys(self.names.values(), MISS), _d_last_by_count={}, _d_by_keys={})
 
     def find(self, failed: object, *tensors: Any) -> Unpacked | None:
@@ -120,8 +120,10 @@ class DispatchCache:
         guarded, by_keys, key_set = self.guarded, self.by_keys, keys.of_call(tensors)
         has_autograd = keys.has_autograd(key_set)
         state = has_autograd and any(tensor.requires_grad for tensor in tensors), keys.is_at_the_top()
-        key = key_set.raw_repr(), *state
-        entry = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._make(key_set, *state))
+        asks_dtypes = any(kernel.declared.dtypes for kernel in self.operator.kernels)
+        dtypes = frozenset(tensor.dtype for tensor in tensors) if asks_dtypes else None
+        key = key_set.raw_repr(), *state, dtypes
+        entry = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._make(key_set, *state, dtypes))
         known = guarded.get(_form(tensors), ())
         if entry is not None and max(len(known), len(guarded)) < _REMEMBERED and guards.can_guard(tensors):
             entry = entry._replace(guard=(guards.tensor_guard if has_autograd else guards.thread_guard)(tensors))
@@ -161,11 +163,14 @@ class DispatchCache:
             self.nodes[key] = generate_node(self.operator, self.module, *key[:3])
         return self.nodes[key]
 
-    def _make(self, key_set: keys.KeySet, requires_grad: bool, is_at_the_top: bool) -> CachedDispatch | None:
+    def _make(
+        self, key_set: keys.KeySet, requires_grad: bool, is_at_the_top: bool, dtypes: choose_kernel.KnownDtypes = None
+    ) -> CachedDispatch | None:
         direct = fast_path.direct_call(self.operator, key_set)
         if direct is None:
             return None
-        kernel = choose_kernel.generate(self.operator, self.module, direct.backend)
+        casts = bool(direct.autocast and self.operator.definition.options.autocast)
+        kernel = choose_kernel.generate(self.operator, self.module, direct.backend, None if casts else dtypes)
         if self.operator.definition.options.gufunc is not None:
             from .._gufunc import shapes
 
@@ -177,7 +182,6 @@ class DispatchCache:
         if not is_at_the_top:
             kernel = _as_kernel(kernel)
         node = self.node(direct.backend, kernel) if requires_grad else None
-        casts = bool(direct.autocast and self.operator.definition.options.autocast)
         return CachedDispatch(_never, kernel, direct.unless_registered, requires_grad, node, direct.backend, casts)
 
 

@@ -6,18 +6,26 @@ function in front finds the chain for the blocks that are open.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
+
+import torch
 
 from .._dispatch import declarations, forcing, kernel_options, kernels
 from .._dispatch.operator import Operator, cached_per_operator
 from .._lower.signature import Flat
 from .._read.definition import Declarations, Function, Kernel, Method
 from .._torch import keys, thread_state
+from .._types.handles import OpaqueKind
 from .._types.kind import Arity, all_of
+from . import known_calls
 from .dispatcher_call import lowering
 from .source import Module, indented, passing
 from .variables import Variable, slots_in, tensors
+
+KnownDtypes: TypeAlias = frozenset[torch.dtype] | None
+"""Those of all the tensors of a call, where a guard has tested them already."""
 
 _FOLLOW_BLOCKS = """
     def _d_follow_blocks($header):
@@ -28,12 +36,28 @@ _FOLLOW_BLOCKS = """
         $body
 """
 
+# A model makes its calls in a fixed order, so the call that came next last time is tried first.
 _ASK_TUNING = """
-    if _d_chooser is not None:
-        $flatten
-        _d_function = _d_by_name.get(_d_chooser($flat), _d_function)
-    return _d_function($arguments)
+    if _d_tuned is None:
+        return _d_function($arguments)
+    $flatten
+    _d_values, _d_guard, _d_name, _d_next = _d_tuned.expected[0]
+    if not ($is_expected):
+        _d_guard, _d_name, _d_next = _d_tuned.find_known($flat)
+        _d_tuned.expected[0] = $values, _d_guard, _d_name, _d_next
+    _d_tuned.expected = _d_next
+    return _d_by_name[_d_name]($arguments)
 """
+
+
+class _TunedCalls:
+    """What one tuning says of one op. A table whose chooser has no `find_known` is asked about every call."""
+
+    __slots__ = "expected", "find_known"
+
+    def __init__(self, chooser: forcing.Chooser) -> None:
+        self.expected: list[known_calls.ExpectedCall] = [known_calls.NOTHING_EXPECTED]
+        self.find_known = getattr(chooser, "find_known", lambda *flat: known_calls.unknown(chooser(*flat)))
 
 
 def following_blocks(module: Module, header: str, make: Callable[[], Function]) -> Function:
@@ -59,21 +83,34 @@ def _following(module: Module, header: str, made: list[str], make: Function, bod
 
 
 @cached_per_operator
-def generate(operator: Operator, module: Module, backend: str) -> Function:
+def generate(operator: Operator, module: Module, backend: str, dtypes: KnownDtypes = None) -> Function:
     """It takes the op, `needs` if `forward` does, and the arguments."""
     if not forcing.may_be_forced(operator):
-        return _chain(operator, module, backend, forcing.BY_PRIORITY, None)
+        return _chain(operator, module, backend, forcing.BY_PRIORITY, None, dtypes)
 
-    def for_open_blocks() -> tuple[Function, forcing.Chooser | None, dict[str, Function]]:
+    def for_open_blocks() -> tuple[Function, _TunedCalls | None, dict[str | None, Function]]:
         request = forcing.request_for(operator)
         untuned, names = request._replace(chooser=None), forcing.kernel_names(operator) if request.chooser else ()
-        by_name = {name: _chain(operator, module, backend, untuned, name) for name in names}
-        return _chain(operator, module, backend, untuned, None), request.chooser, by_name
+        default = _chain(operator, module, backend, untuned, None, dtypes)
+        by_name = collections.defaultdict[str | None, Function](lambda: default)
+        by_name |= {name: _chain(operator, module, backend, untuned, name, dtypes) for name in names}
+        return default, request.chooser and _TunedCalls(request.chooser), by_name
 
     first, parameters = _first_parameters(operator), operator.definition.parameters
-    flatten, flat = _flat_call(operator, module)
-    body = module.fill(_ASK_TUNING, flatten=flatten, flat=flat, arguments=", ".join([*first, *passing(parameters)]))
-    made = ["_d_function", "_d_chooser", "_d_by_name"]
+    flatten, slots = _flat_call(operator, module)
+    # An Opaque object would be kept alive, and no tuning can name one.
+    bindings = [*operator.signature.arguments, *operator.signature.fields]
+    named = [at for each in bindings if not isinstance(each.parameter.kind, OpaqueKind) for at in each.slots]
+    call = known_calls.sources(operator, module, slots, named)
+    body = module.fill(
+        _ASK_TUNING,
+        flatten=flatten,
+        flat=", ".join(slots),
+        values=call.values,
+        is_expected=all_of("" if call.values == "()" else f"{call.values} == _d_values", f"_d_guard({call.tensors})"),
+        arguments=", ".join([*first, *passing(parameters)]),
+    )
+    made = ["_d_function", "_d_tuned", "_d_by_name"]
     return _following(module, module.header(parameters, *first), made, for_open_blocks, body)
 
 
@@ -81,22 +118,27 @@ def _first_parameters(operator: Operator) -> list[str]:
     return ["_d_op", "_d_needs"] if operator.definition.forward.takes_needs else ["_d_op"]
 
 
-def _flat_call(operator: Operator, module: Module) -> tuple[list[str], str]:
+def _flat_call(operator: Operator, module: Module) -> tuple[list[str], list[str]]:
     """Source for the values of the flat call, and the lines that must come before it."""
     lines, slots = lowering(operator.signature, module, are_checked=True)
-    return lines, ", ".join(slots.get(index, "[]") for index in range(len(operator.signature.slots)))
+    return lines, [slots.get(index, "[]") for index in range(len(operator.signature.slots))]
 
 
 @cached_per_operator
 def _chain(
-    operator: Operator, module: Module, backend: str, request: forcing.KernelRequest, tuned: str | None
+    operator: Operator,
+    module: Module,
+    backend: str,
+    request: forcing.KernelRequest,
+    tuned: str | None,
+    dtypes: KnownDtypes,
 ) -> Function:
     definition, order = operator.definition, kernels.ranked_for(operator, backend, request, tuned)
     only = None if definition.forward.takes_needs else kernels.certain_among(operator, backend, request, order)
     if only is not None and only not in operator.wrapped:
         return only.function
     header = module.header(definition.parameters, *_first_parameters(operator))
-    lines = _ChainWriter(operator, module, backend, request).lines(order)
+    lines = _ChainWriter(operator, module, backend, request).lines(order, dtypes)
     made: Function = module.define("_d_choose_kernel", [f"def _d_choose_kernel({header}):", *indented(lines)])
     return made
 
@@ -150,11 +192,12 @@ class _ChainWriter:
         self.given = ", ".join(["_d_op", *passing(operator.definition.parameters)])
         self.flatten, self.flat = _flat_call(operator, module)
 
-    def lines(self, order: Sequence[Kernel]) -> list[str]:
+    def lines(self, order: Sequence[Kernel], dtypes: KnownDtypes) -> list[str]:
         definition, lines = self.operator.definition, list[str]()
         for kernel in order:
             prepare, given = self._tensors() if kernel.declared.dtypes or kernel.declared.contiguous else ([], [])
-            tests = declared_tests(kernel.declared, given, self.module)
+            is_known = dtypes is not None and dtypes <= declarations.allowed_dtypes(kernel.declared)
+            tests = declared_tests(kernel.declared, () if is_known else given, self.module)
             if kernel.when is not None:
                 tests.append(when_test(self.operator, kernel.when, self.given, self.module))
             if not tests:
@@ -163,7 +206,9 @@ class _ChainWriter:
         is_forced = any(kernel.method.name == self.request.forced for kernel in order)
         if definition.has_body and not (is_forced or kernels.forbids_fallback(self.backend, self.request)):
             return [*lines, self._call(definition.forward.function, definition.forward)]
-        refuse = f"{self.name(_refuse)}({self.name(self.operator, 'operator')}, {self.backend!r}, [{self.flat}])"
+        refuse = (
+            f"{self.name(_refuse)}({self.name(self.operator, 'operator')}, {self.backend!r}, [{', '.join(self.flat)}])"
+        )
         return [*lines, *self.flatten, refuse]
 
     def _tensors(self) -> tuple[list[str], list[Variable]]:

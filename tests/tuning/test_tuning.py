@@ -113,7 +113,7 @@ def test_what_is_remembered_is_bounded(monkeypatch):
     chooser = Tuning([entry(arguments={"x": {"shape": ["20.."]}})]).chooser(Shift._declop)
     names = [chooser(torch.ones(size), None, 0, None, 1.0) for size in [*range(40), 3, 30]]
     assert names == [None] * 20 + ["other"] * 20 + [None, "other"]
-    memo = chooser.__globals__["_g_find"].__self__
+    memo = chooser.find_known.__globals__["_g_find"].__self__
     assert 0 < len(memo.guarded) <= 10 and len(memo.by_form) <= 10
 
 
