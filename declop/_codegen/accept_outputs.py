@@ -162,7 +162,13 @@ def accepting(
     `written` are the sources of the `Mut` tensors, and `viewed` is from `viewable`.
     """
     if operator.signature.views:
-        return _accepting_view(module, viewed, otherwise) if viewed else [otherwise]
+        if not viewed:
+            return [otherwise]
+        lines = _accepting_view(module, viewed, otherwise)
+        if not is_recorded:
+            arguments = ", ".join([module.name(operator, "operator"), "_d_result", *viewed])
+            lines.append(f"{module.name(shared_results.prepare_for_writes)}({arguments})")
+        return lines
     definition, name = operator.definition, module.name
     module.globals |= memory.NAMES
     kinds = {"_d_result": definition.result}

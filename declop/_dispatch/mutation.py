@@ -74,6 +74,11 @@ def refuse_overlap(
     pair = aliasing.find_overlap([tensor for _, tensor, _ in found], [flag for _, _, flag in found])
     if pair is not None:
         first, second = (found[index][0] for index in sorted(pair))
+        if first == second:
+            raise ContractError(
+                f"{operator.title} cannot {purpose} when two tensors in {first} overlap in memory, "
+                "since it writes to them.\nPass each tensor once."
+            )
         raise ContractError(
             f"{operator.title} cannot {purpose} when {first} and {second} overlap in memory, "
             "since it writes to one of them.\nPass a clone of the one that it only reads."

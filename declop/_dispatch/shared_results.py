@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import enum
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -49,11 +50,23 @@ def _shared(operator: Operator, flat: Flat, use: ResidualUse, position: int, ten
         return None
     if use is ResidualUse.NOBODY:
         return tensor
+    if signature.scratch:
+        _refuse_overwritten(operator, flat, tensor)
     if use is ResidualUse.UNKNOWN and (tracing.is_recording() or not callers.is_called_by_class()):
         return None
     with keys.as_kernel():
         tensor = _in_storage_of_argument(flat, tensor)
         return None if why_residual_is_copied(operator, flat, tensor) else shared_residual(operator, flat, tensor)
+
+
+def _refuse_overwritten(operator: Operator, flat: Flat, residual: Tensor) -> None:
+    """A residual is copied only after the kernel has run, which is too late if its argument was the workspace too."""
+    for argument in sources(operator, flat, residual):
+        if any(aliasing.overlap(argument, workspace) for workspace in pick(flat, operator.signature.scratch)):
+            raise ContractError(
+                f"{operator.title} keeps an argument as a residual, but that argument overlaps a workspace in memory, "
+                "so the kernel may have overwritten it.\nPass a workspace that no other argument overlaps."
+            )
 
 
 def _in_storage_of_argument(flat: Flat, tensor: Tensor) -> Tensor:
@@ -91,8 +104,8 @@ def _has_base_of(tensor: Tensor, argument: Tensor) -> bool:
     return writes.base_of(transforms.innermost(tensor)) is writes.base_of(transforms.innermost(argument))
 
 
-def _shares_with_written(operator: Operator, flat: Flat, tensor: Tensor) -> bool:
-    storages = {memory.storage_identity(transforms.innermost(t)) for t in pick(flat, operator.signature.mutable)}
+def _shares_with(others: Sequence[Tensor], tensor: Tensor) -> bool:
+    storages = {memory.storage_identity(transforms.innermost(other)) for other in others}
     return memory.storage_identity(transforms.innermost(tensor)) in storages - {None}
 
 
@@ -123,7 +136,12 @@ def as_view_of(argument: Tensor, tensor: Tensor) -> Tensor | None:
 def view_result(operator: Operator, flat: Flat, position: int, tensor: Tensor) -> Tensor | None:
     """What the caller gets for a `View` result. None if that is no view of an argument."""
     signature = operator.signature
-    if _shares_with_written(operator, flat, tensor):
+    if _shares_with(pick(flat, signature.scratch), tensor):
+        raise ContractError(
+            f"{operator.title} ({operator.definition.place}) returned a View of a workspace, whose contents mean "
+            "nothing after the call.\nAnnotate that result Tensor, so that it is copied."
+        )
+    if _shares_with(pick(flat, signature.mutable), tensor):
         raise ContractError(
             f"{operator.title} ({operator.definition.place}) returned a View of memory that it writes to.\n"
             "Annotate a written argument in the result as Mut[Tensor], and take the view outside the op."
@@ -137,7 +155,21 @@ def view_result(operator: Operator, flat: Flat, position: int, tensor: Tensor) -
     has_gradient = position in signature.differentiable_returns and any(
         found[0] is argument for argument in pick(flat, signature.differentiable)
     )
-    return view if view is None or has_gradient else view.detach()
+    if view is None or not has_gradient:
+        return None if view is None else view.detach()
+    prepare_for_writes(operator, view, found[0])
+    return view
+
+
+def prepare_for_writes(operator: Operator, view: Tensor, *arguments: Tensor) -> None:
+    """Decide what happens if a later write brings the first gradient into the memory of this view of an argument.
+
+    The call has no node then, so autograd would differentiate the result as the plain view that it is. That is the op's
+    derivative unless the op is a surrogate, whose view is therefore marked so that torch refuses. Any other view loses
+    the mark that it has only because kernels run under `no_grad`.
+    """
+    if not view.requires_grad and not any(map(writes.is_restricted_view, arguments)):
+        writes.set_restricted(view, operator.definition.options.surrogate)
 
 
 def through_lazy_views(operator: Operator, flat: Flat, resolved: Flat, returns: Flat) -> Flat:
@@ -171,12 +203,14 @@ def through_lazy_views(operator: Operator, flat: Flat, resolved: Flat, returns: 
 def why_residual_is_copied(operator: Operator, flat: Flat, tensor: Tensor) -> tuple[str, str] | None:
     """For a residual that shares memory, and goes to a node: the reason for a copy and the remedy, if there is one."""
     definition, found = operator.definition, sources(operator, flat, tensor)
-    if any(rule.consumes for rule in filter(None, [definition.backward, *definition.backward_kernels.values()])):
-        return "backward may overwrite it", "Name the argument in backward, and leave it out of the residuals"
-    if _shares_with_written(operator, flat, tensor):
+    if _shares_with(pick(flat, operator.signature.scratch), tensor):
+        return "it lies in a workspace", "Compute it into a new tensor"
+    if _shares_with(pick(flat, operator.signature.mutable), tensor):
         return "it shares memory with an argument that is written", "Name that argument's new value in backward"
     if not found:
         return "it shares memory with another result", "Name `result` in backward"
+    if any(rule.consumes for rule in filter(None, [definition.backward, *definition.backward_kernels.values()])):
+        return "backward may overwrite it", "Name the argument in backward, and leave it out of the residuals"
     if found[0].is_inference() and not torch.is_inference_mode_enabled():
         return "autograd cannot save an inference tensor", "Make the argument outside inference mode"
     if writes.has_saved_tensor_hooks():

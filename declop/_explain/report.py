@@ -56,7 +56,7 @@ def reports(op: object, args: Sequence[object] = (), kwargs: Mapping[str, object
 def _costs(operator: Operator, op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[tuple[str, str]]:
     signature = operator.signature
     flat = signature.flatten(op() if isinstance(op, type) else op, signature.values_of(args, kwargs))
-    copies = [] if operator.python_call else copies_in(operator, flat)
+    copies = {} if operator.python_call else dict.fromkeys(copies_in(operator, flat))  # each sentence once
     return [*((f"a copy: {what}", remedy) for what, remedy in copies), *repeats_in(operator, flat)]
 
 

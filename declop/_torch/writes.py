@@ -10,6 +10,7 @@ from torch import Tensor
 from . import C, autograd, memory
 
 _ORDINARY_VIEW = C._autograd.CreationMeta.DEFAULT
+_VIEW_FROM_NO_GRAD = C._autograd.CreationMeta.NO_GRAD_MODE
 
 SAME_BASE_TEST = "((_d_base := {0}._base) is not None and (_d_base is {1} or _d_base is {1}._base))"
 """As source: autograd knows the first tensor for a view of the second, or of its base."""
@@ -30,6 +31,13 @@ def level_of(tensor: Tensor) -> int:
 def is_restricted_view(tensor: Tensor) -> bool:
     """A view from `unbind`, from a Function or from `no_grad`. Autograd cannot follow a write to it or to its base."""
     return tensor._is_view() and C._autograd._get_creation_meta(tensor) != _ORDINARY_VIEW
+
+
+def set_restricted(view: Tensor, is_restricted: bool) -> None:
+    """Make a view count as taken under `no_grad`, or as an ordinary one. Any other restriction stays."""
+    old, new = (_ORDINARY_VIEW, _VIEW_FROM_NO_GRAD) if is_restricted else (_VIEW_FROM_NO_GRAD, _ORDINARY_VIEW)
+    if view._is_view() and C._autograd._get_creation_meta(view) == old:
+        C._autograd._set_creation_meta(view, new)
 
 
 def is_forbidden(tensor: Tensor) -> bool:

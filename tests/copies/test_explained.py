@@ -61,3 +61,16 @@ def test_what_is_named_is_what_is_copied(op, remedy):
     assert all(told.startswith(remedy) for _, told in named)
     with torch.no_grad():
         assert len(copies_in(operator, flat)) == (op is Unmarked)
+
+
+def test_a_residual_that_is_the_result_is_not_taken_for_an_argument():
+    class KeepsResult(Base):
+        def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+            result = x.exp()
+            return WithResiduals(result, result)
+
+        def backward(self, grad, residuals: Mut[Tensor]):
+            return residuals.mul_(grad)
+
+    flat = KeepsResult._declop.signature.flatten(KeepsResult(), [torch.ones(2, requires_grad=True)])
+    assert [remedy for _, remedy in copies_in(KeepsResult._declop, flat)] == ["Name `result` in backward"]

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, func
 
 import declop
-from declop import DefinitionError, Mut, Scratch
+from declop import ContractError, DefinitionError, Mut, Scratch, View, WithResiduals
 from declop._dispatch import fast_path
 
 from ..support import past_first_calls
@@ -122,3 +122,43 @@ def test_a_second_derivative_through_a_buffer_under_functionalize(marker):
     x = torch.tensor([1.0, 2.0])
     gradient = torch.func.functionalize(torch.func.grad(lambda x: Staged.apply(x, torch.zeros(2)).sum()))
     torch.testing.assert_close(torch.func.jvp(gradient, (x,), (torch.ones(2),))[1], -x.sin())
+
+
+class KeepsArgument(Base):
+    def forward(self, x: Tensor, work: Scratch[Tensor]) -> WithResiduals[Tensor, Tensor]:
+        result = x * x
+        work.fill_(7)
+        return WithResiduals(result, x)
+
+    def backward(self, grad, residuals):
+        return 2 * residuals * grad
+
+
+@every_path
+def test_it_may_lie_beside_a_residual_but_not_on_it(path):
+    x = torch.rand(6, requires_grad=True)
+    for _ in range(4):
+        arena = x.clone()
+        with path():
+            y = KeepsArgument.apply(arena[:3], arena.detach()[3:])
+            with pytest.raises(ContractError, match="overlaps a workspace"):
+                KeepsArgument.apply(arena[:4], arena.detach()[3:])
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0][:3], 2 * x[:3])
+
+
+def test_what_lies_in_it_gets_a_remedy_that_fits():
+    class Viewed(Base):
+        def forward(self, x: Tensor, work: Scratch[Tensor]) -> View[Tensor]:
+            return work.copy_(x)
+
+    class Kept(Base):
+        def forward(self, x: Tensor, work: Scratch[Tensor]) -> WithResiduals[Tensor, tuple[Tensor, Tensor]]:
+            return WithResiduals(x.sin(), (work.copy_(x.cos()), work[:1]))
+
+        def backward(self, grad, residuals):
+            return grad * residuals[0]
+
+    with pytest.raises(ContractError, match="View of a workspace"):
+        Viewed.apply(torch.ones(2), torch.empty(2))
+    told = declop.explain(Kept, torch.ones(2, requires_grad=True), torch.empty(2))
+    assert told.count("a residual is copied, since it lies in a workspace") == 1

@@ -127,6 +127,53 @@ def test_writes_with_gradients_are_refused(view, write, runner):
         run(lambda x: write(view, x))(torch.rand(3, 2, requires_grad=True))
 
 
+class Tail(Base):
+    def forward(self, x: Tensor) -> View[Tensor]:
+        return x[1:].t()
+
+
+def fill_base(view, x):
+    cache = torch.ones(3, 2)
+    window = view(cache)
+    cache.mul_(x)
+    return window.sin()
+
+
+def fill_result(view, x):
+    cache = torch.ones(3, 2)
+    view(cache).mul_(x[0, 0])
+    return cache.sin()
+
+
+FILLS = pytest.mark.parametrize("fill", [fill_base, fill_result])
+
+
+def check_filled(function, fill):
+    x = torch.rand(3, 2, requires_grad=True)
+    found = [(y, torch.autograd.grad(y.sum(), x)) for y in (function(x), fill(lambda base: base[1:].t(), x))]
+    torch.testing.assert_close(*found)
+
+
+@every_path
+@FILLS
+def test_a_later_write_may_bring_the_first_gradient(path, fill):
+    with path():
+        check_filled(lambda x: fill(Tail.apply, x), fill)
+
+
+@FILLS
+def test_a_later_write_may_bring_the_first_gradient_when_compiled(fill):
+    check_filled(RUNNERS["compiled"](lambda x: fill(Tail.apply, x)), fill)
+
+
+@every_path
+@FILLS
+@pytest.mark.parametrize("view", [Reverse.apply, tail, lambda x: Tail.apply(Reverse.apply(x))])
+def test_such_a_write_does_not_bypass_a_surrogate(path, fill, view):
+    with path(), pytest.raises(RuntimeError, match="created in no_grad mode"):
+        fill(view, torch.rand(3, 2, requires_grad=True))
+
+
 def loss(function):
     return lambda x: sum(result.sin().sum() for result in function(x * 2))
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from declop import Mut, NoGrad
+from declop import ContractError, Mut, NoGrad
 
 from ..support import Passing, past_first_calls
 from .counting import Base, allocations, every_path, large
@@ -189,3 +189,14 @@ def test_a_forbidden_write_is_refused_before_the_kernel_runs(path, make, message
     with path(), pytest.raises(RuntimeError, match=message):
         Counted.apply(x, calls)
     assert calls == 0 and x.detach().eq(1).all()
+
+
+def test_a_list_may_not_hold_a_tensor_twice():
+    class DoubleEach(Base):
+        def forward(self, xs: Mut[list[Tensor]]) -> None:
+            for x in xs:
+                x.mul_(2)
+
+    x = torch.ones(2, requires_grad=True).clone()
+    with pytest.raises(ContractError, match="two tensors in xs overlap"):
+        DoubleEach.apply([x, x])
