@@ -7,10 +7,14 @@ view from a Function everywhere, on which torch refuses such writes.
 
 Where that cannot be done, the result is a copy. In forward mode it never can: the tangent of a view must be a view of
 its base's tangent, and an op's derivative may say otherwise.
+
+A call that nothing differentiates has no history to keep. Its view is an ordinary one, which every transform follows if
+a later write brings a gradient or a tangent. A surrogate's is not, since that would bypass its derivative.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 
 import torch
@@ -19,7 +23,7 @@ from torch import Tensor
 from .._compile import traced_views
 from .._dispatch import shared_results
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat, fill, map_slots, pick
+from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._torch import autograd, transforms, writes
 from .function import AutogradFunction, may_differentiate
 
@@ -41,11 +45,13 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
     signature = operator.signature
     places = [(position, tensor) for position in signature.views for tensor in pick(returns, [position])]
     declared = functools.cache(lambda: traced_views.declared(operator, flat))
+    is_ordinary = not (operator.definition.options.surrogate or any(map(autograd.is_tracked, tensors_in(flat))))
     is_possible, found = can_be_views([tensor for _, tensor in places]), []
     for index, (position, tensor) in enumerate(places):
         view, is_shared = None, bool(shared_results.sources(operator, flat, tensor))
-        if is_possible:
-            with autograd.modes(False, False):
+        # `is_tracked` misses a tangent of a transform further out, but that transform has then made a copy.
+        if is_possible or (is_ordinary and is_shared):
+            with contextlib.nullcontext() if is_ordinary else autograd.modes(False, False):
                 # A detached tensor is no known view, so this takes a new one.
                 view = shared_results.view_result(operator, flat, position, tensor.detach())
             if view is None and "Vmap" in transforms.kinds() and (views := declared()):

@@ -166,6 +166,13 @@ def test_a_later_write_may_bring_the_first_gradient_when_compiled(fill):
     check_filled(RUNNERS["compiled"](lambda x: fill(Tail.apply, x)), fill)
 
 
+@FILLS
+@pytest.mark.parametrize("transform", [func.jacfwd, func.hessian, lambda f: func.jacrev(func.grad(f))])
+def test_a_later_write_may_bring_the_first_tangent(fill, transform):
+    x, views = torch.rand(3, 2), [Tail.apply, lambda base: base[1:].t()]
+    torch.testing.assert_close(*(transform(lambda x, view=view: fill(view, x).sum())(x) for view in views))
+
+
 @every_path
 @FILLS
 @pytest.mark.parametrize("view", [Reverse.apply, tail, lambda x: Tail.apply(Reverse.apply(x))])
