@@ -118,7 +118,7 @@ def refusal(
     if (reason := declarations.unmet(kernel.declared, dtypes)) or when is None:
         return reason
     first, with_grads = _with_grads(record, rule, grads)
-    asking = attrs.evolve(rule, function=when, overwrites=frozenset())
+    asking = attrs.evolve(rule, function=current_device.following_arguments(when), overwrites=frozenset())
     return kernels.read_answer(record.operator, when, record.with_tensors(saved).call(asking, *first, grads=with_grads))
 
 

@@ -51,7 +51,8 @@ def lines(
         tests = [f"_d_kernel is {name(kernel, kernel.method.name)}"]
         tests += choose_kernel.declared_tests(kernel.declared, [*grads, *_named(node, kernel.method, True)], module)
         if kernel.when is not None:
-            when = choose_kernel.when_test(node.operator, kernel.when, arguments(kernel.method, False), module)
+            asking = on_device([backend], kernel.when)
+            when = choose_kernel.when_test(node.operator, asking, arguments(kernel.method, False), module)
             tests.append(f"(_d_is_forced or {when})")
         function = name(on_device([backend], kernel_options.wrap_backward(node.operator, kernel).function))
         if kernel.declared.contiguous and not kernel.method.takes(Source.SAVED):

@@ -6,6 +6,7 @@ otherwise work on `cuda:0`.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -52,6 +53,7 @@ def call(values: Iterable[object], function: Callable[..., _T], /, *args: object
 
 
 def following_arguments(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(kernel)
     def run(op: object, /, *args: object, **kwargs: object) -> Any:
         return call((*args, *kwargs.values()), kernel, op, *args, **kwargs)
 

@@ -15,7 +15,7 @@ from .._errors import ArgumentError, DeclopError, place_of
 from .._lower.signature import Flat, tensors_in
 from .._read.definition import Function, Kernel, Method
 from .._torch import keys, library
-from . import declarations, first_calls, forcing
+from . import current_device, declarations, first_calls, forcing
 from .forcing import BY_PRIORITY, KernelRequest
 from .operator import Operator, cached_per_operator
 from .unsupported import Unsupported
@@ -153,7 +153,8 @@ def refusal(operator: Operator, kernel: Kernel, flat: Flat) -> str | None:
     if kernel.when is None:
         return None
     args, kwargs = operator.signature.rebuild(flat)
-    return read_answer(operator, kernel.when, kernel.when(operator.instance(flat), *args, **kwargs))
+    answer = current_device.call(flat, kernel.when, operator.instance(flat), *args, **kwargs)
+    return read_answer(operator, kernel.when, answer)
 
 
 def read_answer(operator: Operator, when: Function, answer: object) -> str | None:

@@ -98,6 +98,33 @@ def test_kernels_run_with_the_device_of_their_tensors_current(second_device, ent
         assert (seen, module.current_device()) == (3 * [index], 0)
 
 
+def test_when_is_asked_with_the_device_of_the_tensors_current(second_device, entry):
+    module, seen = torch.get_device_module(second_device), []
+
+    def when(op, tensor):
+        seen.append(module.current_device())
+        return True
+
+    class Twice(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * 2
+
+        @declop.kernel(second_device.type, when=when)
+        def doubled(self, x):
+            return x * 2
+
+        @declop.kernel(second_device.type, when=when, backward=True)
+        def doubled_backward(self, grad):
+            return grad * 2
+
+    twice = entry(Twice)
+    for _ in range(4):
+        seen.clear()
+        with torch.autograd.set_multithreading_enabled(False):
+            twice(ones(second_device)).sum().backward()
+        assert len(seen) >= 2 and set(seen) == {1}
+
+
 def test_the_current_device_comes_back_after_an_error(second_device, entry):
     class Fails(Op):
         def forward(self, x: Tensor) -> Tensor:
