@@ -64,7 +64,11 @@ def _fallback(definition: Definition) -> Rule | None:
     """A derivative of `forward` would pass over a written `jvp`."""
     if definition.backward or definition.jvp or definition.why_not_rerun:
         return definition.backward
-    arguments = enumerate(definition.parameters)
+    # A second run gets new workspaces. An argument is saved whole or not at all, so it cannot hold other tensors too.
+    arguments = [(index, p) for index, p in enumerate(definition.parameters) if not p.kind.holds_scratch]
+    beside_scratch = [column for p in definition.parameters if p.kind.holds_scratch for column in p.kind.columns]
+    if any(column.is_tensor and not column.is_scratch for column in beside_scratch):
+        return None
     wanted = tuple(RuleParameter(p.name, p.style, Source.ARGUMENT, index) for index, p in arguments)
     return Rule("forward", definition.forward.function, definition.forward.place, wanted)
 

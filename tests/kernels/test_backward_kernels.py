@@ -220,3 +220,20 @@ def test_wrong_definitions_are_refused():
 
             @kernel("cpu", backward=True, dtypes=torch.float32)
             def fast(self, grad, grad_x): ...
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_forward_stands_in_for_kernels_that_decline_beside_a_workspace(wrap):
+    class Squares(Op):
+        def forward(self, x: Tensor, work: declop.Scratch[Tensor]) -> Tensor:
+            return work.copy_(x) * x
+
+        @kernel("cpu", backward=True, when=lambda op, grad, x: bool(x.sum() > 0))
+        def positive(self, grad, x):
+            return grad * 7
+
+    squares = wrap(lambda x: Squares.apply(x, torch.empty(5)))
+    for _ in range(3):
+        for x, expected in ((LONG.clone(), 7), (-LONG, -2)):
+            squares(x.requires_grad_()).sum().backward()
+            assert x.grad.tolist() == 5 * [expected]
