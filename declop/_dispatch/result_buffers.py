@@ -24,9 +24,10 @@ from torch import Tensor
 from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_slots, tensors_in
 from .._markers import Needs, WithResiduals
+from .._read.code import may_read
 from .._read.definition import Function, Kernel, Method, Style
 from .._torch import compilers, guards, keys, tracing
-from .._types import results
+from .._types import handles, results
 from .._types.kind import Kind
 from . import expected_outputs
 from .expected_outputs import ANY, MAX_FORMS, ExpectedOutputs, OutputMetadata
@@ -142,6 +143,15 @@ class _Guarded(NamedTuple):
     """The result is one contiguous tensor, in all like the first argument."""
 
 
+def _slots_for_fake(operator: Operator) -> list[int]:
+    """Those of the arguments and fields whose values the op's fake may read."""
+    signature, fake = operator.signature, operator.definition.fake
+    read = [each for each in signature.arguments if fake is None or may_read(fake.function, each.parameter.name)]
+    if fake is None or may_read(fake.function, "self"):
+        read += signature.fields
+    return [slot for each in read for slot in each.slots]
+
+
 class _Allocator:
     def __init__(self, operator: Operator, kernel: Kernel) -> None:
         self.operator, self.kernel = operator, kernel
@@ -153,6 +163,7 @@ class _Allocator:
         parameters = operator.definition.parameters
         is_leading = [p.kind.exact is Tensor and p.style <= Style.POSITIONAL_OR_KEYWORD for p in parameters]
         self.leading_tensors = [*is_leading, False].index(False)
+        self.slots_for_fake = _slots_for_fake(operator)
         self.guarded: dict[Hashable, _Guarded] = {}
         self.last = _Guarded(lambda *tensors: False, None, [], False)
 
@@ -174,12 +185,19 @@ class _Allocator:
         flat = self._flatten(op, args, kwargs)
         if tracing.has_no_data(tensors_in(flat)) and (returns := self._while_tracing(flat)) is not None:
             return returns
+        if key is None and self._may_read_objects(flat):
+            return self._planned(self._run_fake(flat))
         key = key or (torch.get_default_dtype(), expected_outputs.form_of(self.operator, flat))
         planned = self.known.get(key) or self._planned(self._from_fake(flat))
         if len(self.known) >= MAX_FORMS:
             self.known, self.guarded = {}, {}
         self.known[key] = planned
         return planned
+
+    def _may_read_objects(self, flat: Flat) -> bool:
+        """No key stands for an `Opaque` object: it may change, and another may take its address."""
+        tokens = handles.keep_alive(flat[slot] for slot in self.slots_for_fake)
+        return any(not isinstance(token.value, torch.Generator) for token in tokens)
 
     def _guard(self, key: Hashable, op: object, args: tuple[Any, ...], planned: Flat) -> _Guarded | None:
         tensors = args[: self.leading_tensors]
@@ -236,7 +254,10 @@ class _Allocator:
             expected = self.symbolic.setdefault(torch.get_default_dtype(), ExpectedOutputs())
             if (found := expected.find(self.operator, flat, lambda described: True)) is not None:
                 return found
-        # Here an error of the fake, such as its complaint about a shape, reaches the caller.
+        return self._run_fake(flat)
+
+    def _run_fake(self, flat: Flat) -> Flat:
+        """An error of the fake, such as its complaint about a shape, reaches the caller."""
         with compilers.apart_from_modes() as to_fake, torch.no_grad(), keys.without_autocast():
             return list(map(expected_outputs.describe, self.operator.call(map_slots(to_fake, flat))))
 

@@ -57,6 +57,15 @@ def names_in(code: types.CodeType) -> set[str]:
     return names
 
 
+def may_read(function: Function, parameter: str) -> bool:
+    """False only if the function has a parameter of that name, and its code never mentions it."""
+    if not isinstance(function, types.FunctionType) or parameter not in function.__code__.co_varnames:
+        return True
+    values = (instruction.argval for instruction in dis.get_instructions(function))
+    mentioned = [name for value in values for name in (value if isinstance(value, tuple) else [value])]
+    return parameter in mentioned or parameter in function.__code__.co_cellvars or "locals" in mentioned
+
+
 def _header(function: Any) -> tuple[object, ...] | None:
     if type(function) is not types.FunctionType or {"__wrapped__", "__signature__"} & vars(function).keys():
         return None

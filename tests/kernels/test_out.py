@@ -298,3 +298,41 @@ def test_ops_with_the_tags_compile(backend):
     x, out = torch.ones(3), torch.zeros(3)
     graph = torch.compile(lambda x, out: Bump.apply(Twice.apply(x, out=out)), backend=backend, fullgraph=True)
     assert graph(x, out) is out and out.tolist() == [3, 3, 3]
+
+
+class Plan:
+    def __init__(self, length):
+        self.length = length
+
+
+def test_out_follows_the_opaque_object_that_the_fake_reads():
+    class Head(Op):
+        def forward(self, x: Tensor, plan: declop.Opaque[Plan]) -> Tensor:
+            return x[: plan.length] * 2
+
+        def cpu(self, x, plan, *, out):
+            out.copy_(x[: len(out)] * 2)
+
+    x, kept = torch.arange(9.0), Plan(0)
+    for length in range(1, 9):
+        kept.length = length
+        assert torch.equal(Head.apply(x, kept), x[:length] * 2)
+        assert torch.equal(Head.apply(x, Plan(length)), x[:length] * 2)  # often at the address of the last
+
+
+def test_a_fake_that_ignores_an_opaque_object_runs_once():
+    runs = []
+
+    class Planned(Op):
+        def forward(self, x: Tensor, plan: declop.Opaque[Plan]) -> Tensor:
+            return x * plan.length
+
+        def fake(self, x, plan):
+            runs.append(None)
+            return torch.empty_like(x)
+
+        def cpu(self, x, plan, *, out):
+            torch.mul(x, plan.length, out=out)
+
+    plan = Plan(3)
+    assert [Planned.apply(torch.ones(1), plan).item() for _ in range(4)] == 4 * [3] and len(runs) == 1
