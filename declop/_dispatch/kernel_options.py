@@ -7,6 +7,7 @@ the general rules, generated code and the checker all call it as they would any 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,12 +15,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from .._errors import DefinitionError
+from .._errors import ArgumentError, DefinitionError
 from .._markers import WithResiduals
 from .._read.definition import BackwardKernel, Definition, Function, Kernel, Method, Rule, Source, Style
 from .._types import tree
 from .._types.leaves import Nothing
-from . import result_buffers
+from . import aliasing, result_buffers
 from .operator import Operator, cached_per_operator
 
 
@@ -36,7 +37,7 @@ def wrap(operator: Operator, kernel: Kernel) -> Function:
         problem = f"{operator.title}.{kernel.method.name} ({kernel.method.place}) returns a View"
         raise DefinitionError(f"{problem}, which would be a view of a copy.\nRemove contiguous=True.")
     uses = [_Use(p.name, p.style, p.kind.holds_tensors, p.kind.mutable) for p in operator.definition.parameters]
-    return _making_contiguous(function, uses)
+    return _making_contiguous(f"{operator.title}.{kernel.method.name}", function, uses)
 
 
 def for_contiguous_arguments(operator: Operator, kernel: Kernel) -> Function:
@@ -80,7 +81,7 @@ def wrap_backward(operator: Operator, kernel: BackwardKernel) -> Rule:
     for want in rule.parameters:
         holds_tensors = want.source is not Source.ARGUMENT or definition.parameters[want.argument].kind.holds_tensors
         uses.append(_Use(want.name, want.style, holds_tensors, False))
-    return attrs.evolve(rule, function=_making_contiguous(rule.function, uses))
+    return attrs.evolve(rule, function=_making_contiguous(f"{operator.title}.{rule.name}", rule.function, uses))
 
 
 class _Use(NamedTuple):
@@ -92,39 +93,81 @@ class _Use(NamedTuple):
     is_written: bool
 
 
-def _making_contiguous(function: Function, uses: Sequence[_Use]) -> Function:
+def _making_contiguous(title: str, function: Function, uses: Sequence[_Use]) -> Function:
     positional = [use for use in uses if use.style <= Style.VAR_POSITIONAL]
     by_name = {use.name: use for use in uses if use.style is Style.KEYWORD_ONLY}
     others = next((use for use in uses if use.style is Style.VAR_KEYWORD), None)
+    writes = any(use.is_written for use in uses)
 
     @functools.wraps(function)
     def run(op: object, /, *args: object, **kwargs: object) -> Any:
         copies: dict[int, Any] = {}  # by the id of the original, so that a tensor which comes twice stays one
-        written: dict[int, Tensor] = {}  # by the id of the copy
+        met: list[tuple[_Use, Tensor]] = []
 
-        def replace(is_mutable: bool, leaf: Any) -> object:
+        def replace(use: _Use, leaf: Any) -> object:
             if id(leaf) not in copies:
                 copies[id(leaf)] = contiguous(leaf)
-            if is_mutable and copies[id(leaf)] is not leaf:
-                written[id(copies[id(leaf)])] = leaf
+            if writes and isinstance(leaf, Tensor):
+                met.append((use, leaf))
             return copies[id(leaf)]
 
         def convert(use: _Use | None, value: object) -> object:
             if use is None or not use.holds_tensors:
                 return value
-            return tree.map_leaves(functools.partial(replace, use.is_written), value)
+            return tree.map_leaves(functools.partial(replace, use), value)
 
-        given = [convert(positional[min(at, len(positional) - 1)], value) for at, value in enumerate(args)]
-        result = function(op, *given, **{name: convert(by_name.get(name, others), kwargs[name]) for name in kwargs})
-        for original in written.values():
-            original.copy_(copies[id(original)])
-        return _with_originals(result, written) if written else result
+        def convert_all() -> tuple[list[object], dict[str, object]]:
+            given = [convert(positional[min(at, len(positional) - 1)], value) for at, value in enumerate(args)]
+            return given, {name: convert(by_name.get(name, others), kwargs[name]) for name in kwargs}
+
+        given, keywords = convert_all()
+        if len(met) > 1 and _join_copies(title, met, copies):
+            given, keywords = convert_all()
+        result = function(op, *given, **keywords)
+        written = {id(t): t for use, t in met if use.is_written and copies[id(t)] is not t}
+        originals: dict[int, list[Tensor]] = {}  # by the id of the copy
+        for key, original in written.items():
+            original.copy_(copies[key])
+            originals.setdefault(id(copies[key]), []).append(original)
+        return _with_originals(result, originals) if written else result
 
     return run
 
 
-def _with_originals(result: object, written: dict[int, Tensor]) -> object:
-    """A `Mut` tensor in the result is the caller's own, and not the copy."""
+def _join_copies(title: str, met: Sequence[tuple[_Use, Tensor]], copies: dict[int, Any]) -> bool:
+    """A write to one tensor must show in another that overlaps it. So equal views share a copy, and others are refused.
+
+    Returns whether `copies` has changed.
+    """
+    if not aliasing.find_overlap([tensor for _, tensor in met], [use.is_written for use, _ in met]):
+        return False
+    has_changed = False
+    for (use, one), (other_use, other) in itertools.combinations(met, 2):
+        is_copied = copies[id(one)] is not one or copies[id(other)] is not other
+        if one is other or not (
+            is_copied and (use.is_written or other_use.is_written) and aliasing.overlap(one, other)
+        ):
+            continue
+        first, second = ((t.dtype, t.storage_offset(), t.shape, t.stride()) for t in (one, other))
+        if first != second:
+            raise ArgumentError(
+                f"{title} has contiguous=True, so it would get a copy, and not see that {use.name} and "
+                f"{other_use.name} overlap in memory, though it writes to one of them.\n"
+                "Pass tensors that do not overlap, or contiguous ones."
+            )
+        copies[id(other)], has_changed = copies[id(one)], True
+    return has_changed
+
+
+def _with_originals(result: object, originals: dict[int, list[Tensor]]) -> object:
+    """A `Mut` tensor in the result is the caller's own, and not the copy. Those that share a copy come in order."""
     if isinstance(result, WithResiduals):
-        return WithResiduals(_with_originals(result.result, written), result.residuals)
-    return tree.map_leaves(lambda leaf: written.get(id(leaf), leaf), result)
+        return WithResiduals(_with_originals(result.result, originals), result.residuals)
+
+    def original(leaf: object) -> object:
+        remaining = originals.get(id(leaf))
+        if remaining is None:
+            return leaf
+        return remaining.pop(0) if len(remaining) > 1 else remaining[0]
+
+    return tree.map_leaves(original, result)

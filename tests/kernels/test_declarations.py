@@ -162,3 +162,36 @@ def test_a_when_that_returns_a_string_selects_its_kernel_and_warns_once(watch):
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(DefinitionError, match=message):
         kernel("cpu", **options)
+
+
+class AddThenDouble(Op):
+    def forward(self, a: Mut[Tensor], b: Mut[Tensor]) -> tuple[Mut[Tensor], Mut[Tensor]]:
+        return a.add_(1), b.mul_(2)
+
+    @kernel("cpu", contiguous=True)
+    def dense(self, a, b):
+        assert a.is_contiguous() and b.is_contiguous()
+        return a.add_(1), b.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "views",
+    [lambda z: (z.T, z.T), lambda z: 2 * [z.T], lambda z: (z[:, ::2], z[:, 1::2]), lambda z: (z[:3], z[1:])],
+    ids=["equal", "same", "interleaved", "not copied"],
+)
+def test_contiguous_copies_keep_the_writes_to_shared_memory(views):
+    for _ in range(4):
+        actual = torch.rand(4, 4)
+        expected, given = actual.clone(), views(actual)
+        AddThenDouble().forward(*views(expected))
+        assert list(map(id, AddThenDouble.apply(*given))) == list(map(id, given))
+        assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("views", [lambda z: (z[:, :3], z[:, 1:]), lambda z: (z, z.T)], ids=["shifted", "one copied"])
+def test_contiguous_refuses_to_copy_overlapping_writes_apart(views):
+    z = torch.zeros(4, 4)
+    for _ in range(4):
+        with pytest.raises(ArgumentError, match=r"AddThenDouble.dense has contiguous=True.* a and b overlap"):
+            AddThenDouble.apply(*views(z))
+    assert not z.any()
