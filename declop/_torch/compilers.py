@@ -31,6 +31,16 @@ def is_functional(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor)
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    """Whether this is a leaf that needs a gradient, or a view of one, so that autograd refuses a write to it."""
+    if not tensor.requires_grad or tensor.is_leaf:
+        return tensor.requires_grad
+    if tensor._base is not None:
+        return is_parameter(tensor._base)
+    # A compiler gives each input a `grad_fn`, but the tensor inside is as the caller passed it.
+    return isinstance(tensor, FunctionalTensor) and is_parameter(T._from_functional_tensor(tensor.elem))
+
+
 def is_proxy_mode(kind: type) -> bool:
     return _is_loaded_subclass(kind, "torch.fx.experimental.proxy_tensor", "ProxyTorchDispatchMode")
 
