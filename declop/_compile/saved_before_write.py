@@ -15,7 +15,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     It would drop a plain one, or put it off until the backward pass, and then read an input that has been overwritten.
     `declop::snapshot` claims to write to its argument, so the real write cannot come before it.
     """
-    is_parameter = tensor.is_leaf and tensor.requires_grad  # Nothing may write to one.
+    is_parameter = compilers.is_parameter(tensor)  # Nothing may write to one.
     if not compilers.is_functional(tensor) or is_parameter or not compilers.may_look_inside_ops():
         return tensor.clone()
     patches.prepare_reinplacing(torch.ops.declop.snapshot.default, overlapping_arguments.may_overlap)

@@ -108,6 +108,22 @@ def find_overlap(tensors: Sequence[Tensor], written: Sequence[bool]) -> tuple[in
     return None
 
 
+def _are_apart(spans: Sequence[tuple[int, int]]) -> bool:
+    return all(end <= start for (_, end), (start, _) in itertools.pairwise(sorted(spans)))
+
+
+def _are_columns(views: Sequence[tuple[list[int], list[int], int]]) -> bool:
+    """Whether views take different columns of the same rows, as the parts of a fused projection do."""
+    for row in {step for _, steps, _ in views for step in steps if step > 1}:
+        spans = [
+            (at % row, at % row + 1 + sum((n - 1) * step for n, step in zip(sizes, steps) if step % row))
+            for sizes, steps, at in views
+        ]
+        if _are_apart(spans) and all(end <= row for _, end in spans):
+            return True
+    return False
+
+
 def _overlap_in(tensors: Sequence[Tensor], written: int) -> tuple[int, int] | None:
     """The tensors share one storage, and the first `written` of them are written."""
     if memory.storage_identity(tensors[0]) is None:
@@ -125,7 +141,7 @@ def _overlap_in(tensors: Sequence[Tensor], written: int) -> tuple[int, int] | No
     spans = sorted(
         (at, at + 1 + sum((n - 1) * step for n, step in zip(sizes, steps))) for sizes, steps, at in views.values()
     )
-    if all(end <= start for (_, end), (start, _) in itertools.pairwise(spans)):
+    if _are_apart(spans) or _are_columns([*views.values()]):
         return None
     with tracing.real_tensors():
         dtype = torch.uint8 if written < 255 else torch.int32

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_distinct, pick, tensors_in
-from .._torch import autograd, keys, memory, tracing, transforms
+from .._torch import autograd, keys, memory, transforms
 from . import aliasing, shared_results
 from .operator import Operator
 
@@ -133,23 +133,15 @@ def with_new_scratch(operator: Operator, flat: Flat) -> Flat:
 
 
 def write_back(operator: Operator, flat: Flat, new: Flat, copied: Sequence[bool]) -> None:
-    mutable, definition = operator.signature.updated, operator.definition
+    mutable = operator.signature.updated
+    if operator.definition.options.mutates:
+        from . import unknown_writes
+
+        copied = unknown_writes.really_written(operator, flat, new, copied)
     for tensor, value, flag in zip(pick(flat, mutable), pick(new, mutable), copied):
-        if flag and not (definition.options.mutates and _was_only_read(operator, flat, tensor, value)):
+        if flag:
             autograd.refresh_view(tensor)
             if "Functionalize" in transforms.kinds():  # `copy_` would become an op that has no derivative
                 tensor.fill_(-0.0).add_(value)
             else:
                 tensor.copy_(value)
-
-
-def _was_only_read(operator: Operator, flat: Flat, tensor: Tensor, value: Tensor) -> bool:
-    """With `mutates="unknown"`, a parameter is passed like any other argument, and autograd forbids writing to it."""
-    is_parameter = tensor.is_leaf and tensor.requires_grad
-    if tracing.has_no_data([tensor]):
-        return is_parameter
-    if not (is_parameter or operator.definition.has_written_derivative):
-        return False
-    from . import unknown_writes
-
-    return not unknown_writes.has_changed(operator, flat, tensor, value)

@@ -62,7 +62,8 @@ class Packing:
             return [value]
         slots = self.kind.flatten(value)
         for index, argument in zip(self.aliases, mutated or ()):
-            if slots[index] is not argument:
+            given, own = (slot if isinstance(slot, list | tuple) else [slot] for slot in (slots[index], argument))
+            if list(map(id, given)) != list(map(id, own)):
                 raise Mismatch(f"a Mut tensor in {self.kind.path} must be the next Mut argument itself, but is another")
         return self.returns(slots)
 

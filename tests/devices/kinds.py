@@ -171,18 +171,13 @@ def write_without_a_gradient():
     return lambda x, w: Track.apply(x, w, torch.zeros_like(x))
 
 
-def _unless_compiled(parameter):
-    """A graph takes every argument of such an op for written, and the other ops in it have saved this one."""
-    return parameter * 1 if torch.compiler.is_compiling() else parameter
-
-
 @kind
 def unknown_writes():
     class Unknown(Op, mutates="unknown"):
         def forward(self, x: Tensor, w: Tensor) -> Tensor:
             return plain(x, w)
 
-    return lambda x, w: Unknown.apply(x * 1, _unless_compiled(w))
+    return lambda x, w: Unknown.apply(x * 1, w)
 
 
 @kind
@@ -194,7 +189,7 @@ def unknown_writes_and_backward():
         def backward(self, grad, x, w):
             return gradients(grad, x, w)
 
-    return lambda x, w: UnknownWithBackward.apply(x * 1, _unless_compiled(w))
+    return lambda x, w: UnknownWithBackward.apply(x * 1, w)
 
 
 @kind
