@@ -1,5 +1,9 @@
-"""The score of `check` and of `torch.library.opcheck` on the zoo: `python -m tests.checking.score`."""
+"""The score of `check` and of `torch.library.opcheck` on the zoo: `python -m tests.checking.score`.
 
+With `--blind`, the score of `check` on the kernels of blind.py.
+"""
+
+import sys
 import warnings
 from collections import Counter
 
@@ -9,6 +13,7 @@ from declop._lower.signature import map_slots
 from declop.testing import CHECKS, CheckError, check
 from declop.testing._checking import Examination
 
+from . import blind
 from .zoo import ZOO
 
 
@@ -39,8 +44,20 @@ def caught_by_opcheck(op):
     return ""
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
+def score_blind():
+    caught = 0
+    for op in blind.OPS:
+        failed = []
+        try:
+            check(op, device="cpu", skip=["compile", "export"])
+        except CheckError as error:
+            failed = error.failed
+        caught += bool(failed)
+        print(f"{op.__name__:32}{', '.join(failed) or 'MISSED'}", flush=True)
+    print(f"\n{caught} of {len(blind.OPS)} caught")
+
+
+def score_zoo():
     total, ours, theirs = Counter(), Counter(), Counter()
     for op, (name, *_) in ZOO.items():
         mine, other = caught_by_check(op), caught_by_opcheck(op)
@@ -52,3 +69,11 @@ if __name__ == "__main__":
     for name in filter(total.get, CHECKS):
         print(f"| `{name}` | {total[name]} | {ours[name]} | {theirs[name]} |")
     print(f"| all | {total.total()} | {ours.total()} | {theirs.total()} |")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    if "--blind" in sys.argv:
+        score_blind()
+    else:
+        score_zoo()
