@@ -80,7 +80,7 @@ def examinations(
 
 def run(arguments: argparse.Namespace) -> int:
     names = selected(arguments.only, arguments.skip)
-    settings = Settings(arguments.rtol, arguments.atol, arguments.backend, nonfinite=arguments.nonfinite)
+    settings = Settings(arguments.rtol, arguments.atol, arguments.backend, nonfinite=arguments.nonfinite, asked=names)
     found = examinations(arguments.targets, settings, arguments.device, arguments.calls)
     reports = {}
     for index, (title, examination) in enumerate(found.items(), 1):

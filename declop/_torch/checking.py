@@ -24,7 +24,8 @@ def fakes(symbolic: bool = False) -> Iterator[Callable[[Tensor], Tensor]]:
             fake: Tensor = mode.from_tensor(real.detach(), static_shapes=not symbolic)
         return fake
 
-    with mode:
+    # Compilers trace with the Python dispatcher. Without it, C++ kernels such as that of `F.pad` fix symbolic sizes.
+    with mode, T._dispatch.python.enable_python_dispatcher() if symbolic else contextlib.nullcontext():
         yield to_fake
 
 

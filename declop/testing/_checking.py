@@ -233,7 +233,7 @@ def check(
     given = Sample(*args, **kwargs) if args or kwargs else None
     if len(args) == 1 and isinstance(args[0], Sample) and not kwargs:
         given = args[0]
-    report = Examination(op, given, Settings(**options), where, index, recorded).run_all(names)
+    report = Examination(op, given, Settings(**options, asked=names), where, index, recorded).run_all(names)
     if report.failures:
         raise CheckError(report)
     return report

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import attrs
@@ -46,6 +46,8 @@ class Settings:
     atol: float = 0.0
     backend: Any = "aot_eager"
     nonfinite: bool = False
+    asked: Collection[str] | None = None
+    """The checks that will be reported, or None for all. A fault may be left only to one of these."""
 
 
 class Impl(NamedTuple):

@@ -183,6 +183,33 @@ class QuantizeByReciprocal(Honest):
         return (wide(x) * (127 / wide(x).abs().amax(-1, keepdim=True).clamp(min=127e-8))).round().to(torch.int8)
 
 
+class QuantizeInTheInputDtype(Honest):
+    """In bfloat16, the largest element of a row may come out as 126."""
+
+    def forward(self, x: NoGrad[Tensor]) -> Tensor:
+        return (x / (x.abs().amax(-1, keepdim=True).clamp(min=1e-8) / 127)).round().to(torch.int8)
+
+    def cpu(self, x):
+        scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-8) / 127
+        return (x * (1 / scale)).round().clamp(-127, 127).to(torch.int8)
+
+    def samples(self, device):
+        yield (self.random(4, 6),)
+
+
+class InverseOfATriangle(Honest):
+    """It takes a batch, and never reads above the diagonal."""
+
+    def forward(self, a: Tensor) -> Tensor:
+        return torch.linalg.inv(a).contiguous()
+
+    def cpu(self, a):
+        return torch.linalg.solve_triangular(a, torch.eye(a.shape[-1], dtype=a.dtype), upper=False).contiguous()
+
+    def samples(self, device):
+        yield (self.random(3, 3).tril() + 4 * torch.eye(3),)
+
+
 class LogarithmInNumPy(Honest):
     """Only positive numbers are in its domain."""
 

@@ -201,3 +201,14 @@ def test_compile_runs_under_the_backend_given_and_compares_values():
 
     error = failure_of(sound.Floor, only="compile", backend=wrong)
     assert error.failed == ["compile"] and "differs from what the eager call gives" in str(error)
+
+
+def test_a_fake_that_pads_keeps_its_sizes_symbolic():
+    class Pad(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return torch.nn.functional.pad(x, (2, 0))
+
+        def fake(self, x):
+            return torch.nn.functional.pad(x, (2, 0))
+
+    assert check(Pad, torch.randn(4, 6), only="fake").passed == ["fake"]

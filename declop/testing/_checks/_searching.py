@@ -70,7 +70,9 @@ def _has_subjects(comparer: Comparer) -> bool:
 def _reported(trial: Trial, comparer: Comparer, case: Case, failure: Failed, later: Sequence[Check]) -> Finding:
     method = failure.method
     is_rule = method in comparer.gradients
-    if name := trial.blamed(*([backward] if is_rule else []), layouts, *later).get(method):
+    # The fault is left to a more basic check that finds one too, unless nobody would then hear of it.
+    others, asked = [*([backward] if is_rule else []), layouts, *later], trial.settings.asked
+    if name := trial.blamed(*(other for other in others if asked is None or other.__name__ in asked)).get(method):
         return Skipped(f"{method} fails the check {name}", method)
 
     def judge(other: Case) -> Failed | None:

@@ -48,6 +48,10 @@ def _scale(value: object) -> float:
     return min(rms(values), 10 * typical(values))
 
 
+def _is_quantized(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.int8, torch.uint8) and value.numel() > 0
+
+
 class Comparer:
     """Compares on inputs that are derived from one sample. `excluded` names methods that are known to be wrong."""
 
@@ -197,6 +201,9 @@ class Comparer:
         for name, value in expected.items():
             usual, own = self.scales.get(name, 0.0), _scale(value)
             floors[name] = cancelled * usual + (relative + (settings.atol / usual if usual else 0.0)) * own
+            if is_short and not case.is_on_grid and "round" in self.contract.called and _is_quantized(value):
+                # Near 127 one rounding in bfloat16 is worth a whole step, even where no input can move the result.
+                floors[name] += min(1.0, slack * unit(eps) * float(numbers(value).double().abs().max()))
         disturbances = 0 if case.is_on_grid and not is_gradient and is_determined(trial) else 8
         lenient = case.is_finite
         return Tolerance(settings.rtol, settings.atol, eps, slack, lenient, floors, disturbances, self.moving)

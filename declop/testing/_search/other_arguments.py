@@ -22,6 +22,10 @@ from .case import Case
 from .contract import Contract
 
 
+def _is_dimension(name: str, value: object) -> bool:
+    return type(value) is int and abs(value) < 5 and re.search("dim|axis|axes", name) is not None
+
+
 def _numbers(name: str, value: object, indices: list[int]) -> list[object]:
     if type(value) is bool:
         return [not value]
@@ -29,11 +33,12 @@ def _numbers(name: str, value: object, indices: list[int]) -> list[object]:
         return [0.25, 1e-3] if abs(value) < 1e-3 else [value / 2, value * 3]
     if type(value) is not int:
         return []
-    if re.search("dim|axis|axes", name) and abs(value) < 5:
+    if _is_dimension(name, value):
         return [dim for dim in (0, 1, -1, -2) if dim != value]
     if re.search("ignore|pad.*(idx|index)", name):
         return [*indices[:1], 0]
-    return [other for other in (value + 1, value - 1, 2 * value, 1) if other != value and (other >= 0 or value < 0)]
+    others = dict.fromkeys((value + 1, value - 1, 2 * value, 1, 0))
+    return [other for other in others if other != value and (other >= 0 or value < 0)]
 
 
 def _alternatives(parameter: Parameter, value: object, indices: list[int]) -> Iterator[object]:
@@ -69,23 +74,31 @@ def other_arguments(sample: Trial) -> Iterator[Case]:
     whole = [tensor for tensor in sample.inputs.values() if is_dense(tensor) and tensor.dtype is torch.int64]
     indices = [int(tensor.max()) for tensor in whole if tensor.numel()]
 
-    def derived(position: int, value: object) -> Trial | None:
+    def derived(position: int, value: object, must_differ: bool = True) -> Trial | None:
         try:
             trial = sample.derive_with(position, value)
         except Exception:
             return None
         expected = contract.expected(trial)
-        return None if expected is None or same_outputs(expected, contract.outputs) else trial
+        return None if expected is None or (must_differ and same_outputs(expected, contract.outputs)) else trial
 
     for position, parameter in enumerate(sample.definition.parameters + sample.definition.fields):
         name, value = parameter.name, sample.values[position]
         cause = f"it ignores {name}, or is written for one value of it"
         for other in _alternatives(parameter, value, indices):
             if (trial := derived(position, other)) is not None:
-                may_raise = type(other) in (int, tuple, list)
                 yield Case(
-                    f"{name}={other!r}", trial, cause, may_raise, is_mild=True, tests_distribution=type(other) is float
+                    f"{name}={other!r}",
+                    trial,
+                    cause,
+                    may_raise=type(other) in (int, tuple, list),
+                    needs_bounds_checks=type(other) is int and other == 0 and type(value) is int and abs(value) > 1,
+                    is_mild=True,
+                    tests_distribution=type(other) is float,
                 )
+        # Every caller expects -1 to name the last dimension, even where that is the sample's, so an error is a fault.
+        if _is_dimension(name, value) and value != -1 and (trial := derived(position, -1, must_differ=False)):
+            yield Case(f"{name}=-1", trial, "it does not count a negative dimension from the end", False, True, True)
         for tensor in _guessed_tensors(sample, contract.outputs) if value is None else ():
             if (trial := derived(position, tensor)) is not None:
                 is_usual = name in ("bias", "weight") and tensor.dim() == 1 and is_inexact(tensor)

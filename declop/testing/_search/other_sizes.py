@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 import attrs
 import torch
 
+from ..._compare.named import Inputs
 from ..._compare.tensors import is_dense
 from .._trial import Trial
 from . import other_values
 from .axes import Dimension, SampleAxis, axes_of, count_elements, cropped, dimensions_of, resized
 from .case import Case
 from .contract import Contract
+from .domains import domains_of
 
 _LADDER = (1, 2, 7, 8, 17, 33, 64, 129, 257, 1025, 4097, 8193, 65537)
 """Tried in this order, for as long as the op is fast enough."""
@@ -104,6 +106,16 @@ def _together(sample: Trial, axes: list[SampleAxis]) -> Iterator[Case]:
             yield case
 
 
+def _with_properties(sample: Trial, tensors: Inputs) -> Trial | None:
+    """Cutting or flipping a tensor can leave it unsorted or indefinite. None if its new shape cannot be mended."""
+    domains = sample.kept(domains_of)
+    try:
+        mended = {name: domains[name].project(domains[name].load(tensor)) for name, tensor in tensors.items()}
+    except ValueError:
+        return None
+    return sample.derive({name: domains[name].restore(values) for name, values in mended.items()})
+
+
 def _other_shapes(sample: Trial, axes: list[SampleAxis]) -> Iterator[Case]:
     """Shapes that `forward` may take only because torch's functions are general."""
     dense = {name: tensor for name, tensor in sample.inputs.items() if is_dense(tensor) and tensor.numel()}
@@ -118,14 +130,20 @@ def _other_shapes(sample: Trial, axes: list[SampleAxis]) -> Iterator[Case]:
     # The spare memory behind each copy is enough for a kernel that overlooks the broadcast, if the sample is small.
     is_small = all(tensor.numel() * tensor.itemsize <= 4096 for tensor in dense.values())
     for name, dim in broadcast[:8]:
-        trial = sample.derive(cropped(sample, {(name, dim): 1}))
-        yield Case(f"{name} broadcast along dimension {dim}", trial, _SHAPES, True, not is_small, is_mild=True)
+        if trial := _with_properties(sample, {name: cropped(sample, {(name, dim): 1})[name]}):
+            yield Case(f"{name} broadcast along dimension {dim}", trial, _SHAPES, True, not is_small, is_mild=True)
+    # One size may have to divide another, as that of shared attention heads does. With 1 or all, any grouping is right.
+    shared = [(name, dim) for (name, dim), size in sizes.items() if name in dense and size == 1]
+    shared += [dimension for dimension in broadcast if sizes[dimension] > 2 and sizes[dimension] % 2 == 0]
+    for name, dim in shared[:8]:
+        if trial := resized(sample, {(name, dim): 2}):
+            yield Case(f"{name}.shape[{dim}] = 2", trial, _SHAPES, True, True, is_mild=True)
     first = next(iter(dense.values()), None)
     if first is not None and first.dim():
         alike = [name for name, t in dense.items() if t.dim() and t.shape == first.shape[: t.dim()]]
         for names in dict.fromkeys([tuple(n for n in alike if dense[n].shape == first.shape), tuple(alike)]):
-            trial = sample.derive({name: torch.stack([dense[name], dense[name].flip(0)]) for name in names})
-            yield Case(f"one more dimension in {', '.join(names)}", trial, _SHAPES, True, True, is_mild=True)
+            if trial := _with_properties(sample, {n: torch.stack([dense[n], dense[n].flip(0)]) for n in names}):
+                yield Case(f"one more dimension in {', '.join(names)}", trial, _SHAPES, True, True, is_mild=True)
 
 
 def other_sizes(sample: Trial, is_affordable: Affordable) -> Iterator[Case]:

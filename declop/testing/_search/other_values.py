@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
 import types
@@ -192,6 +193,16 @@ def _equal_arguments(sample: Trial) -> Iterator[Case]:
                 yield Case(f"the values of {first} in {second} too", trial, _ZEROS, is_on_grid=True)
 
 
+def _halves(sample: Trial) -> Iterator[Case]:
+    """Values that land halfway between two integers once they are divided or multiplied by a number of the op."""
+    factors = [value for value in sample.flat if type(value) is float and 2**-8 <= abs(value) <= 2**8 and value != 1]
+    for factor in factors[:2] if "round" in sample.kept(Contract).called else ():
+        for step in (factor, 1 / factor):
+            halves = [step * half for half in (-2.5, -1.5, -0.5, 0.5, 1.5, 2.5)]
+            make = functools.partial(Draw.choice, options=halves)
+            yield from changed_numbers(sample, sample, Change(f"odd multiples of {step / 2:g}", make, _TIES, _GRID))
+
+
 def other_masks(sample: Trial, base: Trial, prefix: str = "") -> Iterator[Case]:
     cause = "it assumes where the masked elements are, or that every row or block has some that are not"
     for name in names_with(sample, Content.MASK)[:3]:
@@ -275,6 +286,7 @@ def other_values(sample: Trial) -> Iterator[Case]:
     for change in CHANGES:
         yield from changed_numbers(sample, sample, change)
     yield from _equal_arguments(sample)
+    yield from _halves(sample)
     if not sample.definition.options.surrogate and all(t.dtype is not torch.float16 for t in sample.inputs.values()):
         cause = "it is not linear in its gradient: it clips it, or passes it through float16"
         yield Case("large incoming gradients", sample, cause, gain=2.0**20, loss_scale=2.0**20)
