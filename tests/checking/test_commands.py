@@ -87,4 +87,4 @@ def test_the_plug_in_collects_one_test_for_each_op_and_check(tmp_path):
 def test_the_plug_in_imports_nothing_unless_it_is_asked_for(tmp_path):
     source = "import sys\ndef test():\n    assert not {'torch', 'declop'} & set(sys.modules)\n"
     (tmp_path / "test_light.py").write_text(source)
-    assert "1 passed" in pytest_with(cwd=tmp_path).stdout
+    assert "1 passed" in pytest_with(cwd=tmp_path, fresh=True).stdout
