@@ -25,7 +25,7 @@ from ._types.kind import Mismatch, describe
 def into(buffer: R, op: HasForward[P, WithResiduals[R, object]], /) -> Callable[P, R]: ...
 @overload
 def into(buffer: R, op: HasForward[P, R], /) -> Callable[P, R]: ...
-def into(buffer: Any, op: Any, /) -> Callable[..., Any]:
+def into(buffer: Any, op: Any, /) -> Callable[..., object]:
     """A function that calls an op, leaves the result in `buffer`, and returns `buffer`.
 
     Example::

@@ -55,7 +55,7 @@ class Tuning:
         Path(path).write_text(str(self), encoding="utf-8")
 
     @property
-    def entries(self) -> list[dict[str, Any]]:
+    def entries(self) -> list[dict[str, object]]:
         """A copy. To change a tuning, or to join two, make a new one: `Tuning(first.entries + second.entries)`."""
         return copy.deepcopy(self._entries)
 

@@ -16,17 +16,17 @@ ON_CPU_AND_GPU = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", m
 LOG = []
 
 
-class Pure(Op):
+class Pure(Op, namespace="cuda_graphs"):
     def forward(self, x: Tensor) -> Tensor:
         return x * 2
 
 
-class Noisy(Op, random=True):
+class Noisy(Op, namespace="cuda_graphs", random=True):
     def forward(self, x: Tensor) -> Tensor:
         return x + torch.rand_like(x)
 
 
-class Logged(Op, effects=True):
+class Logged(Op, namespace="cuda_graphs", effects=True):
     def forward(self, x: Tensor) -> Tensor:
         LOG.append(x.shape)
         return x * 2
@@ -35,7 +35,7 @@ class Logged(Op, effects=True):
         return torch.empty_like(x)
 
 
-class LoggedWrite(Op, effects=True):
+class LoggedWrite(Op, namespace="cuda_graphs", effects=True):
     def forward(self, x: Mut[Tensor]) -> None:
         LOG.append(x.shape)
 

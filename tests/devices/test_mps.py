@@ -40,7 +40,7 @@ def test_vmap_replays_a_draw(like_mps):
     assert torch.equal(first, second) and first.any()
 
 
-class Norm(Op):
+class Norm(Op, namespace="mps"):
     def forward(self, x: Tensor) -> Tensor:
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
 

@@ -140,7 +140,7 @@ def test_the_current_device_comes_back_after_an_error(second_device, entry):
     assert torch.get_device_module(second_device).current_device() == 0
 
 
-class Timed(Op):
+class Timed(Op, namespace="placement"):
     def forward(self, x: Tensor) -> Tensor:
         return x * 2
 
@@ -194,7 +194,7 @@ class DeviceComparison(torch.fx.Interpreter):
         return value
 
 
-class Scale(Op, abstract=True):
+class Scale(Op, namespace="placement", abstract=True):
     def forward(self, s: Tensor, x: Tensor) -> Tensor:
         return x * s
 

@@ -442,7 +442,7 @@ def test_an_eager_backward_pass_loads_no_compiler():
                 f(*torch.ones(2, 3, requires_grad=True)).sum().backward()
         assert not {"torch._dynamo", "sympy"} & set(sys.modules)
     """
-    run_python(source=source)
+    run_python(source=source, fresh=True)
 
 
 def test_a_sparse_gradient_stays_sparse():

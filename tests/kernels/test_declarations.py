@@ -90,7 +90,7 @@ def test_a_kernel_that_is_not_deterministic_is_skipped_on_request():
         torch.use_deterministic_algorithms(False)
 
 
-class Accumulate(Op):
+class Accumulate(Op, namespace="declarations"):
     def forward(self, x: Tensor, total: Mut[Tensor]) -> WithResiduals[tuple[Mut[Tensor], Tensor], Tensor]:
         return WithResiduals((total.add_(x), x * 2), x + 1)
 
@@ -164,7 +164,7 @@ def test_wrong_options_are_refused(options, message):
         kernel("cpu", **options)
 
 
-class AddThenDouble(Op):
+class AddThenDouble(Op, namespace="declarations"):
     def forward(self, a: Mut[Tensor], b: Mut[Tensor]) -> tuple[Mut[Tensor], Mut[Tensor]]:
         return a.add_(1), b.mul_(2)
 
