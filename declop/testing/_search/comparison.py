@@ -192,7 +192,9 @@ class Comparer:
         slack = (4 if trial.eps > self.sample.eps else 2) if is_short else 2 + math.sqrt(longest) / 16
         # Where terms cancel, as in 1 - tanh(x) ** 2, the error has the size of the terms and not of the result.
         if is_gradient:
-            cancelled = unit(eps) * (1 + case.gain * max(1, min(growth**0.5, 8) if is_short else min(4 * growth, 256)))
+            # Both the size of a long sum and its drift grow with the root of its length.
+            spread = min(growth**0.5, 8) if is_short else max(min(4 * growth, 256), growth)
+            cancelled = unit(eps) * (1 + case.gain * max(1, spread))
         elif case.is_tiny and not self.contract.called.isdisjoint(("log1p", "expm1")):
             cancelled = 0.0  # These are there to be accurate near zero.
         else:
