@@ -14,12 +14,12 @@ def compiled(function):
 either_way = pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
 
 
-class Product(Op, mutates="unknown"):
+class Product(Op, namespace="unknown_writes", mutates="unknown"):
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         return x * w
 
 
-class ScaleFirst(Op, mutates="unknown"):
+class ScaleFirst(Op, namespace="unknown_writes", mutates="unknown"):
     def forward(self, x: Tensor, w: Tensor) -> None:
         x.mul_(w)
 
