@@ -32,6 +32,17 @@ def prepare(graph: Graph, overloads: Container[object], may_overlap: MayOverlap)
     inductor_variants.choose(graph, may_overlap)
 
 
+def without_unused_sizes(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    for node in reversed(module.graph.nodes):
+        is_arithmetic = node.op == "call_function" and getattr(node.target, "__module__", "") == "_operator"
+        # A `getitem` may be where a size that depends on data comes from.
+        is_size = node.target is not operator.getitem and isinstance(node.meta.get("val"), torch.SymInt)
+        if is_arithmetic and is_size and not node.users:
+            module.graph.erase_node(node)
+    module.recompile()
+    return module
+
+
 def _written_arguments(overload: Any, kwargs: Any) -> dict[str, Any]:
     """By name, from the keywords of a wrapper. The second wrapper holds bases, and how to make the views of them."""
     wrapping = T._higher_order_ops.auto_functionalize

@@ -486,6 +486,8 @@ def prepare_reinplacing(overload: object, may_overlap: Callable[[Tensor, Tensor]
         vars(prepared)["is_patched"] = True
         reinplace.reinplace_inplaceable_ops_core = prepared
         unwrap_writes_of_any_dtype()
+        if VERSION >= (2, 14):
+            unwrap_writes_of_any_size()
 
 
 @_patch()
@@ -500,6 +502,26 @@ def unwrap_writes_of_any_dtype() -> None:
         return not inductor_writes.is_wrapper(node, _writing_ops) and bool(plain(node, *args, **kwargs))
 
     matcher.fallback_node_due_to_unsupported_type = is_skipped
+
+
+@_patch("2.14 and later")
+def unwrap_writes_of_any_size() -> None:
+    """Inductor traces a write twice and expects as many nodes. For a dynamic slice, the first has an unused size."""
+    from . import inductor_writes
+
+    matcher: Any = sys.modules["torch._inductor.pattern_matcher"]
+    plain = matcher.Match.replace_by_example
+
+    def trace(*args: object) -> Any:
+        return inductor_writes.without_unused_sizes(matcher.fwd_only(*args, run_functional_passes=False))
+
+    @functools.wraps(plain)
+    def replace(match: Any, *args: object, **kwargs: object) -> Any:
+        is_ours = len(match.nodes) == 1 and inductor_writes.is_wrapper(match.nodes[0], _writing_ops)
+        is_usual = len(args) == 2 and kwargs == {"run_functional_passes": False}
+        return plain(match, *args, trace_fn=trace, **kwargs) if is_ours and is_usual else plain(match, *args, **kwargs)
+
+    matcher.Match.replace_by_example = replace
 
 
 @_patch()
