@@ -291,7 +291,10 @@ def test_a_variable_that_a_derived_gradient_has_baked_in_is_followed():
 
 
 @pytest.mark.skipif(not hasattr(torch.compiler, "load_compiled_function"), reason="torch cannot compile ahead of time")
-def test_guards_do_not_stop_compiling_ahead_of_time(tmp_path):
+def test_guards_do_not_stop_compiling_ahead_of_time(tmp_path, monkeypatch):
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    monkeypatch.setattr(kernel_side_table, "id_to_kernel", {})  # torch 2.11 would save those of earlier tests too.
     factor = 3
 
     class Early(Op, namespace="stack_caches", inline=True):
