@@ -42,15 +42,11 @@ class CachedDispatch(NamedTuple):
 Unpacked: TypeAlias = tuple[Any, ...]
 
 
-def _never(*tensors: object) -> bool:
-    return False
-
-
 def _form(tensors: tuple[Any, ...]) -> Hashable:
     return (len(tensors), tensors[0].dtype, tensors[0].ndim) if tensors and guards.is_plain(tensors[0]) else None
 
 
-MISS: Unpacked = tuple(CachedDispatch(_never, _never, frozenset(), False, None, "", False))
+MISS: Unpacked = tuple(CachedDispatch(guards.never, guards.never, frozenset(), False, None, "", False))
 FIELDS = ", ".join(f"_d_{field}" for field in CachedDispatch._fields)
 
 
@@ -96,7 +92,7 @@ class DispatchCache:
             else:
                 distinct = {id(tensor): tensor for tensor in tensors}.values()  # a guard takes no tensor twice
                 return self._find_with_repeats(distinct) if len(distinct) < count else self._learn(tensors)
-            if failed not in (None, _never):
+            if failed not in (None, guards.never):
                 following[failed] = entry
         self.module.globals["_d_last_by_count"][count] = entry
         if count in self.names:
@@ -182,7 +178,9 @@ class DispatchCache:
         if not is_at_the_top:
             kernel = _as_kernel(kernel)
         node = self.node(direct.backend, kernel) if requires_grad else None
-        return CachedDispatch(_never, kernel, direct.unless_registered, requires_grad, node, direct.backend, casts)
+        return CachedDispatch(
+            guards.never, kernel, direct.unless_registered, requires_grad, node, direct.backend, casts
+        )
 
 
 def _can_print_either_rule(operator: Operator, backend: str) -> bool:

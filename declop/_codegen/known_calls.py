@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._dispatch.operator import Operator
 from .._lower.signature import tensors_in
+from .._torch import guards
 from .._types.kind import Arity, tupled
 from .source import Module
 
@@ -24,14 +25,10 @@ ExpectedCall: TypeAlias = tuple[Hashable, Callable[..., bool], str | None, list[
 
 def unknown(name: str | None) -> KnownCall:
     """For a call that no guard describes."""
-    return _never, name, [NOTHING_EXPECTED]
+    return guards.never, name, [NOTHING_EXPECTED]
 
 
-def _never(*tensors: object) -> bool:
-    return False
-
-
-NOTHING_EXPECTED: ExpectedCall = (), _never, None, []
+NOTHING_EXPECTED: ExpectedCall = (), guards.never, None, []
 
 
 class CallSources(NamedTuple):

@@ -34,7 +34,7 @@ _PAST_AUTOGRAD = """
 """
 
 _Found = tuple[Callable[..., bool], Callable[..., Any] | None, frozenset[str], bool]
-_NOT_FOUND: _Found = (lambda *tensors: False), None, frozenset(), True
+_NOT_FOUND: _Found = guards.never, None, frozenset(), True
 _REMEMBERED = 8
 
 

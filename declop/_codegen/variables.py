@@ -30,20 +30,20 @@ class Variable(NamedTuple):
 
     def each(self, template: str) -> str:
         """Source for the slot with each tensor put into the template. None stays None."""
-        entry = "_d_tensor" if self.is_list else self.name
-        source = template.format(entry)
-        if self.column.has_optional_items or self.column.arity is Arity.MAYBE:
-            source = f"(None if {entry} is None else {source})"
+        source = self._of_entry(template)
         return f"[{source} for _d_tensor in {self.name}]" if self.is_list else source
+
+    def _of_entry(self, template: str, *others: str) -> str:
+        entry = "_d_tensor" if self.is_list else self.name
+        source = template.format(entry, *others)
+        may_be_none = self.column.has_optional_items or self.column.arity is Arity.MAYBE
+        return f"(None if {entry} is None else {source})" if may_be_none else source
 
     def each_with(self, other: str, template: str, name: Namer) -> str:
         """Like `each`, with the matching entry of another such slot as `{1}`."""
         if not self.is_list:
-            return self.each(template.format("{0}", other))
-        items = self.each(template.format("{0}", "_d_other"))
-        return items.replace(
-            f"for _d_tensor in {self.name}]", f"for _d_tensor, _d_other in {name(zip)}({self.name}, {other})]"
-        )
+            return self._of_entry(template, other)
+        return f"[{self._of_entry(template, '_d_other')} for _d_tensor, _d_other in {name(zip)}({self.name}, {other})]"
 
     def any(self, template: str, name: Namer) -> str:
         """Source that is true if the template is for any of its tensors."""

@@ -68,6 +68,11 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
     return all(map(is_plain, tensors)) and keys.plain_backend(keys.of_call(tensors)) is not None
 
 
+def never(*tensors: object) -> bool:
+    """A guard that fails for all tensors."""
+    return False
+
+
 def tensor_guard(tensors: Sequence[Tensor], with_sizes: bool = False) -> Callable[..., bool]:
     """A test that as many distinct tensors agree with these in type, dtype, rank, `requires_grad` and dispatch keys.
 

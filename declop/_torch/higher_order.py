@@ -77,9 +77,8 @@ def wants_nodes(values: Iterable[object]) -> bool:
     """Whether a graph is being written that can hold one. Inductor has no lowering for it, and gets what is inside."""
     if export.tracer_mode() is None or C._are_functorch_transforms_active():
         return False
-    if not all(
-        mode.is_infra_mode() for mode in tracing.dispatch_modes()
-    ):  # such as a checkpoint's, which knows no nodes
+    # Any other mode, such as a checkpoint's, cannot take a higher-order operator.
+    if not all(mode.is_infra_mode() for mode in tracing.dispatch_modes()):
         return False
     known = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
     inductor = sys.modules.get("torch._inductor.virtualized")

@@ -5,27 +5,15 @@ import torch
 
 pytest.importorskip("numpy")
 
-from declop import MissingRuleError
 
 from ..gradients import uses
-from ..gradients.kinds import KINDS, plain
-from ..gradients.test_matrix import GROUP_OF, WORKS, W, X, plainly, together, working
+from ..gradients.test_matrix import GROUP_OF, W, X, assert_as_documented, plainly, together, working
 from .support import compiled
 
 
 @pytest.mark.parametrize("use", GROUP_OF, ids=lambda use: use.__name__)
 def test_eager(accelerator, use):
-    x, w = X.to(accelerator), W.to(accelerator)
-    expected, works = use(plain, x, w), {}
-    for kind, f in KINDS.items():
-        try:
-            found = use(f, x.clone(), w.clone())
-        except MissingRuleError:
-            works[kind] = False
-        else:
-            torch.testing.assert_close(found, expected, msg=lambda message, kind=kind: f"{kind}: {message}")
-            works[kind] = True
-    assert works == {kind: row[GROUP_OF[use]] for kind, row in WORKS.items()}
+    assert_as_documented(use, X.to(accelerator), W.to(accelerator))
 
 
 def test_training_a_compiled_function(accelerator):

@@ -36,18 +36,23 @@ def test_the_manual_has_every_cell():
     assert all(list(row) == list(uses.GROUPS) for row in WORKS.values())
 
 
-@pytest.mark.parametrize("use", GROUP_OF, ids=lambda use: use.__name__)
-def test_eager(use):
-    expected, works = use(plain, X, W), {}
+def assert_as_documented(use, x, w):
+    """Each kind gives the plain function's values where the manual says so, and raises elsewhere."""
+    expected, works = use(plain, x, w), {}
     for kind, f in KINDS.items():
         try:
-            found = use(f, X.clone(), W.clone())
+            found = use(f, x.clone(), w.clone())
         except MissingRuleError:
             works[kind] = False
         else:
             torch.testing.assert_close(found, expected, msg=lambda message, kind=kind: f"{kind}: {message}")
             works[kind] = True
     assert works == {kind: row[GROUP_OF[use]] for kind, row in WORKS.items()}
+
+
+@pytest.mark.parametrize("use", GROUP_OF, ids=lambda use: use.__name__)
+def test_eager(use):
+    assert_as_documented(use, X, W)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if WORKS[kind]["reverse"]])
