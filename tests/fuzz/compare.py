@@ -180,6 +180,8 @@ class Comparison:
             pull_back(results)
         if len(modes(self.case)) > 1 and "f" in modes(self.case):
             self.check_nested_derivatives()
+        if modes(self.case) and any(name.startswith("vmap") for name in names(self.case.uses)):
+            self.check_batched_gradients()
         for _ in modes(self.case):
             for x, y in self.body.inputs:
                 primals = x.clone(), (x if self.case.sharing in ("same", "aliased") else y).clone()
@@ -189,6 +191,20 @@ class Comparison:
                 if differ(dict(enumerate(tupled(reverse))), dict(enumerate(tupled(forward))), self.tolerance):
                     raise Discard("torch's forward and reverse derivatives of the body differ")
             function = grad(function, "error")
+
+    def check_batched_gradients(self):
+        """For some bodies, such as `select_scatter`, torch's gradient of `vmap` is not that of a loop."""
+
+        def looped(x, y):
+            samples = [tupled(self.body.floating(*sample)) for sample in zip(x, y)]
+            return tuple(map(torch.stack, zip(*samples)))
+
+        batches = [torch.stack([tensor, tensor]) for tensor in self.body.inputs[0]]
+        batched = torch.vmap(lambda x, y: tupled(self.body.floating(x, y)))
+        with discarding("torch cannot batch the body"):
+            first, second = (dict(enumerate(grad(function, "error")(*batches))) for function in (batched, looped))
+        if differ(first, second, self.tolerance):
+            raise Discard("torch's gradient of vmap differs from that of a loop")
 
     def check_nested_derivatives(self):
         """A written rule takes a jvp by reverse mode. Inside another derivative, torch may get either way wrong."""
