@@ -82,10 +82,11 @@ def layouts(operator: Operator, flat: Flat, returns: Flat) -> list[Any]:
 def put_back(operator: Operator, flat: Flat, returns: Flat, left: list[Any]) -> Flat:
     """The inverse of `left_out`, given the `layouts` from before it."""
     views = operator.signature.views
-    tensors = [
-        tensor if layout is None else tensor.new_empty_strided(*layout)
-        for tensor, layout in zip(pick(returns, views), left)
-    ]
+    with tracing.unrecorded():  # The fake worked out these sizes and strides, so the graph has no nodes for them.
+        tensors = [
+            tensor if layout is None else tensor.new_empty_strided(*layout)
+            for tensor, layout in zip(pick(returns, views), left)
+        ]
     found = with_views(operator, flat, fill(returns, tensors, views))
     for tensor, layout in zip(pick(found, views), left):
         if layout is not None and not shared_results.sources(operator, flat, tensor):

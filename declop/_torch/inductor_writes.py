@@ -32,12 +32,13 @@ def prepare(graph: Graph, overloads: Container[object], may_overlap: MayOverlap)
     inductor_variants.choose(graph, may_overlap)
 
 
-def without_unused_sizes(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+def without_unused_nodes(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """A dynamic slice leaves an unused size behind, and asking a tensor for its tangent leaves an unused alias."""
     for node in reversed(module.graph.nodes):
         is_arithmetic = node.op == "call_function" and getattr(node.target, "__module__", "") == "_operator"
         # A `getitem` may be where a size that depends on data comes from.
         is_size = node.target is not operator.getitem and isinstance(node.meta.get("val"), torch.SymInt)
-        if is_arithmetic and is_size and not node.users:
+        if not node.users and ((is_arithmetic and is_size) or node.target is torch.ops.aten.alias.default):
             module.graph.erase_node(node)
     module.recompile()
     return module

@@ -486,8 +486,7 @@ def prepare_reinplacing(overload: object, may_overlap: Callable[[Tensor, Tensor]
         vars(prepared)["is_patched"] = True
         reinplace.reinplace_inplaceable_ops_core = prepared
         unwrap_writes_of_any_dtype()
-        if VERSION >= (2, 14):
-            unwrap_writes_of_any_size()
+        unwrap_writes_without_unused_nodes()
 
 
 @_patch()
@@ -504,16 +503,16 @@ def unwrap_writes_of_any_dtype() -> None:
     matcher.fallback_node_due_to_unsupported_type = is_skipped
 
 
-@_patch("2.14 and later")
-def unwrap_writes_of_any_size() -> None:
-    """Inductor traces a write twice and expects as many nodes. For a dynamic slice, the first has an unused size."""
+@_patch()
+def unwrap_writes_without_unused_nodes() -> None:
+    """Inductor traces a write twice and expects as many nodes, but the two traces may differ in unused ones."""
     from . import inductor_writes
 
     matcher: Any = sys.modules["torch._inductor.pattern_matcher"]
     plain = matcher.Match.replace_by_example
 
     def trace(*args: object) -> Any:
-        return inductor_writes.without_unused_sizes(matcher.fwd_only(*args, run_functional_passes=False))
+        return inductor_writes.without_unused_nodes(matcher.fwd_only(*args, run_functional_passes=False))
 
     @functools.wraps(plain)
     def replace(match: Any, *args: object, **kwargs: object) -> Any:

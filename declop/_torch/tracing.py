@@ -202,6 +202,12 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
+def unrecorded() -> contextlib.AbstractContextManager[object]:
+    """Keep the ops of a block out of the graph that is being traced. Nothing in that graph may use their results."""
+    block: contextlib.AbstractContextManager[object] = T.fx.experimental.proxy_tensor.disable_proxy_modes_tracing()
+    return block
+
+
 def version_of(tensor: Tensor) -> int:
     """A write to a batched tensor is counted only by the tensor inside it."""
     return sum(layer._version for layer in transforms.layers(tensor) if not layer.is_inference())

@@ -301,3 +301,18 @@ def test_inductor_writes_to_complex_tensors():
     x, y = torch.randn(3, dtype=torch.complex64), torch.randn(3, dtype=torch.complex64)
     expected = x + y + torch.tensor([0, 1, 1]) * y.conj()
     torch.testing.assert_close((torch.compile(step, fullgraph=True)(x, y), x), (2 * expected, expected))
+
+
+def test_inductor_writes_in_forward_mode():
+    def tangent(square):
+        return lambda x: torch.func.jvp(lambda x: (square(y := x + 1), y)[1], (x,), (x.cos(),))
+
+    class SquareOpaquely(Op):
+        def forward(self, x: Mut[Tensor]) -> None:
+            x.numpy()[...] **= 2
+
+        def backward(self, grad_x, x):
+            return 2 * x * grad_x
+
+    x = torch.randn(3)
+    assert_close(torch.compile(tangent(SquareOpaquely()), fullgraph=True)(x), tangent(Tensor.square_)(x))

@@ -296,3 +296,13 @@ def test_a_given_schema_must_agree():
         define("(Tensor x) -> Tensor", View[Tensor])
     x = torch.ones(2)
     assert shares(define("(Tensor(a) x) -> Tensor(a)", View[Tensor]).apply(x), x)
+
+
+def test_a_new_dimension_with_dynamic_shapes():
+    class Unsqueeze(Base):
+        def forward(self, x: Tensor) -> View[Tensor]:
+            return x[None]
+
+    compiled = torch.compile(lambda x: Unsqueeze.apply(x) * 2, backend="aot_eager", dynamic=True, fullgraph=True)
+    for x in (torch.randn(3, 3), torch.randn(4, 4)):
+        torch.testing.assert_close(compiled(x), x[None] * 2)
