@@ -72,6 +72,7 @@ def may_refuse(case):
 class Comparison:
     def __init__(self, case):
         self.case, self.kind, self.tolerance = case, KINDS[case.kind], TOLERANCES[case.dtype]
+        self.warm_up = replace(case, uses=("backward",), sharing="distinct", results="all")
         dtype = getattr(torch, case.dtype)
         with discarding("the body fails on its sample"):
             if case.body in FORMULAS:
@@ -126,8 +127,7 @@ class Comparison:
             function = lambda *args: entry(*args)[:-extra]  # noqa: E731
         with PATHS[self.case.path]():
             with contextlib.suppress(*[declop.MissingRuleError] if self.kind.refuses("r") else []):
-                training = replace(self.case, uses=("backward",), sharing="distinct", results="all")
-                self.run(training, function, self.body.inputs[:1] * self.case.warm_up)
+                self.run(self.warm_up, function, self.body.inputs[:1] * self.case.warm_up)
             return self.run(self.case, function, self.body.inputs)
 
     def run_plain(self, case, inputs=None, compiled=False):
@@ -144,6 +144,11 @@ class Comparison:
     def check_oracle(self):
         with contextlib.suppress(declop.DefinitionError), self.defined():
             case, expected = self.case, self.run_plain(self.case)
+            if case.warm_up:
+                with discarding("plain torch raises while warming up"):
+                    self.run(self.warm_up, self.pair.plain, self.body.inputs[:1])
+            if self.kind.writes and modes(case):  # an op ties each written tensor to all of its arguments
+                self.run_plain(replace(case, uses=tuple(names(case.uses))), compiled=compiles(case))
             steps = 4 * torch.finfo(getattr(torch, case.dtype)).eps
             nudged = [[t * (1 + steps * w.real) for t, w in zip(pair, patterns(pair, 0))] for pair in self.body.inputs]
             if differ(self.run_plain(case, nudged), expected, self.tolerance / 4):
