@@ -48,6 +48,24 @@ def calls(kernel, *examples):
     return {name: _instance(call) for name, call in found.items()}
 
 
+def many_forms(kernel, pairs):
+    """The last floor of `calls`, for calls whose guard must first be looked up by dtype and rank."""
+    known = {(x.dtype, x.ndim): guards.tensor_guard((x, y)) for x, y in pairs}
+
+    def checked(self, x, y):
+        if function_mode() or dispatch_modes() or not known[x.dtype, x.ndim](x, y) or not is_grad_enabled():
+            raise AssertionError
+        switch(False)
+        result = kernel(x, y)
+        switch(True)
+        storage = result.untyped_storage()
+        if result.requires_grad or users(storage._cdata) != 2 or not storage.resizable():
+            raise AssertionError
+        return result
+
+    return _instance(checked)
+
+
 def recording(kernel, backward, *examples):
     """A guard, a bare autograd node, the same test of memory, and the shapes that gradients are held against.
 

@@ -9,7 +9,8 @@ from torch.library import custom_op
 
 from declop import Mut, Op, WithResiduals
 
-from .calls import Add, custom_add
+from . import floors
+from .calls import Add, custom_add, plain_add
 from .gradients import both_passes
 from .timing import Row, sides
 
@@ -96,5 +97,6 @@ def rows():
     yield Row("a call under a default device", sides(x.detach(), y.detach(), **peers), target, default_device)
     forms = itertools.product((torch.float32, torch.float64, torch.int32, torch.int64), range(1, 7))
     pairs = [[torch.ones([1] * rank, dtype=dtype) for _ in range(2)] for dtype, rank in forms]
-    calls = {name: lambda f=f: [f(*pair) for pair in pairs] for name, f in peers.items()}
+    contestants = {**peers, "floor": floors.many_forms(plain_add, pairs)}
+    calls = {name: lambda f=f: [f(*pair) for pair in pairs] for name, f in contestants.items()}
     yield Row("24 calls, each with another rank or dtype", calls, target, calls=5)

@@ -42,6 +42,11 @@ class TensorMeta:
         has_shape = not tensor.is_nested or tensor.layout is not torch.strided
         return TensorMeta(tensor.shape if has_shape else None, tensor.dtype, tensor.device)
 
+    def with_shape(self, shape: torch.Size) -> TensorMeta:
+        other = TensorMeta(shape, self.dtype, self.device, self.saved_index)
+        other.output_index, other.requires_grad = self.output_index, self.requires_grad
+        return other
+
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 

@@ -14,7 +14,7 @@ import torch
 
 from .._dispatch import current_device, fast_path, first_calls, forcing
 from .._dispatch.operator import Operator
-from .._torch import guards, keys
+from .._torch import guards, keys, transforms
 from . import choose_kernel
 from .source import Module
 
@@ -86,6 +86,8 @@ class DispatchCache:
         guarded, following, count = self.guarded, self.following, len(tensors)
         entry = following.get(failed, MISS)
         if not entry[0](*tensors):
+            if transforms.active():
+                return None
             for entry in guarded.get(_form(tensors), ()):
                 if entry[0] is not failed and entry[0](*tensors):
                     break

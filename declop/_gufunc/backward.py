@@ -6,7 +6,6 @@ argument that needs a gradient has the batch even if the samples share it, or el
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -86,8 +85,7 @@ def _at_once(
     values, tensors = list(record.values), list[Tensor]()
 
     def replace(position: int, shape: Sequence[Any]) -> None:
-        meta = values[position] = copy.copy(values[position])
-        meta.shape = torch.Size(shape)
+        meta = values[position] = values[position].with_shape(torch.Size(shape))
         if meta.saved_index is not None:
             tensor, meta.saved_index = saved[meta.saved_index], len(tensors)
             tensors.append(expanded(tensor, id(tensor) in batched, shape))

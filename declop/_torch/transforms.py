@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch import vmap
-from torch._functorch.pyfunctorch import coerce_cinterpreter, temporarily_clear_interpreter_stack
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from . import C, T, keys
 
@@ -28,39 +28,53 @@ _BETWEEN = (*keys.LAZY_VIEWS, *keys.OF_TRANSFORMS, "Functionalize", "Tracer", "P
 """On its way to a level's kernel, the dispatcher has turned off these keys, which lie between the transforms'."""
 
 
+_INTERPRETERS = {name: getattr(_F, f"C{name}InterpreterPtr") for name in ("Grad", "Jvp", "Vmap", "Functionalize")}
+
+
 class _Lowered:
-    def __init__(self, popped: contextlib.AbstractContextManager[object]) -> None:
-        self.popped = popped
+    """Takes the innermost transform off the stack. Its mode of autograd goes off if it was off outside."""
+
+    def __init__(self, kind: str, interpreter: Any) -> None:
+        self.is_reverse_off = kind == "Grad" and not interpreter.prevGradMode() and torch.is_grad_enabled()
+        self.is_forward_off = kind == "Jvp" and not interpreter.prevFwdGradMode() and C._is_fwd_grad_enabled()
+
+    def _switch_autograd(self, is_on: bool) -> None:
+        if self.is_reverse_off:
+            C._set_grad_enabled(is_on)
+        if self.is_forward_off:
+            C._set_fwd_grad_enabled(is_on)
 
     def __enter__(self) -> None:
-        self.popped.__enter__()
+        self._switch_autograd(False)
+        self.layer = _F.pop_dynamic_layer_stack()
         self.keys = keys.with_autograd(*_BETWEEN)
         self.keys.__enter__()
 
     def __exit__(self, *error: Any) -> None:
         self.keys.__exit__(None, None, None)
-        self.popped.__exit__(None, None, None)
+        _F.push_dynamic_layer_stack(self.layer)
+        self._switch_autograd(True)
 
 
 class TransformLevel:
     """The innermost transform. `kind` is "Grad", "Jvp", "Vmap" or "Functionalize"."""
 
     def __init__(self) -> None:
-        top = _F.peek_interpreter_stack()
-        self._interpreter: Any = coerce_cinterpreter(top)
+        self._top = top = _F.peek_interpreter_stack()  # the interpreter below points into it
         self.kind: str = _KINDS[int(top.key())]
+        self._interpreter: Any = _INTERPRETERS[self.kind](top)
         self._number: int = top.level()
 
     def lowered(self) -> _Lowered:
         """Run a block as the code around this transform would run."""
-        return _Lowered(self._interpreter.lower())
+        return _Lowered(self.kind, self._interpreter)
 
     def lift(self, tensor: Tensor) -> Tensor:
         """Make a tensor from outside the transform belong to it."""
         tensor = unwrap_if_dead(tensor)
         if self.owns(tensor):
             return tensor
-        lifted: Tensor = self.wrap(tensor) if self.kind == "Functionalize" else self._interpreter._cptr.lift(tensor)
+        lifted: Tensor = self.wrap(tensor) if self.kind == "Functionalize" else self._interpreter.lift(tensor)
         return lifted
 
     def unwrap(self, tensor: Tensor) -> Tensor:
@@ -69,7 +83,7 @@ class TransformLevel:
             inner = _F._unwrap_for_grad(tensor, self._number)
         elif T._is_functional_tensor(tensor) and _F.maybe_get_level(tensor) == self._number:
             T._sync(tensor)
-            inner = _F._unwrap_functional_tensor(tensor, self._interpreter.functionalize_add_back_views())
+            inner = _F._unwrap_functional_tensor(tensor, self._interpreter.functionalizeAddBackViews())
         return inner
 
     def wrap(self, tensor: Tensor) -> Tensor:
@@ -88,12 +102,12 @@ class TransformLevel:
 
     @property
     def batch_size(self) -> int:
-        size: int = self._interpreter.batch_size()
+        size: int = self._interpreter.batchSize()
         return size
 
     @property
     def randomness(self) -> str:
-        return str(self._interpreter.randomness())
+        return str(self._interpreter.randomness().name).lower()
 
     def unbatch(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         """The tensor inside, and its batch dimension if it has one at this level."""
