@@ -45,6 +45,7 @@ class Op(metaclass=OpMeta):
             inline: bool = ...,
             recompute: bool = ...,
             gufunc: str | None = ...,
+            linear: str | None = ...,
             tags: Iterable[torch.Tag] | torch.Tag = ...,
         ) -> None: ...
 

@@ -56,6 +56,7 @@ class Declarations:
     """Empty for any."""
     contiguous: bool = False
     deterministic: bool = True
+    numpy: bool = False
 
 
 @attrs.frozen(eq=False)
@@ -137,6 +138,7 @@ class Options:
     inline: bool = False
     recompute: bool = True
     gufunc: str | None = None
+    linear: str | None = None
     tags: tuple[torch.Tag, ...] = ()
 
 
