@@ -21,7 +21,9 @@ def snapshot(tensor: Tensor) -> Tensor:
     patches.prepare_reinplacing(torch.ops.declop.snapshot.default, overlapping_arguments.may_overlap)
     tracked = tensor.clone() if tensor.requires_grad else None
     with torch.no_grad():
-        source = tensor.clone() if inductor_writes.is_view_of_offset_base(tensor) else tensor
+        # torch passes a conjugate or negative view only to those ops that return what they write.
+        is_lazy = tensor.is_conj() or tensor.is_neg()
+        source = tensor.clone() if is_lazy or inductor_writes.is_view_of_offset_base(tensor) else tensor
         value: Tensor = torch.ops.declop.snapshot.default(source)
         if source is not tensor:
             tensor.copy_(source)

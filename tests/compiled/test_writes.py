@@ -39,7 +39,7 @@ class Square(Writes):
         x.square_()
 
     def backward(self, grad_x, x):
-        return 2 * x * grad_x
+        return 2 * x.conj() * grad_x
 
 
 def inductor(function, **options):
@@ -316,3 +316,20 @@ def test_inductor_writes_in_forward_mode():
 
     x = torch.randn(3)
     assert_close(torch.compile(tangent(SquareOpaquely()), fullgraph=True)(x), tangent(Tensor.square_)(x))
+
+
+@pytest.mark.parametrize("view", [Tensor.conj, lambda t: t.conj().imag])
+def test_the_old_value_of_a_conjugate_or_negative_view_is_saved(view):
+    def step(square):
+        def run(x):
+            square(view(base := x * 1))
+            return base.abs().sum()
+
+        return run
+
+    x = torch.randn(3, dtype=torch.complex64, requires_grad=True)
+    found = [
+        torch.autograd.grad(function(x), x)
+        for function in (compiled(step(Square())), step(lambda t: t.mul_(t.clone())))
+    ]
+    assert_close(*found)
