@@ -60,12 +60,12 @@ def casting_device(operands: Flat) -> str:
 def trace_call(node: Any, qualname: str, function: Callable[..., Any], operands: Flat) -> Any:
     """The returns of the op, for Dynamo to trace."""
     _prepare()
-    casting = casting_device(operands)
+    casting, is_grad_enabled = casting_device(operands), torch.is_grad_enabled()
 
     def all_calls() -> Any:
         samples: list[Any] = []
         while True:
-            made = probe(qualname, casting, operands, samples)
+            made = probe(qualname, casting, is_grad_enabled, operands, samples)
             is_done, template = _last_found()
             if is_done:
                 return from_template(template, list(made))
@@ -74,17 +74,24 @@ def trace_call(node: Any, qualname: str, function: Callable[..., Any], operands:
             result = to_template(function(*args, **kwargs), outputs)
             samples = [*samples, [template, list(made), result, outputs]]
 
-    def without_autocast() -> Any:
-        with torch.autocast(casting, enabled=False):
+    def with_autograd() -> Any:
+        """The op may differentiate its function even where nobody differentiates the op, as Newton's method does."""
+        with torch.enable_grad():
             return all_calls()
 
-    return node(without_autocast if casting else all_calls)
+    def without_autocast() -> Any:
+        with torch.autocast(casting, enabled=False):
+            return with_autograd()
+
+    return node(without_autocast if casting else with_autograd)
 
 
-def probe(qualname: str, casting: str, operands: Flat, known: Sequence[Any]) -> tuple[Tensor, ...]:
+def probe(
+    qualname: str, casting: str, is_grad_enabled: bool, operands: Flat, known: Sequence[Any]
+) -> tuple[Tensor, ...]:
     """On fake tensors: arguments for the next call that is not known yet, or else the op's results.
 
-    `casting` is the device on which the caller has autocast on, if any.
+    `casting` is the device on which the caller has autocast on, if any, and `is_grad_enabled` is the caller's mode.
     """
     operator, samples = registry.current(qualname), [TracedCall(*each) for each in known]
     assert operator is not None
@@ -107,9 +114,7 @@ def probe(qualname: str, casting: str, operands: Flat, known: Sequence[Any]) -> 
         # Dynamo drops the backward of an autograd.Function whose arguments need no gradient.
         return tuple(map(_tracked, unknown.inputs))
     needed = (tensor.requires_grad for tensor in tensors_in(operands))
-    if torch.is_grad_enabled() and (
-        any(needed) or any(autograd.leaves_behind(each.outputs, each.inputs) for each in samples)
-    ):
+    if is_grad_enabled and (any(needed) or any(autograd.leaves_behind(each.outputs, each.inputs) for each in samples)):
         returns = map_slots(_tracked, returns, operator.signature.differentiable_returns)
     results: list[Tensor] = []
     _last.found = True, to_template(returns, results)
@@ -181,4 +186,5 @@ def _module(all_calls: fx.GraphModule, inputs: Sequence[Any], body: Sequence[fx.
         copy(node)
     graph.output(fx.node.map_arg(result, copy))
     higher_order.use_current_levels(graph)
+    higher_order.use_current_grad_mode(graph)
     return fx.GraphModule(all_calls, graph)

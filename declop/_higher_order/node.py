@@ -54,7 +54,10 @@ class HigherOrderNode(higher_order.SubgraphOperator):
             return self.record(*args, **kwargs)
         if decompose.is_wanted(operator):
             return tuple(decompose.expand(operator, autocast.cast(operator, self._flat(args, kwargs))))
-        if higher_order.wants_nodes(tensors_in(values)):  # a higher-order operator has no fallback for lazy views
+        # The op may differentiate its function when the graph runs, which only Dynamo's own graph of it allows.
+        keeps_functions = not tracing.is_exporting() and any(map(higher_order.steers_autograd, args))
+        if not keeps_functions and higher_order.wants_nodes(tensors_in(values)):
+            # A higher-order operator has no fallback for lazy views.
             plain = map_slots(lambda t: t.resolve_conj().resolve_neg() if t.is_conj() or t.is_neg() else t, args)
             return self.record(*plain, **kwargs)
         return tuple(running.run(operator, self._flat(args, kwargs)))

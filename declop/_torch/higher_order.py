@@ -86,6 +86,13 @@ def wants_nodes(values: Iterable[object]) -> bool:
     return not is_lowering and all(type(value) in known for value in values if isinstance(value, Tensor))
 
 
+def steers_autograd(function: object) -> bool:
+    """Whether this is a graph of Dynamo's whose derivative would change if it were traced again into ATen ops."""
+    modules = function.modules() if isinstance(function, torch.fx.GraphModule) else ()
+    nodes = (node for module in modules if isinstance(module, torch.fx.GraphModule) for node in module.graph.nodes)
+    return any(_function_name(node) in ("_set_grad_enabled", "autograd_function_apply") for node in nodes)
+
+
 def is_functionalizing() -> bool:
     key = C._TorchDispatchModeKey.FUNCTIONAL
     return bool(T._ops._get_dispatch_mode_pre_dispatch(key) or C._get_dispatch_mode(key))
@@ -159,6 +166,10 @@ def surely_equal(first: Any, second: Any) -> bool:
 _POSITION_OF_LEVEL = {"_wrap_for_grad": 1, "_unwrap_for_grad": 1, "_add_batch_dim": 2, "_remove_batch_dim": 1}
 
 
+def _function_name(node: torch.fx.Node) -> str:
+    return getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+
+
 def use_current_levels(graph: torch.fx.Graph) -> None:
     """Dynamo writes the level of a `torch.func` transform as a number, which holds only at the depth where it traced.
 
@@ -166,13 +177,37 @@ def use_current_levels(graph: torch.fx.Graph) -> None:
     """
     entered: list[torch.fx.Node] = []
     for node in graph.nodes:
-        name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+        name = _function_name(node)
         if name.endswith("_increment_nesting"):
             entered.append(node)
         elif name.endswith("_decrement_nesting") and entered:
             entered.pop()
         elif name in _POSITION_OF_LEVEL and entered:
             node.update_arg(_POSITION_OF_LEVEL[name], entered[-1])
+
+
+def use_current_grad_mode(graph: torch.fx.Graph) -> None:
+    """Let a graph that was traced with autograd on run with it off too, as it does inside a kernel.
+
+    Dynamo records only the changes of grad mode. So it has left out the `enable_grad` in `torch.func.grad`, which would
+    then give zeros; and it ends each `no_grad` block by turning autograd on.
+    """
+    nodes = [node for node in graph.nodes if node.op != "placeholder"]
+    if not any(_function_name(node) in ("_grad_increment_nesting", "_set_grad_enabled") for node in nodes):
+        return
+    with graph.inserting_before(nodes[0]):
+        modes = [graph.call_function(torch.is_grad_enabled)]
+    for node in nodes:
+        name = _function_name(node)
+        if name == "_grad_increment_nesting":
+            with graph.inserting_before(node.next):
+                modes.append(graph.call_function(torch.is_grad_enabled))
+                graph.call_function(C._set_grad_enabled, (True,))
+        elif name == "_grad_decrement_nesting":
+            with graph.inserting_before(node):
+                graph.call_function(C._set_grad_enabled, (modes.pop(),))
+        elif name == "_set_grad_enabled" and node.args[0] and len(modes) == 1:
+            node.update_arg(0, modes[0])
 
 
 def example_of(node: torch.fx.Node) -> Any:

@@ -291,3 +291,40 @@ def test_autocast_stays_off_inside_a_compiled_transform():
             torch.vmap(lambda x: Call.apply(lambda t: t @ t, x)), backend="aot_eager", fullgraph=True
         )(x[None])
     torch.testing.assert_close(found[0], x @ x)
+
+
+class ByKernel(Base):
+    def forward(self, fn, x: Tensor) -> Tensor:
+        return fn(x)
+
+    def cpu(self, fn, x):
+        result = fn(x)
+        assert not torch.is_grad_enabled()
+        return result
+
+
+class Slope(Base):
+    def forward(self, fn, x: Tensor) -> Tensor:
+        return torch.func.grad(lambda t: fn(t).sum())(x)
+
+
+def partly_constant(t):
+    with torch.no_grad():
+        constant = t.cos()
+    return constant * t
+
+
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda t: t.round())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+
+@pytest.mark.parametrize("is_grad_enabled", [True, False])
+@pytest.mark.parametrize("function", [partly_constant, Rounded.apply, torch.func.grad(lambda t: t.sin().sum())])
+@pytest.mark.parametrize("op", [ByKernel, Slope])
+def test_a_compiled_function_switches_grad_mode_as_it_does_eagerly(op, function, is_grad_enabled):
+    x = torch.rand(3)
+    with torch.set_grad_enabled(is_grad_enabled):
+        found = torch.compile(lambda x: op.apply(lambda t: function(t), x), backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(found, op().forward(function, x))
