@@ -30,7 +30,7 @@ NoGrad: TypeAlias = Annotated[_T, Mark.NO_GRAD]
 """The tensors in this value are not differentiable."""
 
 Opaque: TypeAlias = Annotated[_T, Mark.OPAQUE]
-"""Any object, passed by identity."""
+"""Any object. An argument is passed by identity; a residual is kept for `backward`, and freed with the graph."""
 
 Scratch: TypeAlias = Annotated[_T, Mark.SCRATCH]
 """The tensors in this argument are workspaces, whose contents mean nothing before or after the call."""
@@ -101,6 +101,29 @@ class Needs(ByArgument[bool]):
 
 class Dims(ByArgument[bool]):
     """`dims.x` is true where the argument `x` is batched. A structure is batched as a whole."""
+
+    __module__ = "declop"
+
+
+class Shapes(ByArgument[torch.Size]):
+    """`shapes.x` is the shape of the argument `x`, which need not be saved for that.
+
+    `backward`, its kernels, `save` and `jvp` get one by naming a parameter `shapes`. A list or another structure has a
+    shape in place of each tensor, and an optional tensor that was left out has None.
+
+    Args:
+        **values: the shape of each argument that holds tensors.
+
+    >>> import torch
+    >>> from declop import Op, Shapes
+    >>> class Total(Op, namespace="shapes_example"):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x.sum()
+    ...     def backward(self, grad: torch.Tensor, shapes: Shapes) -> torch.Tensor:
+    ...         return grad.expand(shapes.x)
+    >>> torch.func.grad(Total.apply)(torch.zeros(3))
+    tensor([1., 1., 1.])
+    """
 
     __module__ = "declop"
 

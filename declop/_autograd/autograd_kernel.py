@@ -148,6 +148,10 @@ def _record(
     returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
     if operator.signature.views and not transforms.active():
         returns = _with_safe_views(operator, returns, is_dual)
+    if operator.signature.handles and not transforms.active():
+        # An Opaque residual that held the very result would keep its own node alive.
+        own = [at for at in operator.signature.differentiable_returns if at not in operator.signature.views]
+        returns = map_slots(torch.Tensor.detach, returns, own)
     if is_dual:  # autograd copies each tangent into a tensor with the strides of its primal
         returns = map_slots(
             lambda t: t.clone() if _is_expanded(t) else t, returns, operator.signature.differentiable_returns

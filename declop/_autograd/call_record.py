@@ -15,9 +15,12 @@ from torch import Tensor
 
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, spread, tensors_in
+from .._markers import Shapes
 from .._read.definition import Rule, RuleParameter, Source
 from .._torch import transforms
 from .._types import tree
+from .._types.custom import Converted
+from .._types.kind import Kind
 from .plan import NodePlan
 
 
@@ -67,6 +70,8 @@ class CallRecord:
     is_first_call: bool = False
     first_run: Any = None
     """The `FirstRun`, where a second run of `forward` is to be checked against it."""
+    kept: Sequence[object] = ()
+    """It keeps `Opaque` residuals alive where the saved tensors may not."""
 
     @staticmethod
     def of(plan: NodePlan, flat: Flat, new: Flat, returns: Flat, needs: Sequence[bool]) -> CallRecord:
@@ -139,6 +144,12 @@ class CallRecord:
             return signature.unpack_residuals(self.returns)
         if source is Source.NEEDS:
             return signature.read_needs(self.needs)
+        if source is Source.SHAPES:
+            shapes = map_slots(lambda meta: meta.shape, map_slots(TensorMeta.of, self.flat), kind=TensorMeta)
+            arguments = [each for each in signature.arguments if each.parameter.kind.holds_tensors]
+            return Shapes(
+                **{a.parameter.name: shape_of(a.parameter.kind, [shapes[slot] for slot in a.slots]) for a in arguments}
+            )
         kind = self.operator.definition.saved
         return self.saved if kind is None else kind.rebuild(self.saved)
 
@@ -162,6 +173,14 @@ class CallRecord:
             if not (rule.overwrites and "vmap" in str(error)):
                 raise
         return run(tensors_in(self.values) + (tensors_in(grads.values) if grads else []))
+
+
+def shape_of(kind: Kind, slots: Sequence[Any]) -> Any:
+    """An argument's entry in `shapes`, from its slots with a shape in place of each tensor.
+
+    A registered type cannot be rebuilt around shapes, so it has the form of its gradient.
+    """
+    return kind.rebuild(slots, gradient=any(isinstance(part, Converted) for part in kind.walk()))
 
 
 def cloned(value: Any, like: Sequence[Tensor] = ()) -> Any:

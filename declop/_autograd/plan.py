@@ -75,6 +75,9 @@ class NodePlan:
         returned = [position for source in (Source.RESULT, Source.RESIDUALS) for position in self._taken(source)]
         self.takes_numbers = len(self._tensors(returned)) < len(returned)
         """The rule takes a result or residuals with more than tensors in them, which may be untracked too."""
+        self.handles = [position for position in self.saved if self.columns[position].is_handle]
+        self.takes_objects = bool(self.handles) and not self._backward_can_stand_in()
+        """A higher derivative would pass through an `Opaque` residual, which is always untracked."""
 
         wanted = [want for want in rule.parameters if want.source is Source.GRAD] if rule else []
         self.grads_taken = [*self._result(), *(position for want in wanted for position in self.positions(want))]
@@ -96,6 +99,14 @@ class NodePlan:
         That is needless where the second derivative can come from `forward`.
         """
         return not (self.can_rerun and saves_all_arguments)
+
+    def _backward_can_stand_in(self) -> bool:
+        """Whether the rule is a kernel that saves all that `backward` needs, and that does without residuals."""
+        backward = self.operator.definition.backward
+        if backward is None or backward.takes(Source.RESIDUALS) or backward.takes(Source.SAVED):
+            return False
+        has_result = self._takes(Source.RESULT) or not backward.takes(Source.RESULT)
+        return has_result and set(self.tensors_named_by(backward)) <= set(self.saved)
 
     def positions(self, want: RuleParameter) -> list[int]:
         """Of the values that one parameter of a rule is built from."""

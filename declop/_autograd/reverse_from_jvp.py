@@ -33,7 +33,7 @@ def gradients(
         return from_forward()  # jvp says nothing of closed-over tensors, or of a write beside a result
     flat = new = fill(record.flat, arguments, plan.tensor_arguments, TensorMeta)
     returns = map_slots(TensorMeta.zeros, record.returns, operator.signature.differentiable_returns, TensorMeta)
-    if any(want.source not in (Source.ARGUMENT, Source.NEEDS) for want in rule.parameters):
+    if any(want.source not in (Source.ARGUMENT, Source.NEEDS, Source.SHAPES) for want in rule.parameters):
         new = map_slots(torch.clone, flat, plan.new)
         returns = operator.call(mutation.with_new_scratch(operator, new))
     own, tensors, _ = save_call(CallRecord.of(plan, flat, new, returns, record.needs), ())

@@ -18,8 +18,8 @@ from .._errors import ContractError
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._markers import Needs
 from .._read.definition import Definition, Source
-from .._torch import autograd, keys
-from .._types import tree
+from .._torch import autograd, keys, writes
+from .._types import kept_objects, tree
 from .._types.kind import Mismatch
 from .call_record import CallRecord, TensorMeta
 from .plan import NodePlan
@@ -131,7 +131,7 @@ def save_call(call: CallRecord, outputs: Sequence[Tensor]) -> tuple[CallRecord, 
     for meta, tensor in zip(pick(metas, plan.inputs, TensorMeta), pick(values, plan.inputs)):
         meta.requires_grad = tensor.requires_grad
     from_save, more, extra = FromSave(), list[Tensor](), list[Tensor]()
-    if plan.takes_saved or plan.takes_numbers:
+    if plan.takes_saved or plan.takes_numbers or plan.takes_objects:
         from_save, more, extra = _run_save(call, outputs)
     record = make_record(plan, metas, call.needs, from_save)
     if plan.extra_outputs and outputs and plan.needs_extra_outputs(record.saves_all_arguments()):
@@ -141,6 +141,8 @@ def save_call(call: CallRecord, outputs: Sequence[Tensor]) -> tuple[CallRecord, 
     for meta, tensor in zip(record.metas(plan.saved), tensors):  # `x is y` must still hold after saved-tensor hooks
         meta.saved_index = first.setdefault(id(tensor), meta.saved_index or 0)
     record.is_first_call, record.first_run = call.is_first_call, call.first_run
+    if plan.handles and writes.hooks_may_copy():
+        record.kept = [kept_objects.owners(handle) for handle in pick(values, plan.handles)]
     return record, tensors + more, extra
 
 
@@ -156,8 +158,9 @@ def _run_save(call: CallRecord, outputs: Sequence[Tensor]) -> tuple[FromSave, li
     if plan.takes_saved:
         with autograd.modes(False, False), keys.without_autocast():
             value = sharding.save(run, call.values)
-    returned = [call.value(source) for source in (Source.RESULT, Source.RESIDUALS) if plan.rule.takes(source)]
-    has_numbers = plan.takes_numbers and _may_be_computed(tree.leaves(returned), call.flat)
+    sources = (Source.RESULT,) if plan.handles else (Source.RESULT, Source.RESIDUALS)
+    returned = [call.value(source) for source in sources if plan.rule.takes(source)]
+    has_numbers = plan.takes_objects or (plan.takes_numbers and _may_be_computed(tree.leaves(returned), call.flat))
     # An argument that was written in place is the same object as its new value, but is not that value.
     overwritten = [slot for slot in plan.new if slot not in plan.read_before_write]
     before = map_slots(TensorMeta.of, call.flat, overwritten)

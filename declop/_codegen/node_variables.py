@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from .._autograd.call_record import cloned
+from .._autograd.call_record import cloned, shape_of
 from .._autograd.plan import NodePlan
+from .._markers import Shapes
 from .._read.definition import Rule, Source
-from .._types.kind import Namer, tupled
-from .node_inputs import NodeInputs
+from .._types.kind import Kind, Namer, tupled
+from .node_inputs import NodeInputs, is_one_tensor
 from .source import any_of, argument
 from .variables import Variable, names, tensors, unpacking
 
@@ -99,6 +100,8 @@ class NodeVariables(NodeInputs):
         for want in rule.parameters:
             if want.source is Source.NEEDS or want.source in ready:
                 value = ready.get(want.source, "_d_needs")
+            elif want.source is Source.SHAPES:
+                value = self._shapes(name, is_forward=rule is definition.save)
             elif want.source is Source.ARGUMENT:
                 value = self.value(want.argument, name)
             elif want.source in (Source.NEW, Source.GRAD):
@@ -113,6 +116,27 @@ class NodeVariables(NodeInputs):
                 value = f"{name(cloned)}({value})"
             found.append(argument(want.name, want.style, value))
         return found
+
+    def _shapes(self, name: Namer, is_forward: bool) -> str:
+        """Source for `shapes`. In the backward pass, the state has that of each tensor that was not saved."""
+
+        def slot(variable: Variable) -> str:
+            if not variable.column.is_tensor:
+                return variable.name
+            if is_forward or self.meta(variable) not in self.state:
+                return variable.each("{}.shape")
+            if variable in self.with_shape:
+                return f"[*{self.meta(variable)}]" if variable.is_list else self.meta(variable)
+            return variable._replace(name=self.meta(variable)).each("{}[0]")
+
+        def entry(kind: Kind, slots: list[str]) -> str:
+            if is_one_tensor(kind):
+                return slots[0]
+            return f"{name(shape_of)}({name(kind, 'kind')}, {tupled(slots)})"
+
+        pairs = zip(self.parameters, self.slots)
+        entries = [f"{each.name}={entry(each.kind, list(map(slot, slots)))}" for each, slots in pairs if slots]
+        return f"{name(Shapes)}({', '.join(entries)})"
 
     def reading_needs(self, lengths: Iterable[str], name: Namer) -> list[str]:
         """Lines that set `_d_needs`, given source for the length of each input that is a list."""

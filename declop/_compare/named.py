@@ -50,4 +50,4 @@ def returned(signature: Signature, returns: Flat, residuals: bool = True) -> Out
     found = list(columns("result", signature.result.kind.columns, signature.result.slots(returns[:count])))
     if residuals and signature.residuals is not None:
         found += columns("residuals", signature.residuals.kind.columns, signature.residuals.slots(returns[count:]))
-    return {name: value for name, _, value in found}
+    return {name: value for name, column, value in found if not column.is_handle}

@@ -70,7 +70,7 @@ def _from_annotations_or_forward(operator: Operator, flat: Flat) -> Flat:
     if not shape_annotations.describes(operator.signature):
         return _from_forward(operator, flat)
     try:
-        known = shape_annotations.Shapes(operator, flat)
+        known = shape_annotations.AnnotatedShapes(operator, flat)
         returns = known.results(operator.signature.returns)
     except shape_annotations.Undetermined as gap:
         with contextlib.suppress(MissingRuleError):

@@ -56,7 +56,7 @@ def describes(signature: Signature) -> bool:
     return all(column.shape is not None and column.arity is Arity.ONE for column in signature.returns)
 
 
-class Shapes:
+class AnnotatedShapes:
     """What the names in annotations stand for in one call."""
 
     def __init__(self, operator: Operator, flat: Flat) -> None:

@@ -217,7 +217,7 @@ class ClassTable(Table):
             return self._derivative(key, "backward", "recomputed and differentiated")
         backward_op = None if rule is operator.definition.backward else operator.backward_op
         notes = [f"kernel of {backward_op.qualname}"] if backward_op else []
-        names = [want.name for want in rule.parameters if want.source.name not in ("NEEDS", "GRAD")]
+        names = [want.name for want in rule.parameters if want.source.name not in ("NEEDS", "GRAD", "SHAPES")]
         row = self.written(
             key, rule.kernels[0].method if rule.kernels else rule, *notes, f"saves {' and '.join(names) or 'nothing'}"
         )

@@ -8,6 +8,7 @@ from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, map_distinct, pick
 from .._torch import tracing
+from .._types import kept_objects
 from .._types.kind import Arity
 from . import shapes, signature
 
@@ -34,8 +35,11 @@ def derived(operator: Operator, flat: Flat, from_forward: Callable[[Operator, Fl
     if example is not None and is_static:
         return example
     like = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
-    dtypes = [result.dtype for result in example] if example else [shapes.promoted(tensors) for _ in sizes]
-    return [like.new_empty(shape, dtype=dtype) for shape, dtype in zip(sizes, dtypes)]
+    returns = [kept_objects.handle_for(None) if column.is_handle else None for column in operator.signature.returns]
+    for operand, shape in zip(core.results + core.residuals, sizes):
+        dtype = example[operand.position].dtype if example else shapes.promoted(tensors)
+        returns[operand.position] = like.new_empty(shape, dtype=dtype)
+    return returns
 
 
 def _example(

@@ -11,6 +11,8 @@ from . import shapes, signature
 
 def strategies(operator: Operator, flat: Flat) -> list[tuple[list[Placement], list[Placement]]]:
     """Pairs of placements, for the returns and for the arguments. An argument that is broadcast is replicated."""
+    if operator.signature.handles:  # an Opaque residual cannot be split
+        return []
     core, leading, api = signature.of(operator), shapes.check(operator, flat).leading, distributed.api()
     operands = {operand.position: operand for operand in core.arguments}
     own = [

@@ -82,6 +82,8 @@ def call(operator: Operator, flat: Flat, batched: Sequence[bool], size: int, nee
             with contextlib.suppress(RuntimeError):  # the check below explains
                 returns[operand.position] = expanded(residual, False, with_leading(whole, operand, residual.shape))
     shapes.check_results(core, whole, core.results + core.residuals, returns)
+    for position in operator.signature.handles:  # Nothing reads these: a call whose samples need objects is looped.
+        returns[position] = returns[position].expand(size, -1)
     return returns
 
 

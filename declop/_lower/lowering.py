@@ -44,6 +44,11 @@ def _check_marks(definition: Definition) -> None:
         raise DefinitionError(f"{definition.title} ({definition.place}): {problem}.\nDrop the mark.")
     rules = [definition.backward, definition.save, definition.jvp, *definition.backward_kernels.values()]
     for rule in filter(None, rules):
+        if rule.consumes and definition.residuals and definition.residuals.holds_handles:
+            raise DefinitionError(
+                f"{definition.title}.{rule.name} ({rule.place}) may not overwrite the residuals: one is Opaque, so it "
+                "cannot be copied for a second backward pass.\nDrop Mut from `residuals`."
+            )
         for want in rule.parameters:
             if want.argument >= 0 and (parameter := definition.parameters[want.argument]).kind.holds_scratch:
                 raise DefinitionError(

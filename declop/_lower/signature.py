@@ -14,9 +14,10 @@ from typing import Any, NoReturn, TypeAlias
 import attrs
 from torch import Tensor
 
-from .._errors import ArgumentError, ContractError
+from .._errors import ArgumentError, ContractError, MissingRuleError
 from .._markers import Needs, WithResiduals
 from .._read.definition import NO_DEFAULT, Parameter, Style
+from .._types.kept_objects import Unreadable
 from .._types.kind import Column, Mismatch, describe
 from .._types.results import Packing
 
@@ -162,6 +163,8 @@ class Signature:
     differentiable: tuple[int, ...] = attrs.field(init=False)
     returns: tuple[Column, ...] = attrs.field(init=False)
     differentiable_returns: tuple[int, ...] = attrs.field(init=False)
+    handles: tuple[int, ...] = attrs.field(init=False)
+    """The positions among the returns of the tensors that stand for `Opaque` residuals."""
     _defaults: list[object] = attrs.field(init=False)
     _styles: list[tuple[str, Style]] = attrs.field(init=False)
     _positions: dict[str, int] = attrs.field(init=False)
@@ -184,6 +187,7 @@ class Signature:
         self.differentiable = tuple(index for index in in_order if self.slots[index].column.differentiable)
         self.returns = self.result.columns + (self.residuals.columns if self.residuals else ())
         self.differentiable_returns = tuple(i for i, column in enumerate(self.result.columns) if column.differentiable)
+        self.handles = tuple(index for index, column in enumerate(self.returns) if column.is_handle)
         self._defaults = [slot.default for slot in self.slots]
         self._styles = [(argument.parameter.name, argument.parameter.style) for argument in self.arguments]
         self._positions = {slot.name: index for index, slot in enumerate(self.slots)}
@@ -262,7 +266,11 @@ class Signature:
         return self.result.unpack(returns[: len(self.result.columns)], written)
 
     def unpack_residuals(self, returns: Sequence[Any]) -> Any:
-        return self.residuals and self.residuals.unpack(returns[len(self.result.columns) :])
+        try:
+            return self.residuals and self.residuals.unpack(returns[len(self.result.columns) :])
+        except Unreadable as error:
+            reason, remedy = error.args
+            raise MissingRuleError(f"{self.title} cannot read its residuals here: {reason}.\n{remedy}.") from None
 
     def to_dispatcher(self, returns: Flat, flat: Flat) -> Any:
         if self.returned_arguments:

@@ -83,6 +83,7 @@ class Source(enum.Enum):
     RESIDUALS = "residuals"
     SAVED = "saved"
     NEEDS = "needs"
+    SHAPES = "shapes"
 
 
 class RuleParameter(NamedTuple):

@@ -84,7 +84,7 @@ def read_result(annotation: object, site: Site) -> tuple[Kind, Kind | None]:
     if get_origin(annotation) is not WithResiduals:
         return read(written, outer), None
     result, residuals = get_args(annotation)
-    kept = read(residuals, attrs.evolve(site, path="residuals", marks=frozenset({Mark.NO_GRAD})))
+    kept = read(residuals, attrs.evolve(site, path="residuals", is_residual=True, marks=frozenset({Mark.NO_GRAD})))
     if kept.mutable:
         raise UnknownType("residuals: Mut belongs on the `residuals` parameter of backward. Move it there.")
     if any(column.is_view for column in kept.columns):

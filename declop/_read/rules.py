@@ -39,7 +39,7 @@ class RuleReader:
     has_save: bool
 
     def _names(self, rule: str) -> dict[str, tuple[Source, int]]:
-        special = {"needs": (Source.NEEDS, -1)}
+        special = {"needs": (Source.NEEDS, -1), "shapes": (Source.SHAPES, -1)}
         if not isinstance(self.result, Nothing):
             special["result"] = Source.RESULT, -1
         if self.has_residuals:

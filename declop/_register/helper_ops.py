@@ -17,6 +17,7 @@ from .._dispatch import registry
 from .._dispatch.operator import Operator
 from .._errors import DeclopError, MissingRuleError
 from .._torch import keys, library, patches, tracing
+from .._types import kept_objects
 
 _CALL = "SymInt[] sizes, str outline, str op"
 
@@ -85,6 +86,16 @@ def _copy(tensor: Tensor, *waited_for: object, is_fake: bool) -> Tensor:
     return tensor.clone()
 
 
+def _stack_handles(handles: list[Tensor], *, is_fake: bool) -> Tensor:
+    return torch.stack(handles) if is_fake else kept_objects.stack(handles)
+
+
+def _stack_batched_handles(key_set: keys.KeySet, handles: list[Tensor]) -> Tensor:
+    from .._transforms import vmap
+
+    return vmap.stack_batched_handles(handles)
+
+
 def _define(schema: str, function: Callable[..., Any], *tags: torch.Tag) -> library.Library:
     """With no tags, the op stays out of CUDA graphs, since it runs the author's Python."""
     own = library.Library("declop::" + schema.partition("(")[0], __file__, 0)
@@ -103,6 +114,8 @@ def define() -> list[library.Library]:
     in_order = _define("in_order(Tensor tensor, Tensor[] after) -> Tensor", _copy, torch.Tag.needs_exact_strides)
     in_order.declare_effects()
     carried = "carried(Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]"
+    stack_handles = _define("stack_handles(Tensor[] handles) -> Tensor", _stack_handles)
+    stack_handles.implement("FuncTorchBatched", tracing.skip_dynamo(_stack_batched_handles))
     return [
         _define("missing_rule(Tensor grad, str message) -> Tensor", _missing_rule, torch.Tag.needs_exact_strides),
         _define(f"derived_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _derived_backward),
@@ -112,4 +125,5 @@ def define() -> list[library.Library]:
         _define(carried, _carried, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
         _define("snapshot(Tensor(a!) tensor) -> Tensor", _copy, torch.Tag.needs_exact_strides),
         in_order,
+        stack_handles,
     ]

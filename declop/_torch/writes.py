@@ -50,6 +50,12 @@ def has_saved_tensor_hooks() -> bool:
     return C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def hooks_may_copy() -> bool:
+    """Whether a saved-tensor hook may keep a copy in place of the tensor. A checkpoint computes it again instead."""
+    hooks = C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
+
+
 def mark_dirty(ctx: Any, tensor: Tensor) -> None:
     """Unlike the method of that name, this adds to those that are marked already."""
     ctx.dirty_tensors = (*(ctx.dirty_tensors or ()), tensor)

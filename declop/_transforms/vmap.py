@@ -77,9 +77,11 @@ class Batch:
                 f"{operator.title} cannot be batched: its samples differ in shape, or in a result that is no tensor.\n"
                 "Call it once for each sample."
             )
-        return fill(
-            samples[0], map(torch.stack, zip(*(pick(sample, self.stacked) for sample in samples))), self.stacked
-        )
+        handles, returns = operator.signature.handles, samples[0]
+        for index in self.stacked:
+            stack = torch.ops.declop.stack_handles.default if index in handles else torch.stack
+            returns = fill(returns, map(stack, zip(*(pick(sample, [index]) for sample in samples))), [index])
+        return returns
 
     def _empty(self) -> Flat:
         """With no sample to run, one of zeros shows the shapes."""
@@ -116,6 +118,8 @@ class Batch:
                 flat = fill(flat, [to_front(t, 0 if flag else None, self.size) for t, flag in pairs], slots)
         with keys.without_autocast():
             value = operator.invoke(operator.definition.vmap, flat, Dims(**dims))
+        if signature.handles and isinstance(value, WithResiduals):  # an object for the batch is of no use to a sample
+            value = value.result
         if signature.residuals and not isinstance(value, WithResiduals):  # as from a rule that calls the op
             attempts.of(operator).rule_drops_residuals = True
             returns = self._pack_result(value) + [self._no_residual(column) for column in signature.residuals.columns]
@@ -154,6 +158,8 @@ class Batch:
         """Why the op must run once for each sample, as far as is known before any of its code is tried."""
         operator, definition = self.operator, self.operator.definition
         impurity = "it writes" if definition.mutates else "it has effects" if definition.options.effects else None
+        if operator.signature.handles and (needs_residuals or (differentiated and self._batches_forward())):
+            return "each sample needs an Opaque residual of its own"
         if definition.vmap is not None:
             if definition.is_random and self.randomness == "same":
                 return "its vmap is not told that all samples are to draw alike"
@@ -169,6 +175,9 @@ class Batch:
         if impurity is None and differentiated and self._bypasses_derivative():
             return batched_backward.obstacle(operator, self.flat)
         return impurity
+
+    def _batches_forward(self) -> bool:
+        return self.operator.definition.vmap is None and not self.broadcasts()
 
     def _bypasses_derivative(self) -> bool:
         """Whether autograd, if it followed a batched `forward`, would pass over a derivative that somebody wrote."""
@@ -319,6 +328,18 @@ def _without_draws(batch: Batch) -> Iterator[None]:
     if draws.drew:
         raise error
     yield
+
+
+def stack_batched_handles(handles: Sequence[Tensor]) -> Tensor:
+    """`declop::stack_handles` under a further `vmap`. It takes only views, which keep the objects alive."""
+    level = transforms.TransformLevel()
+    with level.lowered():
+        inner, flags = batch_dims.in_front(handles, level.unbatch)
+        stacked: Tensor = torch.ops.declop.stack_handles.default(inner)
+        if not any(flags):
+            return stacked
+        stacked = stacked.movedim(1, 0)
+    return level.batch(stacked)
 
 
 def at_legacy_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:

@@ -22,6 +22,7 @@ from . import leaves
 from .collections import Entries, Items, OptionalItems
 from .custom import CONVERSIONS, Converted
 from .handles import GroupKind, OpaqueKind
+from .kept_objects import KeptObject
 from .kind import Arity, Column, Kind
 from .lazy_annotations import annotations_of
 from .records import AbsentKey, Keys, Object, Tuple
@@ -83,6 +84,8 @@ def _read(annotation: Any, site: Site) -> Kind:
         name = inspect.formatannotation(annotation).replace("collections.abc.", "")
         if origin in (*_SEQUENCES, *_MAPPINGS, tuple) and not arguments:
             remedy = "Say what it holds, as in list[Tensor]."
+        elif site.is_residual:
+            remedy = f"Write Opaque[{name}] to keep the object itself for backward."
         elif site.is_result:
             remedy = "Use a supported type, or add this one with declop.register_type."
         else:
@@ -92,8 +95,11 @@ def _read(annotation: Any, site: Site) -> Kind:
 
 
 def _by_identity(site: Site, cls: type) -> Kind:
+    if site.is_residual:
+        return KeptObject(site.path, site.arity)
     if site.is_result:
-        raise UnknownType(f"{site.path}: an object that is passed by identity cannot be returned. Return its data.")
+        remedy = "Return its data; or, if it is for backward, return it as a residual, with WithResiduals."
+        raise UnknownType(f"{site.path}: an object that is passed by identity cannot be returned. {remedy}")
     return OpaqueKind(site.path, site.arity, cls)
 
 
@@ -244,7 +250,7 @@ def _options(annotations: Sequence[Any], site: Site) -> list[tuple[Any, Site]]:
 
 def _rank(kind: Kind) -> tuple[Any, ...]:
     """Tensors first, and last whatever takes any object."""
-    is_opaque = isinstance(kind, OpaqueKind) and kind.cls is object
+    is_opaque = isinstance(kind, KeptObject) or (isinstance(kind, OpaqueKind) and kind.cls is object)
     parts = [
         sorted(map(repr, part.slots)) if isinstance(part, leaves.Choice) else [part.label.partition(" ")[2]]
         for part in kind.walk()

@@ -50,6 +50,8 @@ class Column:
     is_view: bool = False
     is_scratch: bool = False
     """A workspace. It is mutable too, and not differentiable."""
+    is_handle: bool = False
+    """A tensor that stands for an `Opaque` residual."""
 
     @property
     def is_tensor(self) -> bool:
@@ -171,6 +173,10 @@ class Kind(abc.ABC):
     @property
     def holds_scratch(self) -> bool:
         return any(column.is_scratch for column in self.columns)
+
+    @property
+    def holds_handles(self) -> bool:
+        return any(column.is_handle for column in self.columns)
 
     def walk(self) -> list[Kind]:
         return [self, *(kind for member in self.members for kind in member.walk())]

@@ -41,6 +41,7 @@ class Site:
     variables: Mapping[object, object] = attrs.Factory(dict)
     """What each TypeVar stands for."""
     is_result: bool = False
+    is_residual: bool = False
     has_schema: bool = False
     """The schema is given and not inferred, so a Generator is the dispatcher's own."""
     has_long_ints: bool = False

@@ -422,6 +422,30 @@ def writing_each(op, x, y, k):
     return op.apply(xs, y, k), *xs
 
 
+class Measures(Base):
+    def forward(self, x: Tensor, ys: list[Tensor], layer: Layer, z: Tensor | None, k: int) -> Tensor:
+        return x * x + ys[0].sum() + layer.weight.sum()
+
+    def save(self, shapes):
+        note(shapes)
+
+    def backward(self, grad, x, shapes, saved):
+        note(shapes)
+        total = grad.sum()
+        return 2 * grad * x.conj(), [total.expand(shapes.ys[0])], {"weight": total.expand(shapes.layer.weight)}, None
+
+
+class MeasuresInKernel(Measures):
+    save = backward = None
+
+    def backward_cpu(self, grad, x, shapes):
+        return Measures.backward(self, grad, x, shapes, None)
+
+
+def measuring(op, x, y, k):
+    return op.apply(x, [y[None]], Layer(y, None, y[None, None], Mode.UP), None if k == 1 else x[None], k)
+
+
 class Logs(Written, effects=True):
     pass
 
@@ -441,6 +465,7 @@ CALLS = {
     "Fills": Fills.apply,
     **{cls.__name__: functools.partial(writing_each, cls) for cls in (ScalesEach, ScalesEachDerived, ShiftsEach)},
     "Structured": structured,
+    **{cls.__name__: functools.partial(measuring, cls) for cls in (Measures, MeasuresInKernel)},
     "Skips": lambda x, y, k: Skips.apply(x, y, x.detach() if k == 1 else y),
     "Derived": lambda x, y, k: Derived(gain=3)(x, y, k),
     "Hidden, with None": lambda x, y, k: Hidden.apply(x, None, k),
