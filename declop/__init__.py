@@ -20,7 +20,7 @@ try:
         UnknownOpError,
     )
     from ._functions import Info, dynamic_size, info, kernel, lookup, prefer, replace, unregister, use
-    from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Scratch, Tangents, View, WithResiduals
+    from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Scratch, Shapes, Tangents, View, WithResiduals
     from ._op import Op
     from ._types.custom import register_type
 finally:
@@ -44,6 +44,7 @@ __all__ = [
     "Op",
     "Opaque",
     "Scratch",
+    "Shapes",
     "Tangents",
     "Tuning",
     "UnknownOpError",

@@ -28,6 +28,8 @@ from .vmap import expanded, with_leading
 
 def why_loops(operator: Operator) -> str | None:
     """Why a backward kernel cannot take a batch at once, although the op has a signature."""
+    if operator.signature.handles:
+        return "its Opaque residual was made for a call without the batch"
     return None if operator.definition.saved is None else "gufunc= does not describe what `save` returns"
 
 
