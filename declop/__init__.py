@@ -51,6 +51,7 @@ __all__ = [
     "Unsupported",
     "View",
     "WithResiduals",
+    "as_module",
     "decompositions",
     "dynamic_size",
     "explain",
@@ -70,6 +71,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import testing as testing
+    from ._as_module import as_module
     from ._calls.calls import Calls
     from ._calls.record import record
     from ._decompositions import decompositions
@@ -80,6 +82,7 @@ if TYPE_CHECKING:
     from ._tuning.tuning import Tuning
 else:
     _ON_FIRST_USE = {
+        "as_module": "._as_module",
         "decompositions": "._decompositions",
         "explain": "._explain.report",
         "HigherOrderOp": "._higher_order.base",

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 import attrs
+from torch import nn
 from typing_extensions import dataclass_transform
 
 from ._codegen.install import install
@@ -45,6 +46,7 @@ class OpMeta(abc.ABCMeta):
 
     def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], /, **keywords: Any) -> OpMeta:
         ours = {key: keywords.pop(key) for key in class_keywords.KEYWORDS & keywords.keys()}
+        _check_bases(name, bases)
         _check_keywords(name, bases, keywords)
         frame = statement_frame()
         body.setdefault("__module__", frame.f_globals.get("__name__", "builtins"))
@@ -99,6 +101,14 @@ class OpMeta(abc.ABCMeta):
             keywords = [inspect.Parameter(f.alias, inspect.Parameter.KEYWORD_ONLY, annotation=f.type) for f in fields]
             defaults = [inspect.Parameter.empty if f.default is attrs.NOTHING else f.default for f in fields]
             return inspect.Signature(keyword.replace(default=default) for keyword, default in zip(keywords, defaults))
+
+
+def _check_bases(name: str, bases: tuple[type, ...]) -> None:
+    if any(issubclass(base, nn.Module) for base in bases):
+        raise DefinitionError(
+            f"{name} cannot be both an Op and an nn.Module: an op is a frozen value, and holds no tensors.\n"
+            f"Make its parameters arguments of forward, and write declop.as_module({name}(), weight=...)."
+        )
 
 
 def _check_keywords(name: str, bases: tuple[type, ...], unknown: Mapping[str, object]) -> None:
