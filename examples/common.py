@@ -1,4 +1,4 @@
-"""What the two scripts share: loading the model, and comparing tensors."""
+"""What the scripts share: loading the model, and comparing tensors."""
 
 import argparse
 from collections.abc import Iterable

@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+import declop
+
 from . import AddRMSNorm, Attention, CacheWrite, LinearCrossEntropy, Rotary, SwiGLU
+
+PIECE = 1024
+"""How many tokens of a long prompt pass through an MLP at once."""
 
 
 class Ops(NamedTuple):
@@ -97,8 +102,19 @@ class FusedLlama(nn.Module):
             x = ops.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))[0]
             x = attention.o_proj(x.transpose(1, 2).flatten(2))
             x, residual = self._add_and_normalize(x, residual, layer.post_attention_layernorm)
-            x = mlp.down_proj(ops.swiglu(mlp.gate_proj(x), mlp.up_proj(x)))
+            x = mlp.down_proj(self._gated(mlp, x))
         return self._add_and_normalize(x, residual, self.body.norm)[0]
+
+    def _gated(self, mlp: Any, x: Tensor) -> Tensor:
+        """A long prompt goes piece by piece, straight into the result. Neither projection is ever there in full."""
+        swiglu = self.ops.swiglu
+        is_eager_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        if not (is_eager_inference and x.shape[1] > PIECE and isinstance(swiglu, declop.Op)):
+            return swiglu(mlp.gate_proj(x), mlp.up_proj(x))
+        gated = x.new_empty(*x.shape[:2], mlp.up_proj.out_features)
+        for rows, target in zip(x.flatten(0, 1).split(PIECE), gated.flatten(0, 1).split(PIECE)):
+            declop.into(target, swiglu)(mlp.gate_proj(rows), mlp.up_proj(rows))
+        return gated
 
     def _add_and_normalize(self, x: Tensor, residual: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
         """The sum goes into x, which becomes the residual. The last backward pass still needs the old residual, so a

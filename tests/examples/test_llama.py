@@ -8,7 +8,8 @@ transformers = pytest.importorskip("transformers")
 
 import finetune  # noqa: E402
 import swap_layers  # noqa: E402
-from fusedops import SwiGLU  # noqa: E402
+import tune_kernels  # noqa: E402
+from fusedops import SwiGLU, llama  # noqa: E402
 from fusedops.llama import FusedLlama, ops_for  # noqa: E402
 
 import declop  # noqa: E402
@@ -79,6 +80,21 @@ def test_decoding_from_the_paged_cache_gives_the_stock_logits(model, tokens, bac
         step = torch.compile(fused, backend=backend, fullgraph=True)
     pieces += [step(tokens[:, start : start + 1], cache, start) for start in range(5, 11)]
     assert_close(torch.cat(pieces, 1), model(tokens).logits)
+
+
+@torch.no_grad()
+def test_a_long_prompt_goes_through_the_mlp_in_pieces(model, tokens, monkeypatch):
+    expected, rows = model(tokens).logits, []
+    monkeypatch.setattr(llama, "PIECE", 8)
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, result: rows.append(len(result)))
+    assert_close(FusedLlama(model)(tokens), expected)
+    assert rows == [8, 8, 6]
+
+
+def test_tuning_keeps_the_logits(folder, tmp_path, capsys):
+    output = str(tmp_path / "tuning.json")
+    assert tune_kernels.main(["--model", folder, "--tokens", "1", "--seconds", "0.001", "--output", output])
+    assert "fusedops::swiglu" in capsys.readouterr().out
 
 
 def test_the_exported_model_keeps_the_ops_at_any_length(model, tokens):
