@@ -147,7 +147,7 @@ def _record(
             before = map_slots(saved_before_write.snapshot, flat, plan.read_before_write)
     returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
     if operator.signature.views and not transforms.active():
-        returns = _with_safe_views(operator, returns, is_dual)
+        returns = _with_safe_views(operator, flat, returns, is_dual)
     if operator.signature.handles and not transforms.active():
         # An Opaque residual that held the very result would keep its own node alive.
         own = [at for at in operator.signature.differentiable_returns if at not in operator.signature.views]
@@ -208,16 +208,21 @@ class _DirectWrites:
             in_place.finish(tensor, output)
 
 
-def _with_safe_views(operator: Operator, returns: Flat, is_dual: bool) -> Flat:
+def _with_safe_views(operator: Operator, flat: Flat, returns: Flat, is_dual: bool) -> Flat:
     """Copy the `View` results whose derivative torch would replace by that of a plain view.
 
     Forward mode takes the tangent of a view from its base. AOTAutograd takes a graph's output again from its base, if
     it is a further view of this result. Inductor drops the copy unless it is an output.
     """
+    from . import copied_views
+
+    def safe(view: torch.Tensor) -> torch.Tensor:
+        return copied_views.copy(operator, flat, view) if is_dual or compilers.is_functional(view) else view
+
     signature = operator.signature
     positions = [position for position in signature.views if position in signature.differentiable_returns]
     with autograd.modes(False, False):
-        return map_slots(lambda t: t.clone() if is_dual or compilers.is_functional(t) else t, returns, positions)
+        return map_slots(safe, returns, positions)
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

@@ -5,8 +5,7 @@ to that view or to its base, and give a wrong gradient. So the view is taken aga
 the transforms and with no history, and then gets the history of the op's own result at each of them. That makes it a
 view from a Function everywhere, on which torch refuses such writes.
 
-Where that cannot be done, the result is a copy. In forward mode it never can: the tangent of a view must be a view of
-its base's tangent, and an op's derivative may say otherwise.
+Where that cannot be done, the result is a copy. In forward mode it never can (`copied_views.py`).
 
 A call that nothing differentiates has no history to keep. Its view is an ordinary one, which every transform follows if
 a later write brings a gradient or a tangent. A surrogate's is not, since that would bypass its derivative.
@@ -25,6 +24,7 @@ from .._dispatch import shared_results
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._torch import autograd, transforms, writes
+from . import copied_views
 from .function import AutogradFunction, may_differentiate
 
 
@@ -60,7 +60,7 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
             _share_history(view, tensor)
             found.append(view)
         else:
-            found.append(tensor.clone() if is_shared else tensor)
+            found.append(copied_views.copy(operator, flat, tensor) if is_shared else tensor)
     return fill(returns, found, signature.views)
 
 

@@ -249,6 +249,22 @@ def find_torch_dispatch_rules(qualname: str, find_rule: Callable[[type], object]
 
 @_patch()
 @functools.cache
+def follow_dual_levels(on_exit: Callable[[], None]) -> None:
+    """Forward mode has no hook for writes, so those that a `View` result has missed can be found only when it ends."""
+    plain = T.autograd.forward_ad.exit_dual_level
+
+    @functools.wraps(plain)
+    def exit_dual_level(*args: object, **kwargs: object) -> None:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch._dynamo."):
+            on_exit()  # After an error Dynamo exits the level again, so it must still be open.
+        plain(*args, **kwargs)
+        on_exit()
+
+    T.autograd.forward_ad.exit_dual_level = exit_dual_level
+
+
+@_patch()
+@functools.cache
 def launch_triton_directly() -> None:
     """In an op's method, on real tensors, `wrap_triton` gives the bare kernel, as it does in `triton_op`.
 

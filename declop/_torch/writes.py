@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from . import C, autograd, memory
+from . import C, autograd, memory, tracing, transforms
 
 _ORDINARY_VIEW = C._autograd.CreationMeta.DEFAULT
 _VIEW_FROM_NO_GRAD = C._autograd.CreationMeta.NO_GRAD_MODE
@@ -43,6 +44,19 @@ def set_restricted(view: Tensor, is_restricted: bool) -> None:
 def is_forbidden(tensor: Tensor) -> bool:
     """Whether autograd refuses to record a write to this tensor."""
     return is_restricted_view(tensor) or (tensor.requires_grad and base_of(tensor).is_leaf)
+
+
+def watch(tensor: Tensor) -> Callable[[], bool]:
+    """A function that tells whether a tensor has been written since now. It does not keep the tensor's memory."""
+    inner = transforms.innermost(tensor)
+    if inner.is_inference():
+        return lambda: False
+    if type(inner) is Tensor:
+        with tracing.real_tensors():
+            inner = inner.detach()  # This shares the version counter, and keeps it when it gets other data.
+            inner.data = inner.new_empty(0)
+    version = inner._version
+    return lambda: inner._version != version
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from torch import Tensor, func
+from torch.autograd import forward_ad
 
 import declop
 from declop import ContractError, DefinitionError, Mut, NoGrad, Scratch, View, WithResiduals
@@ -125,6 +126,29 @@ def test_writes_with_gradients_are_refused(view, write, runner):
     run = RUNNERS.get(runner, lambda function: func.grad(lambda x: function(x).sum()))
     with pytest.raises(RuntimeError, match="is a view and"):
         run(lambda x: write(view, x))(torch.rand(3, 2, requires_grad=True))
+
+
+def with_duals(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos())))
+
+
+def by_jvp(function, x):
+    return func.jvp(function, (x,), (x.cos(),))
+
+
+def by_compiled_jvp(function, x):
+    return RUNNERS["compiled"](lambda x: by_jvp(function, x))(x)
+
+
+@VIEWS
+@WRITES
+@pytest.mark.parametrize("run", [with_duals, by_jvp, by_compiled_jvp, lambda function, x: func.jacfwd(function)(x)])
+def test_writes_with_tangents_are_refused(view, write, run):
+    x = torch.rand(3, 2)
+    with pytest.raises(Exception, match="written in place in forward mode"):
+        run(lambda x: write(view, x), x)
+    assert torch.equal(by_jvp(Reverse.apply, x)[1], -x.cos())
 
 
 class Tail(Base):
