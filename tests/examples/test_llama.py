@@ -94,7 +94,7 @@ def test_a_long_prompt_goes_through_the_mlp_in_pieces(model, tokens, monkeypatch
 def test_tuning_keeps_the_logits(folder, tmp_path, capsys):
     output = str(tmp_path / "tuning.json")
     assert tune_kernels.main(["--model", folder, "--tokens", "1", "--seconds", "0.001", "--output", output])
-    assert "fusedops::swiglu" in capsys.readouterr().out
+    assert "SwiGLU" in capsys.readouterr().out
 
 
 def test_the_exported_model_keeps_the_ops_at_any_length(model, tokens):
