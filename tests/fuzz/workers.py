@@ -54,7 +54,10 @@ def _serve(connection, parents_end, timeout, verbose):
         except EOFError:
             return
         signal.alarm(timeout)  # no handler is installed, so this also ends a hang in C++
-        outcome = stage(case)
+        try:
+            outcome = stage(case)
+        except Exception as error:
+            raise RuntimeError(f"The comparison itself has failed on seed {case.seed}: {case}") from error
         signal.alarm(0)
         # An error may leave a mode or a dispatch key behind, and the next case must not depend on that.
         is_clean = _thread_state() == initial_state
