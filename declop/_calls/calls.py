@@ -121,11 +121,11 @@ class Calls:
         return sum(block.nbytes for block in _distinct_blocks(self._calls))
 
     def __repr__(self) -> str:
-        return f"<declop.Calls: {sum(self.counts.values())} calls of {len(self)} kinds, {self.nbytes / 2**20:.1f} MiB>"
+        return f"<declop.Calls: {_counted(sum(self.counts.values()), len(self))}, {self.nbytes / 2**20:.1f} MiB>"
 
     def __str__(self) -> str:
         kinds = collections.Counter(call.op for call in self._calls)
-        lines = [f"  {op}: {count} calls of {kinds[op]} kinds" for op, count in self.counts.items()]
+        lines = [f"  {op}: {_counted(count, kinds[op])}" for op, count in self.counts.items()]
         lines += [f"  {op}: {count} calls were left out" for op, count in self.missed.items()]
         return "\n".join([repr(self), *lines])
 
@@ -188,6 +188,10 @@ def calls_of(calls: Calls, operator: Operator) -> Iterator[RecordedCall]:
 def has_backward(calls: Calls, call: RecordedCall) -> bool:
     """Whether a backward pass may follow this call."""
     return call.needs_grad or call.op in calls._with_backward
+
+
+def _counted(calls: int, kinds: int) -> str:
+    return f"{calls} {'call' if calls == 1 else 'calls'} of {kinds} {'kind' if kinds == 1 else 'kinds'}"
 
 
 def _distinct_blocks(calls: Sequence[RecordedCall]) -> list[Tensor]:

@@ -122,7 +122,7 @@ opened_here = _OpenedHere()
 
 def inherited() -> OpenBlocks | None:
     """On one of autograd's threads, the blocks of the thread that called `backward`."""
-    return thread_state.stashed(KEY) if thread_state.is_stashed(KEY) else None
+    return thread_state.stashed(KEY)
 
 
 def open_blocks() -> OpenBlocks:

@@ -48,7 +48,7 @@ def _run_written_kernel(operator: Operator, key: str, flat: Flat) -> Flat | None
     if not kernels.candidates(operator, key):
         return None
     mark = operator.qualname, key
-    running = (thread_state.is_stashed(_RUNNING) and thread_state.stashed(_RUNNING)) or ()
+    running = thread_state.stashed(_RUNNING) or ()
     method = None if mark in running else kernels.choose(operator, key, flat)
     if method is None:
         return None

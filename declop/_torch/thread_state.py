@@ -18,11 +18,13 @@ from . import VERSION, C
 
 _T = TypeVar("_T")
 
-is_stashed: Callable[[str], bool] = C._is_key_in_tls
-stashed: Callable[[str], Any] = C._get_obj_in_tls
-"""Raises unless `is_stashed`."""
 is_deterministic: Callable[[], bool] = C._get_deterministic_algorithms
 """`torch.are_deterministic_algorithms_enabled`, without its Python frame."""
+
+
+def stashed(key: str) -> Any:
+    """None if nothing is stashed under this key."""
+    return C._get_obj_in_tls(key) if C._is_key_in_tls(key) else None
 
 
 def stash(key: str, value: object) -> None:
