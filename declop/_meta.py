@@ -5,8 +5,10 @@ from __future__ import annotations
 import abc
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
 import attrs
 from torch import nn
@@ -15,25 +17,34 @@ from typing_extensions import dataclass_transform
 from ._codegen.install import install
 from ._dispatch.operator import Operator
 from ._errors import DefinitionError, Place, suggest
+from ._fields import make_fields
 from ._lower.lowering import lower
 from ._markers import WithResiduals
+from ._read import function_habits
 from ._read import keywords as class_keywords
 from ._read.body import Statement, read_class
 from ._read.inheritance import is_method_name
 from ._read.spelling import check_spelling
 from ._read.statement import Locals, statement_frame
-from ._register import registration
+from ._register import reassignment, registration
+from ._tools import callers, signatures
 from ._torch import tracing
 from ._types.lazy_annotations import annotations_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
-_SPECIFIER = type(attrs.field())
 
 
 class HasForward(Protocol[P, R_co]):
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+
+class ClassHeader(NamedTuple):
+    """The first line of a class statement. It is kept so that the class can be read again."""
+
+    keywords: Mapping[str, Any]
+    place: Place
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(attrs.field,))
@@ -43,6 +54,7 @@ class OpMeta(abc.ABCMeta):
     _declop_keywords: dict[str, Any]
     """Those that its own statement passes on to subclasses."""
     _declop_locals: Locals
+    _declop_header: ClassHeader
 
     def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], /, **keywords: Any) -> OpMeta:
         ours = {key: keywords.pop(key) for key in class_keywords.KEYWORDS & keywords.keys()}
@@ -54,18 +66,26 @@ class OpMeta(abc.ABCMeta):
         cls._declop = None
         cls._declop_keywords = {k: v for k, v in ours.items() if k in class_keywords.OPTIONS or k == "namespace"}
         cls._declop_locals = Locals(frame, cls.__qualname__)
-        is_subclass = any(isinstance(base, OpMeta) for base in bases)
-        if is_subclass:
+        cls._declop_header = ClassHeader(ours, Place(frame.f_code.co_filename, frame.f_lineno))
+        if any(isinstance(base, OpMeta) for base in bases):
             check_spelling(cls)
-        _make_fields(cls)
-        if is_subclass:
-            _define(cls, ours, Place(frame.f_code.co_filename, frame.f_lineno))
+            _check_field_names(cls)
+            make_fields(cls)
+            function_habits.warn_of_leftovers(cls)
+            cls._declop_define()
+            _watch_autoreload(cls)
+        else:
+            make_fields(cls)
         cls._declop_locals.close(cls, is_read=cls._declop is not None)
         install(cls)
         return cls
 
     def __init__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any], /, **keywords: Any) -> None:
         super().__init__(name, bases, body)
+
+    def _declop_define(cls) -> None:
+        with function_habits.explaining(cls):
+            _define(cls, *cls._declop_header)
 
     def _declop_register(cls, statement: Statement) -> None:
         definition = read_class(statement)
@@ -97,10 +117,32 @@ class OpMeta(abc.ABCMeta):
 
         @property
         def __signature__(cls):
-            fields = [field for field in attrs.fields(cls) if field.init] if attrs.has(cls) else []
-            keywords = [inspect.Parameter(f.alias, inspect.Parameter.KEYWORD_ONLY, annotation=f.type) for f in fields]
-            defaults = [inspect.Parameter.empty if f.default is attrs.NOTHING else f.default for f in fields]
-            return inspect.Signature(keyword.replace(default=default) for keyword, default in zip(keywords, defaults))
+            return inspect.Signature(signatures.of_fields(cls))
+
+        def __dir__(cls):
+            return {*super().__dir__(), "apply"}
+
+        def __setattr__(cls, name, value):
+            _assign(cls, name, value, sys._getframe(1))
+
+        def __delattr__(cls, name):
+            _assign(cls, name, reassignment.ABSENT, sys._getframe(1))
+
+
+def _assign(cls: OpMeta, name: str, value: object, caller: FrameType) -> None:
+    is_complete = "_declop_functions" in vars(cls)
+    if is_complete and not name.startswith("_declop") and not callers.is_autoreload(caller):
+        reassignment.assign(cls, name, value, Place(caller.f_code.co_filename, caller.f_lineno))
+    else:
+        reassignment.set_plainly(cls, name, value)
+
+
+def _watch_autoreload(cls: OpMeta) -> None:
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    if get_ipython is not None and get_ipython() is not None:
+        from ._tools import autoreload
+
+        autoreload.watch([base for base in cls.__mro__ if isinstance(base, OpMeta)][-1])
 
 
 def _check_bases(name: str, bases: tuple[type, ...]) -> None:
@@ -120,29 +162,10 @@ def _check_keywords(name: str, bases: tuple[type, ...], unknown: Mapping[str, ob
         raise DefinitionError(f"{name}: {key}= is not a class keyword.{hint}\nThey are: {', '.join(sorted(known))}.")
 
 
-def _make_fields(cls: Any) -> None:
-    """Make the annotated attributes into attrs fields, which gives instances equality, hashing and a repr."""
-    annotations = dict(annotations_of(cls))
-    inherited = {field.name: field for base in cls.__mro__[:0:-1] for field in vars(base).get("__attrs_attrs__", ())}
-    for name, value in list(vars(cls).items()):
-        if name in inherited and name not in annotations:  # a new default, written without the type
-            field = inherited[name]
-            annotations[name] = field.type
-            if type(value) is not _SPECIFIER:
-                setattr(cls, name, attrs.field(default=value, validator=field.validator, converter=field.converter))
-    for name, annotation in annotations.items():
+def _check_field_names(cls: type) -> None:
+    for name, annotation in annotations_of(cls).items():
         if (is_method_name(name) or name == "apply") and "ClassVar" not in str(annotation):
             raise DefinitionError(f"{cls.__name__}: a field cannot be called {name}, which names a method. Rename it.")
-    if not (annotations or inherited or _SPECIFIER in map(type, vars(cls).values())) and attrs.has(cls):
-        return  # attrs would compile the very methods that the class inherits
-    cls.__annotations__ = annotations
-    try:
-        attrs.define(cls, frozen=True, kw_only=True, slots=False, init=False, auto_attribs=True, unsafe_hash=False)
-    except (ValueError, TypeError, attrs.exceptions.UnannotatedAttributeError) as error:
-        raise DefinitionError(f"{cls.__name__} has fields that attrs refuses: {error}") from None
-    # attrs gives its methods a copy of the module's globals, with more names, which Dynamo would seek in the module.
-    if getattr(cls.__repr__, "__code__", None) and cls.__repr__.__code__.co_filename.startswith("<attrs"):
-        cls.__repr__.__globals__.pop("__name__", None)
 
 
 def _define(cls: OpMeta, keywords: Mapping[str, Any], place: Place) -> None:
@@ -153,6 +176,8 @@ def _define(cls: OpMeta, keywords: Mapping[str, Any], place: Place) -> None:
     namespace = next(filter(None, (base._declop_keywords.get("namespace") for base in relatives)), None)
     is_complete = getattr(cls, "forward", None) is not None and not cls.__abstractmethods__
     abstract = keywords.get("abstract")
+    if cls._declop is not None and not is_complete:
+        raise DefinitionError(f"{cls.__name__} ({place}) would have no forward. To remove it, call declop.unregister.")
     if abstract or (abstract is None and not is_complete):
         if namespace is not None:
             class_keywords.check_name(cls.__name__, "namespace", namespace)

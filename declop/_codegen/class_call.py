@@ -12,6 +12,7 @@ from .._dispatch import fast_path
 from .._dispatch.operator import Operator
 from .._dispatch.shared_results import ResidualUse
 from .._errors import ArgumentError
+from .._read.definition import Parameter, Style
 from .._torch import guards
 from .._types.kind import all_of
 from . import accept_outputs, direct_call
@@ -37,17 +38,48 @@ _WITHOUT_DEFAULT_DEVICE = """
 """
 
 
-def generate_call(operator: Operator, module: Module, name: str) -> Any:
+def generate_call(operator: Operator, module: Module, name: str, is_direct: bool) -> Any:
     if "_d_dispatched" not in module.globals:
         module.globals["_d_dispatched"] = operator.python_call or generate_dispatched(operator, module)
     parameters = operator.definition.parameters
     dispatch = f"return _d_dispatched({', '.join(['_d_op', *(parameter.name for parameter in parameters)])})"
-    body = _direct(operator, module, dispatch) if fast_path.may_skip_dispatcher(operator) else [dispatch]
+    body = _direct(operator, module, dispatch) if is_direct and fast_path.may_skip_dispatcher(operator) else [dispatch]
     if name == "apply":
-        header, body = module.header(parameters), [f"_d_op = {_default_instance(operator, module)}", *body]
-    else:
-        header = module.header(parameters, "_d_op")
-    return module.define(name, [f"def {name}({header}):", *indented(body)])
+        return _generate_apply(operator, module, [f"_d_op = {_default_instance(operator, module)}", *body])
+    return module.define(name, [f"def {name}({module.header(parameters, '_d_op')}):", *indented(body)])
+
+
+def _generate_apply(operator: Operator, module: Module, body: list[str]) -> Any:
+    """A Function's `apply` takes its settings too. This one has a parameter for each field, only to refuse it."""
+    parameters = operator.definition.parameters
+    header, styles = f"def apply({module.header(parameters)}):", {parameter.style for parameter in parameters}
+    taken = {parameter.name for parameter in parameters}
+    fields = [
+        Parameter(field.alias, read.kind, default=...)
+        for field, read in zip(attrs.fields(operator.cls), operator.definition.fields)
+        if field.init and field.alias not in taken
+    ]
+    if not fields or styles & {Style.VAR_POSITIONAL, Style.VAR_KEYWORD}:
+        return module.define("apply", [header, *indented(body)])
+    count = sum(not parameter.by_keyword for parameter in parameters)
+    given = ", ".join(f"{field.name}={field.name}" for field in fields)
+    refusal = [
+        f"if {' or '.join(f'{field.name} is not ...' for field in fields)}:",
+        f"    {module.name(_refuse_fields)}({operator.title!r}, {[p.name for p in parameters[:count]]!r}, {given})",
+    ]
+    without_fields = module.define("apply", [header, "    ..."])
+    wider = module.header([*parameters[:count], *fields, *parameters[count:]])
+    apply = module.define("apply", [f"def apply({wider}):", *indented(refusal + body)])
+    apply.__wrapped__ = without_fields  # torch.fx makes an input of each parameter that it finds in the code
+    return apply
+
+
+def _refuse_fields(title: str, arguments: list[str], /, **fields: object) -> NoReturn:
+    given = [name for name, value in fields.items() if value is not ...]
+    raise ArgumentError(
+        f"{title}.apply takes only the arguments of forward, but got a value for the field {' and '.join(given)}.\n"
+        f"Make an instance, and call that: {title}({'=..., '.join(given)}=...)({', '.join(arguments)})."
+    )
 
 
 def _direct(operator: Operator, module: Module, dispatch: str) -> list[str]:

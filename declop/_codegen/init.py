@@ -6,11 +6,12 @@ used, because Dynamo must be able to trace the construction of an op inside a co
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 
 from .._dispatch.operator import Operator
+from .._errors import ArgumentError
 from .._types import lazy_annotations
 from .source import Module, indented
 
@@ -40,7 +41,7 @@ def generate_init(operator: Operator, module: Module) -> Any:
         has_factory = isinstance(default, attrs.Factory)  # type: ignore[arg-type]
         given = name(attrs.NOTHING if has_factory else default, f"{field.name}_default")
         if field.init:
-            parameters.append(local if default is attrs.NOTHING else f"{local}={given}")
+            parameters.append(f"{local}={given}")
         else:
             body.append(f"{local} = {given}")
         if has_factory:
@@ -57,5 +58,27 @@ def generate_init(operator: Operator, module: Module) -> Any:
         body += [f"if not {name(attrs.validators.get_disabled)}():", *indented(checks)]
     if hasattr(cls, "__attrs_post_init__"):
         body.append("_d_op.__attrs_post_init__()")
-    header = f"_d_op, *, {', '.join(parameters)}" if parameters else "_d_op"
-    return module.define("__init__", [f"def __init__({header}):", *indented(body or ["pass"])])
+    # Python's own error for a missing field would come first, and hide the one about a call of the class.
+    required = [field.alias for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]
+    is_wrong = " or ".join(["_d_arguments", *(f"{local} is {name(attrs.NOTHING)}" for local in required)])
+    values = ", ".join(f"{local!r}: {local}" for local in required)
+    refusal = [f"if {is_wrong}:", f"    {name(_refuse)}({name(cls)}, {name(bool)}(_d_arguments), {{{values}}})"]
+    header = ", ".join(["_d_op", "*_d_arguments", *parameters])
+    return module.define("__init__", [f"def __init__({header}):", *indented(refusal + body)])
+
+
+def _refuse(cls: Any, has_arguments: bool, required: dict[str, object]) -> NoReturn:
+    title, operator = cls.__name__, cls._declop
+    if not has_arguments:
+        missing = [name for name, value in required.items() if value is attrs.NOTHING]
+        problem = f"{title}() is missing the field {' and '.join(missing)}, which has no default"
+        raise ArgumentError(f"{problem}.\nWrite {title}({'=..., '.join(missing)}=...).")
+    arguments = ", ".join(parameter.name for parameter in operator.definition.parameters if not parameter.by_keyword)
+    fields = ", ".join(f"{field.alias}=..." for field in attrs.fields(cls) if field.init)
+    ways = [] if required else [f"{title}.apply({arguments})"]
+    if fields:
+        ways.append(f"{title}({fields})({arguments})")
+    raise ArgumentError(
+        f"{title}(...) makes an instance of the op, and takes no positional arguments.\n"
+        f"To call the op, write {' or '.join(ways)}."
+    )

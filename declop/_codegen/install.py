@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from .._dispatch import registry
 from .._dispatch.operator import Operator
 from .._errors import DeclopError, DefinitionError
+from .._tools import signatures
 from .._torch import tracing
 from .._torch.patches import set_code
 from .source import Module
@@ -23,9 +24,9 @@ from .source import Module
 _d_class: Any = None
 
 
-def _init(op: object, /, **fields: object) -> None:
+def _init(op: object, /, *args: object, **fields: object) -> None:
     _d_prepare(_d_class, "__init__", is_dynamo_compiling())
-    _d_class._declop_init(op, **fields)
+    _d_class._declop_init(op, *args, **fields)
 
 
 def _call(op: object, /, *args: object, **kwargs: object) -> Any:
@@ -60,10 +61,11 @@ def set_apply(cls: type, function: Any) -> None:
 
 class _ClassFunctions:
     def __init__(self, cls: Any) -> None:
-        self.cls = cls
+        self.cls, self.operator = cls, cls._declop
         self.module = Module(cls._declop.qualname if cls._declop else cls.__name__)
         self.module.globals.update(_d_class=cls, _d_prepare=_d_prepare, is_dynamo_compiling=is_dynamo_compiling)
         self.installed = {name: self._stub(name) for name in _STUBS}
+        signatures.describe(cls, cls._declop and cls._declop.definition.forward.function, *self.installed.values())
         self.kept: set[str] = set()
         """The stubs that Dynamo has seen. They stay: it may trace a frame twice and must find the same code, and
         a later change would make it compile again."""
@@ -79,43 +81,64 @@ class _ClassFunctions:
         function = self.installed[name]
         if model.__defaults__ or model.__kwdefaults__:
             function.__defaults__, function.__kwdefaults__ = model.__defaults__, model.__kwdefaults__
+        if hasattr(model, "__wrapped__"):
+            vars(function)["__wrapped__"] = model.__wrapped__
         set_code(function, model.__code__)
+
+    def reset(self, name: str) -> None:
+        """Make a function a stub again."""
+        function = self.installed[name]  # %autoreload may have given it the very `__dict__` of another
+        function.__dict__ = {key: value for key, value in vars(function).items() if key != "__wrapped__"}
+        self.become(name, self._stub(name))
 
     def retire(self) -> None:
         """A class that has been replaced checks its successor on each call."""
-        if not self.cls._declop.is_current:
+        if not self.operator.is_current:
             self.kept.clear()
             for name in ("__call__", "apply"):
-                self.become(name, self._stub(name))
+                self.reset(name)
 
 
 def install(cls: Any) -> None:
-    functions = cls._declop_functions = _ClassFunctions(cls)
+    functions = _ClassFunctions(cls)
     cls.__init__, cls.__call__ = functions.installed["__init__"], functions.installed["__call__"]
     set_apply(cls, functions.installed["apply"])
+    cls._declop_functions = functions
     if cls._declop is not None:
         cls._declop.on_change(functions.retire)
 
 
+def reinstall(cls: Any, old: _ClassFunctions) -> None:
+    """For a class that has another operator now. Functions that were stored before pass their calls on."""
+    for name, generated in _GENERATED.items():
+        old.reset(name)
+        if generated in vars(cls):
+            delattr(cls, generated)
+    install(cls)
+
+
 @tracing.assume_constant_result
 def _d_prepare(cls: Any, name: str, is_traced: bool) -> None:
-    functions: _ClassFunctions = cls._declop_functions
-    if name in functions.kept:
+    if name in cls._declop_functions.kept:
         return
     from .class_call import generate_call  # a program that only defines ops never needs these
     from .init import generate_init
 
-    operator: Operator | None = cls._declop
-    if operator is None:
-        remedy = "Subclass it, and give the subclass a forward method and every abstract one."
-        raise DefinitionError(f"{cls.__name__} is abstract: it is only a base for ops.\n{remedy}")
     with registry.lock:
+        functions: _ClassFunctions = cls._declop_functions
+        operator: Operator | None = cls._declop
+        if operator is None:
+            remedy = "Subclass it, and give the subclass a forward method and every abstract one."
+            raise DefinitionError(f"{cls.__name__} is abstract: it is only a base for ops.\n{remedy}")
         follows = not operator.is_current and name != "__init__"
         if follows and registry.successor(operator) is None:
             raise DeclopError(registry.why_out_of_date(operator))
         if _GENERATED[name] not in vars(cls):
             module = functions.module
-            made = generate_init(operator, module) if name == "__init__" else generate_call(operator, module, name)
+            if name == "__init__":
+                made = generate_init(operator, module)
+            else:  # %autoreload lets an old class stand for the new one, whose methods its instances do not fit
+                made = generate_call(operator, module, name, is_direct=name == "apply" or operator.cls is cls)
             made.__qualname__ = f"{cls.__qualname__}.{name}"
             setattr(cls, _GENERATED[name], staticmethod(tracing.skip_dynamo_in_callees(made)))
         if not follows and is_traced:

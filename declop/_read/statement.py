@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from types import FrameType
 from typing import Any
 
 from .._types.lazy_annotations import annotations_of
 from .code import functions_in
+
+SCRIPTS = ("__main__", "__mp_main__")
+"""The names of the module that was run, or of a notebook. A worker that multiprocessing spawns has the second."""
+
+
+def is_same_module(one: str, other: str) -> bool:
+    """A file that is both run and imported is two modules."""
+    if one == other or (one in SCRIPTS and other in SCRIPTS):
+        return True
+    files = [getattr(sys.modules.get(name), "__file__", None) for name in (one, other)]
+    paths = [os.path.realpath(file) for file in files if file]
+    return (one in SCRIPTS or other in SCRIPTS) and len(paths) == 2 and paths[0] == paths[1]
 
 
 def statement_frame() -> FrameType:

@@ -13,6 +13,7 @@ from .._read.definition import BackwardKernel, Definition, Function, Kernel
 from .._read.marks import KernelMark
 from .._read.methods import Template, as_function, check_ties, rank_of
 from .._read.rules import RuleReader
+from .._read.statement import is_same_module
 from .._types.annotations import Site
 from .._types.scope import Scope
 from . import borrowed
@@ -30,7 +31,7 @@ class Plugin(NamedTuple):
     def replaces(self, other: Plugin) -> bool:
         """Whether this is a later run of the code that added the other."""
         if self.module != other.module or self.run is not other.run:
-            return self.module == other.module
+            return is_same_module(self.module, other.module)
         if self.qualname != other.qualname or self.kernel.target != other.kernel.target:
             return False
         # One function may be marked twice, and one factory may make several.
@@ -105,10 +106,13 @@ def hand_over(old: Operator, new: Operator) -> list[Plugin]:
     spec = getattr(inspect.getmodule(new.cls), "__spec__", None)
     is_same = old.signature.schema == new.signature.schema and inheritance.has_same_code(old.cls, new.cls)
     taken = {rank_of(kernel) for kernel in _own(new)}
+    own = [plugin for plugin in plugins if is_same_module(plugin.module, module)]
     kept = []
-    if is_same and "<locals>" not in new.cls.__qualname__:
+    if is_same and old.cls is new.cls:  # a method was assigned
+        kept = list(plugins)
+    elif is_same and "<locals>" not in new.cls.__qualname__:
         free = [plugin for plugin in plugins if rank_of(plugin.kernel) not in taken]
         # A module that is loading again will add its own.
-        kept = [plugin for plugin in free if plugin.module != module or plugin.run is spec]
+        kept = [plugin for plugin in free if plugin not in own or (plugin.module == module and plugin.run is spec)]
     store(new.cls, kept)
-    return [plugin for plugin in plugins if plugin not in kept and plugin.module != module]
+    return [plugin for plugin in plugins if plugin not in kept and plugin not in own]

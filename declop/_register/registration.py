@@ -14,6 +14,7 @@ from .._errors import DefinitionError
 from .._read import backward_kernels
 from .._read.definition import BackwardKernel, Function, Kernel, Source
 from .._read.marks import KernelMark
+from .._read.statement import is_same_module
 from .._torch import library, out_variants, patches
 from . import handlers, helper_ops, plugins, table
 from .entry import Entry
@@ -72,7 +73,7 @@ def _check_free(operator: Operator, origin: tuple[str, str]) -> None:
         if attaches or not library.is_defined(operator.qualname):
             return
         first = "torch.library or C++; to attach to that op, pass existing="
-    elif entry.origin != origin or (attaches and isinstance(entry, Entry)):
+    elif not _is_same_origin(entry.origin, origin) or (attaches and isinstance(entry, Entry)):
         first = f"{'.'.join(entry.origin)} ({entry.operator.definition.place})"
     else:
         return
@@ -81,6 +82,10 @@ def _check_free(operator: Operator, origin: tuple[str, str]) -> None:
         problem, remedy = "has a class already", "Add kernels to the first with @declop.kernel(..., of=...)."
     again = f"{'.'.join(origin)} ({operator.definition.place})"
     raise DefinitionError(f"The op {operator.qualname} {problem}.\n  first: {first}\n  again: {again}\n{remedy}")
+
+
+def _is_same_origin(one: tuple[str, str], other: tuple[str, str]) -> bool:
+    return one[1] == other[1] and is_same_module(one[0], other[0])
 
 
 def _install(operator: Operator, origin: tuple[str, str]) -> None:
@@ -105,7 +110,7 @@ def _supersede(old: Operator, new: Operator) -> None:
     if old.backward_op is not None and new.backward_op is None:
         _remove(old.backward_op.qualname)
     name, reason = f"{old.title} ({old.definition.place})", None
-    if "<locals>" in old.cls.__qualname__:
+    if "<locals>" in old.cls.__qualname__ and old.cls is not new.cls:
         problem = f"{name} was made inside a function, and a later run of that function has replaced {old.qualname}"
         reason = f"{problem}.\nThe two may have closed over different values. Give each its own name=."
     elif old.signature.schema != new.signature.schema:

@@ -45,7 +45,7 @@ FAULTS = {
     "CPU": (FORWARD + "def CPU(self, x, weight): ...", "Did you mean cpu"),
     "setup_context": (FORWARD + "@staticmethod\ndef setup_context(ctx, inputs, output): ...", "save"),
     "foward": ("def foward(self, x: Tensor) -> Tensor: ...", "Did you mean forward"),
-    "static forward": ("@staticmethod\ndef forward(ctx, x: Tensor) -> Tensor: ...", "ctx has no annotation"),
+    "static forward": ("@staticmethod\ndef forward(ctx, x: Tensor) -> Tensor: ...", "an op has no ctx"),
     "own apply": (FORWARD + "def apply(self): ...", "apply.*reserved"),
     "own init": (FORWARD + "def __init__(self): ...", "__init__.*reserved"),
     "kernel is no method": (FORWARD + "cuda = 3", "Bad.cuda must be a method"),
