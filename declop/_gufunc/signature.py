@@ -83,7 +83,12 @@ class CoreSignature:
         """A `Mut` tensor that is returned has an entry, but is no return of the schema."""
         signature = operator.signature
         results = signature.result.kind.columns
-        residuals = signature.residuals.kind.columns if signature.residuals else ()
+        columns = signature.residuals.kind.columns if signature.residuals else ()
+        for column in columns:
+            if column.is_handle and column.arity is not Arity.ONE:
+                problem = f"cannot describe residuals{column.suffix}, which is a list or an option of Opaque objects"
+                raise self._refuse(problem, "Put Opaque around the whole of it, as in Opaque[list[T]]")
+        residuals = tuple(column for column in columns if not column.is_handle)  # an object serves the whole call
         names = [
             f"{word}{column.suffix}" for word, own in (("result", results), ("residuals", residuals)) for column in own
         ]
@@ -101,9 +106,10 @@ class CoreSignature:
                 problem = f"gives {names[index]} other dimensions than {by_slot[slot].name}, which is the same tensor"
                 raise self._refuse(problem, "Give both the same entry")
         returned = [index for index in range(len(names)) if index not in signature.result.aliases]
+        positions = (position for position in range(len(signature.returns)) if position not in signature.handles)
         operands = [
             Operand(names[index], position, entries[index] if index < len(entries) else None)
-            for position, index in enumerate(returned)
+            for position, index in zip(positions, returned)
         ]
         return operands[: len(signature.result.columns)], operands[len(signature.result.columns) :]
 
