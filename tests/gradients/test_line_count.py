@@ -101,4 +101,4 @@ def test_both_train_when_compiled(make):
 def test_the_manual_gives_both_counts():
     ours, theirs = lines_of(with_declop), lines_of(with_custom_op)
     assert 2 * ours <= theirs
-    assert f"takes {ours} lines with declop and {theirs} with" in (ROOT / "docs" / "gradients.md").read_text()
+    assert f"takes {ours} lines with declop and {theirs} with" in (ROOT / "docs" / "comparison.md").read_text()

@@ -19,7 +19,7 @@ GROUP_OF = {use: group for group, members in uses.GROUPS.items() for use in memb
 
 def documented():
     """The table in the manual is what these tests expect."""
-    text = (ROOT / "docs" / "gradients.md").read_text().partition("## What works with what")[2]
+    text = (ROOT / "docs" / "testing.md").read_text().partition("## What works with what")[2]
     table = re.search(r"(\|.*\n)+", text).group()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
     return {

@@ -1,4 +1,4 @@
-"""What `custom_op` and `autograd.Function` do in the rows of the table in docs/stack.md.
+"""What `custom_op` and `autograd.Function` do in the rows of the table in docs/comparison.md.
 
 Run `python -m tests.stack.peers`. It reports on torch and not on declop, so it is no test.
 """
