@@ -2,6 +2,10 @@
 
 A pickle names `declop._pickling.restore`, and holds only strings beside the fields. Stored pickles depend on that
 path and on the meaning of the arguments, so neither may ever change.
+
+The arguments are the op's name, the place of its class, and the fields. `pickle.load` imports the class's module if
+need be, and `torch.load` with `weights_only=True` does not. Fields go through their types and validators again, except
+under `attrs.validators.disabled()`. `copy.copy` and `copy.deepcopy` give the instance itself, since fields are frozen.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 `fast_path` and `kernels` decide. This module turns their answer into a `CachedDispatch`, and keeps the one that was
 used last among the globals of the generated code, where it is quickest to reach.
+
+The guard is Dynamo's `TensorGuards`, which compares the type, dtype, rank and dispatch keys of the tensors. It
+overlooks some dispatch modes, so a call tests for those before it asks the guard.
 """
 
 from __future__ import annotations

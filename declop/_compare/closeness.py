@@ -3,6 +3,9 @@
 An element may be off by a few units in the last place, plus what the reference itself loses against a run in float64,
 plus what moves when the inputs are disturbed in their last place. The last term is what lets ill-conditioned sums,
 ties and steps pass without loosening the test of every other element.
+
+A bias over many elements is held to a tighter bound: in a layer norm, a factor of 1.03 is caught in bfloat16, and one
+of 1.00002 in float32.
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""The schema that follows from the annotations. Stored programs depend on every choice made here."""
+"""The schema that follows from the annotations. Stored programs depend on every choice made here.
+
+A made-up name that clashes with another gets underscores until it is free. A name that the schema language reserves
+gets one too, and letters outside ASCII are spelled out. An `int` whose default does not fit in 64 bits travels as its
+digits in a `str`.
+
+Where the schema language cannot write a default (`inf`, `nan`, text outside ASCII, some dtypes, a list of strings), the
+slot becomes optional and `None` stands for the default. If the slot is optional already, or is a list of tensors, it
+has no default in the schema, and nor do the positional slots before it. Calls through the class can still leave it out.
+"""
 
 from __future__ import annotations
 

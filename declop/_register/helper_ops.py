@@ -2,6 +2,11 @@
 
 A graph may come from a file or a compiler's cache, so they are defined with the first op, and their names and schemas
 never change. Each loads the code that it runs only when it is called.
+
+- `derived_backward` and `opaque_backward` run a derived or a written backward pass that cannot be traced.
+- `taped` is one run of `forward` under autograd, for an op with effects or an untraceable one with `recompute=False`.
+  It copies its arguments and results.
+- `carried` is a call whose results a compiler cannot take, or whose arguments overlap.
 """
 
 from __future__ import annotations

@@ -2,6 +2,8 @@
 
 A model seldom repeats a sequence length exactly, but a time says little about sizes far away. So each size reaches from
 half to twice what was measured, and stops halfway to any call that had another winner.
+
+A number that took more than four values, such as a position, gets a range like a size. A float like that is left out.
 """
 
 from __future__ import annotations

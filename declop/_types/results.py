@@ -3,6 +3,16 @@
 Compilers and export take fewer types in returns than in arguments. Tensors and lone ints go as they are, and so does
 every result that `torch.library.infer_schema` takes. All other values are encoded in the sizes of one more return, a
 tensor with no elements. A fake tensor has sizes too, so a tracer learns the values without running the op.
+
+That return is the *outline*, and stored programs depend on its form. Its first size is 0. For each slot there follows
+the number of its values, and then for each value:
+
+- for an int `n`, the sizes `0`, `max(n, 0)` and `max(-n, 0)`;
+- for any other, the length of its text plus one, and then the code of each letter. The text is a letter for the type
+  and then the value: `sceil`, `f0.5`, `i3` and `c1j` (in a `Scalar`), `b1` for true and `b` for false.
+
+So the keys of `{"y": tensor}` give the shape `[0, 1, 3, ord("s"), ord("y")]`. In an op that writes, lone ints go into
+the outline too, and `Tensor?` is written `Tensor`, since compilers take only that from such an op.
 """
 
 from __future__ import annotations

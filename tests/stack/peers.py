@@ -1,6 +1,10 @@
 """What `custom_op` and `autograd.Function` do in the rows of the table in docs/comparison.md.
 
 Run `python -m tests.stack.peers`. It reports on torch and not on declop, so it is no test.
+
+The `custom_op` has a fake, a backward and, where it draws, the tag `nondeterministic_seeded`. The Function has
+`forward` and `backward`, which Dynamo traces. The rows on functions, DTensors and ONNX are not measured here. declop's
+own cells are tested in tests/stack, tests/higher_order, tests/distributed and tests/deployment.
 """
 
 import tempfile

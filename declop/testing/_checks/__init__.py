@@ -1,6 +1,12 @@
 """The checks, one to a file. A file that decorates a function with `@check` adds one.
 
 A check takes a `Trial`, which is one sample of one op, and yields `Passed`, `Skipped` and `Failed`.
+
+The function, the command and the plug-in all find it by its name. A new check needs an op that fails it in
+tests/checking/zoo.py.
+
+A check builds only on code that has passed the more basic ones, so one fault gets one name. For example, a wrong fake
+skips `compile` and `export`.
 """
 
 from __future__ import annotations

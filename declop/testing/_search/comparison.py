@@ -2,6 +2,9 @@
 
 The author did not choose this input, and it may be ill conditioned. So the tolerance is wider than on a sample, where
 small errors are found anyway, and a difference counts only if the reference itself is reliable there.
+
+The tolerance comes to some 5e-5 of a result's size in float32 and a few percent in bfloat16, and more where the inputs
+are much larger than the sample's.
 """
 
 from __future__ import annotations

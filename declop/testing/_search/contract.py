@@ -2,6 +2,10 @@
 
 An input is valid if `forward` runs on it and gives finite numbers. That is enough only if `forward` would raise for an
 invalid one, so it is watched once, to learn whether it works through pointers and which torch ops it calls.
+
+Native code can crash on input that it was not written for. So a kernel that works through pointers gets no negative
+index, empty dimension or further dimension, and no 0 in place of a count. If the reference itself works through
+pointers, only the batch size varies.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 A kernel may rely on a property that `forward` does not check: that edges are sorted, that rows are probabilities, that
 a matrix is positive definite. No sample has such a property by chance, so derived inputs keep it. A sample may well be
 positive by chance, so signs and magnitudes are not kept.
+
+Offsets, log-probabilities, unit vectors, and symmetric and triangular matrices are kept too. Indices stay distinct if
+`forward` stores values at them.
 """
 
 from __future__ import annotations

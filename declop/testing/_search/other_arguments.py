@@ -2,6 +2,9 @@
 
 This finds a kernel that ignores such a value, or has the sample's built in. A change counts only if it changes what
 `forward` gives: a block size that `forward` ignores may have limits that only the kernel knows.
+
+An integer also takes 0, and a dimension -1. For another value of an integer a kernel may raise any error, but must not
+give a wrong result. The exception is `dim=-1`, which it must take or refuse on purpose.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""A sample at other sizes: each axis at 1, around the usual block sizes and far beyond, and all axes at once."""
+"""A sample at other sizes: each axis at 1, around the usual block sizes and far beyond, and all axes at once.
+
+Long axes are also combined with negative, large and tied values, and with bfloat16. Last come an empty dimension, an
+argument that broadcasts, a size that divides another as with shared attention heads, and one more leading dimension.
+For these a kernel may raise any error, but must not give a wrong result.
+"""
 
 from __future__ import annotations
 

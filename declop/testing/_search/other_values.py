@@ -1,4 +1,13 @@
-"""A sample with other values in its tensors: other signs and magnitudes, zeros, ties, other masks and indices."""
+"""A sample with other values in its tensors: other signs and magnitudes, zeros, ties, other masks and indices.
+
+- Floating tensors change together and one at a time. They get magnitudes from 1e-12 to 1e6, a large mean, rows of
+  zeros, halves, the op's own thresholds, the values of another argument, and large values in float16.
+- Incoming gradients are made large, as under a loss scale.
+- Masks get other patterns, whole rows, all and none.
+- Indices get another order, repeats, the op's `ignore_index`, and negative values where `forward` takes those.
+- Integers that are data get both signs, zeros and large values.
+- With `nonfinite=True`, NaN and both infinities must come out where they do from `forward`.
+"""
 
 from __future__ import annotations
 

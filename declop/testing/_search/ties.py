@@ -2,6 +2,9 @@
 
 At a tie `topk` may choose either element, and at a kink any slope between the two sides is a gradient. Both show as a
 jump in the reference when its inputs move by far less than their rounding.
+
+Where torch documents the answer and nothing was rounded on the way, no other is excused. So `argmax` is the first of
+equal maxima, `round` takes halves to the even side, and `>` is not `>=`.
 """
 
 from __future__ import annotations
