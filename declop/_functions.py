@@ -178,6 +178,7 @@ def kernel(  # type: ignore[overload-overlap]
     *,
     of: Callable[..., OpWith[_Op, P, None]],
     backward: Literal[False] = False,
+    numpy: Literal[False] = False,
     when: Callable[Concatenate[_Op, ...], object] | None = None,
     **options: Unpack[KernelOptions],
 ) -> Callable[[Callable[Concatenate[_Op, P], None]], Callable[Concatenate[_Op, P], None]]: ...
@@ -187,6 +188,7 @@ def kernel(
     *,
     of: Callable[..., OpWith[_Op, P, R]],
     backward: Literal[False] = False,
+    numpy: Literal[False] = False,
     when: Callable[Concatenate[_Op, ...], object] | None = None,
     **options: Unpack[KernelOptions],
 ) -> AddsKernel[_Op, P, R]: ...
@@ -196,7 +198,18 @@ def kernel(  # a backward kernel picks its parameters by name
     *,
     of: type[Op],
     backward: Literal[True],
+    numpy: bool = False,
     when: Callable[..., object] | None = None,
+    **options: Unpack[KernelOptions],
+) -> Callable[[_Function], _Function]: ...
+@overload
+def kernel(  # no type can put arrays in place of the tensors among `forward`'s parameters
+    target: str | torch.device | library.DispatchKey,
+    *,
+    of: type[_Op],
+    backward: Literal[False] = False,
+    numpy: Literal[True],
+    when: Callable[Concatenate[_Op, ...], object] | None = None,
     **options: Unpack[KernelOptions],
 ) -> Callable[[_Function], _Function]: ...
 @overload
@@ -213,6 +226,7 @@ def kernel(
     *,
     of: None = None,
     backward: bool = False,
+    numpy: bool = False,
     when: Callable[..., object] | None = None,
     **options: Unpack[KernelOptions],
 ) -> Callable[[_Function], _Function]: ...
@@ -238,6 +252,8 @@ def kernel(
         dtypes: Those that the floating and complex tensor arguments may have.
         contiguous: The kernel gets contiguous tensors, copied only if they are not. Writes are copied back.
         deterministic: If False, the kernel is skipped under `torch.use_deterministic_algorithms(True)`.
+        numpy: The kernel, which is for "cpu", takes and returns NumPy arrays. Its results get the dtype and the layout
+            of the op's fake. It is skipped for a dtype that NumPy lacks.
     """
     mark = marks.read_mark(target, when, options)
 

@@ -7,6 +7,7 @@ differentiable in turn:
 - A backward kernel is opaque, and a rule that takes untracked values (residuals, say) would give a wrong second
   derivative. Their values get the derivative of the written `backward`, or else the second derivative of
   `forward`, if its first one agrees with the rule.
+- The gradient of a `linear=` argument gets its derivatives from the op and the rule themselves: see `linear.py`.
 - Where neither can serve, the values are returned all the same, and differentiating them raises.
 """
 
@@ -129,6 +130,11 @@ class Backward:
         if not may_differentiate(tensors):
             is_plain = is_kernel or type(present[0]) is Tensor
             return self._run(rule, saved, grads) if is_plain else self._run_watched(rule, saved, grads)[0]
+        if self.operator.definition.options.linear is not None:
+            from . import linear
+
+            if linear.can_attach(self.record):
+                return self._with_linear_derivative(rule, saved, grads, is_kernel)
         if is_kernel or (self.record.takes_untracked and self._forward_can_stand_in()):
             return self._with_other_derivative(rule, saved, grads, tensors)
         try:
@@ -212,11 +218,26 @@ class Backward:
         self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, tensors: Sequence[Tensor], is_opaque: bool = False
     ) -> Gradients:
         with autograd.modes(False, False):
-            found = self._filled(self._run(rule, saved, grads, is_last=False))
-            values = [
-                grad if grad.dtype is meta.dtype else grad.to(meta.dtype) for meta, grad in zip(self.wanted, found)
-            ]
+            values = self._as_values(self._run(rule, saved, grads, is_last=False))
         return attach_derivative(values, self._differentiable(len(saved), grads, is_opaque), tensors)
+
+    def _with_linear_derivative(
+        self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, is_kernel: bool
+    ) -> Gradients:
+        from . import linear
+
+        with autograd.modes(False, False):
+            if is_kernel:
+                found, is_opaque = self._run(rule, saved, grads, is_last=False), False
+            else:
+                found, is_opaque = self._run_watched(rule, saved, grads)
+            values = self._as_values(found)
+        otherwise = self._differentiable(len(saved), grads, is_opaque)
+        return linear.attach(self.record, saved, grads, values, otherwise, Backward.replay)
+
+    def _as_values(self, found: Gradients) -> list[Tensor]:
+        filled = zip(self.wanted, self._filled(found))
+        return [grad if grad.dtype is meta.dtype else grad.to(meta.dtype) for meta, grad in filled]
 
     def _differentiable(self, count: int, grads: Gradients, is_opaque: bool) -> TensorFunction:
         """The gradients as a function that can be differentiated, of the saved tensors and the gradients that came."""
@@ -260,6 +281,12 @@ class Backward:
         assert rule is not None
         is_torch_code = self.record.takes_untracked and rule is operator.definition.backward
         reason = rule.name + (" uses values whose own derivatives are unknown" if is_torch_code else " is opaque")
+        if operator.definition.options.linear is not None:
+            from . import linear
+
+            if error := linear.unsaved_error(self.record, rule):
+                return error
+            reason = f"{linear.limit(operator)}; {reason}"
         if blocked := why_not_rerun(operator):
             return derived.HIGHER.error(operator, f"{reason}, and {blocked}")
         arguments = enumerate(operator.definition.parameters)

@@ -3,8 +3,9 @@
 A written derivative is the op's derivative in both modes. So the tangents come from the first of these that can serve:
 
 1. the written `jvp`;
-2. the written `backward`, transposed. It is linear in its gradient, so its vjp with respect to that is the jvp;
-3. the derivative of `forward`; beside an opaque `backward`, only if the two agree.
+2. the op itself, if only its `linear=` argument has a tangent;
+3. the written `backward`, transposed. It is linear in its gradient, so its vjp with respect to that is the jvp;
+4. the derivative of `forward`; beside an opaque `backward`, only if the two agree.
 """
 
 from __future__ import annotations
@@ -35,6 +36,8 @@ def jvp(call: CallRecord, outputs: Sequence[Tensor], tangents: Gradients) -> Gra
     with keys.without_autocast():
         if definition.jvp is not None:
             found = _WrittenDerivative(call, definition.jvp, outputs, tangents).from_jvp()
+        elif definition.options.linear is not None and (along := _linear_jvp(call, tangents)) is not None:
+            found = along
         elif backward is not None:
             found = _WrittenDerivative(call, definition.backward or backward, outputs, tangents).from_backward()
         else:
@@ -43,6 +46,12 @@ def jvp(call: CallRecord, outputs: Sequence[Tensor], tangents: Gradients) -> Gra
     found = [t if t is None or transforms.is_legacy_batched(t) else autograd.unpack_dual(t)[0] for t in found]
     # A later write to a result also writes its tangent, which must therefore be nobody else's.
     return [tangent.to(output.dtype, copy=True) for output, tangent in zip(outputs, _or_zeros(found, outputs))]
+
+
+def _linear_jvp(call: CallRecord, tangents: Gradients) -> Gradients | None:
+    from . import linear
+
+    return linear.jvp(call, tangents)
 
 
 def check_single_run(call: CallRecord, rule: Rule) -> Flat:
@@ -96,7 +105,10 @@ class _WrittenDerivative:
             if not (self.record.plan.can_rerun or isinstance(error, MissingRuleError)):
                 raise
             if not self.record.plan.can_rerun:
-                raise derived.FORWARD.error(self.operator, f"{self.rule.name} cannot be transposed") from error
+                reason = f"{self.rule.name} cannot be transposed"
+                if name := self.operator.definition.options.linear:
+                    reason += f", and linear={name!r} does not help where another argument has a tangent"
+                raise derived.FORWARD.error(self.operator, reason) from error
             return self._from_agreeing_forward(derived.FORWARD)
         if any(probe is None for probe in probes):  # backward says nothing of the new value of some argument
             others = _or_zeros(_from_forward(self.call, derived.FORWARD), self.outputs)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from .._dispatch import current_device, fast_path, first_calls, forcing
+from .._dispatch import current_device, declarations, fast_path, first_calls, forcing
 from .._dispatch.operator import Operator
 from .._torch import guards, keys, transforms
 from . import choose_kernel
@@ -121,7 +121,7 @@ class DispatchCache:
         guarded, by_keys, key_set = self.guarded, self.by_keys, keys.of_call(tensors)
         has_autograd = keys.has_autograd(key_set)
         state = has_autograd and any(tensor.requires_grad for tensor in tensors), keys.is_at_the_top()
-        asks_dtypes = any(kernel.declared.dtypes for kernel in self.operator.kernels)
+        asks_dtypes = any(declarations.limits_dtypes(kernel.declared) for kernel in self.operator.kernels)
         dtypes = frozenset(tensor.dtype for tensor in tensors) if asks_dtypes else None
         key = key_set.raw_repr(), *state, dtypes
         entry = by_keys[key] if key in by_keys else by_keys.setdefault(key, self._make(key_set, *state, dtypes))

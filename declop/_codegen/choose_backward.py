@@ -57,7 +57,8 @@ def lines(
         function = name(on_device([backend], kernel_options.wrap_backward(node.operator, kernel).function))
         if kernel.declared.contiguous and not kernel.method.takes(Source.SAVED):
             fits = choose_kernel.contiguous_test([*grads, *_named(node, kernel.method, False)], backend, module)
-            function = f"({name(on_device([backend], kernel.method.function))} if {fits} else {function})"
+            inner = kernel_options.backward_for_contiguous_arguments(node.operator, kernel)
+            function = f"({name(on_device([backend], inner.function))} if {fits} else {function})"
         run = [f"_d_rule = {name(kernel.method, 'rule')}", f"_d_value = {function}({arguments(kernel.method, True)})"]
         body += [f"if {all_of(*tests)}:", *indented([*run, "break"])]
     order = choose_kernel.following_blocks(module, "_d_ctx, _d_saved, _d_grads", lambda: _ordering(node, backend))

@@ -148,7 +148,7 @@ def declared_tests(declared: Declarations, given: Iterable[Variable], module: Mo
     if declarations.missing_modules(declared):
         return ["False"]
     tests = [] if declared.deterministic else [f"not {module.name(thread_state.is_deterministic)}()"]
-    if declared.dtypes:
+    if declarations.limits_dtypes(declared):
         allowed = module.name(declarations.allowed_dtypes(declared), "dtypes")
         tests += [_for_all(each, f"{{}}.dtype in {allowed}", module) for each in given]
     return tests
@@ -195,7 +195,8 @@ class _ChainWriter:
     def lines(self, order: Sequence[Kernel], dtypes: KnownDtypes) -> list[str]:
         definition, lines = self.operator.definition, list[str]()
         for kernel in order:
-            prepare, given = self._tensors() if kernel.declared.dtypes or kernel.declared.contiguous else ([], [])
+            reads_tensors = declarations.limits_dtypes(kernel.declared) or kernel.declared.contiguous
+            prepare, given = self._tensors() if reads_tensors else ([], [])
             is_known = dtypes is not None and dtypes <= declarations.allowed_dtypes(kernel.declared)
             tests = declared_tests(kernel.declared, () if is_known else given, self.module)
             if kernel.when is not None:

@@ -20,7 +20,7 @@ from .._markers import WithResiduals
 from .._read.definition import BackwardKernel, Definition, Function, Kernel, Method, Rule, Source, Style
 from .._types import tree
 from .._types.leaves import Nothing
-from . import aliasing, result_buffers
+from . import aliasing, declarations, result_buffers
 from .operator import Operator, cached_per_operator
 
 
@@ -43,10 +43,35 @@ def wrap(operator: Operator, kernel: Kernel) -> Function:
 def for_contiguous_arguments(operator: Operator, kernel: Kernel) -> Function:
     """`wrap` without its outermost layer, for generated code that has seen that no copy is needed."""
     function = kernel.method.function
+    if kernel.declared.numpy:
+        _check_numpy(operator, kernel.method)
+    if _runs_on_arrays(kernel):
+        from . import numpy_kernels
+
+        function = numpy_kernels.wrap(operator, kernel)
     if kernel.method.takes_out:
         _check_out(operator.definition, kernel.method)
         function = result_buffers.filling(operator, kernel, function)
     return function
+
+
+def _runs_on_arrays(kernel: Kernel | BackwardKernel) -> bool:
+    """Without NumPy, such a kernel is never chosen."""
+    return kernel.declared.numpy and declarations.is_installed("numpy")
+
+
+def _check_numpy(operator: Operator, method: Method) -> None:
+    definition, remedy = operator.definition, "Remove numpy=True, and convert in the kernel"
+    if definition.options.effects and definition.has_body and definition.fake is None and operator.signature.returns:
+        problem, remedy = "finding its dtypes from forward would repeat the effects", "Write `fake`"
+    elif operator.python_call is not None:
+        problem = "the function that a higher-order op is given works on tensors"
+    elif any(column.is_view for column in operator.signature.returns):
+        problem = "the op returns a View, which only torch can take of a tensor"
+    else:
+        return
+    where = f"{operator.title}.{method.name} ({method.place})"
+    raise DefinitionError(f"{where} has numpy=True, but {problem}.\n{remedy}.")
 
 
 def _check_out(definition: Definition, method: Method) -> None:
@@ -74,7 +99,7 @@ def contiguous(value: object) -> Any:
 @cached_per_operator
 def wrap_backward(operator: Operator, kernel: BackwardKernel) -> Rule:
     """The rule to call for a backward kernel. What that overwrites is its own, so nothing is copied back."""
-    rule, definition = kernel.method, operator.definition
+    rule, definition = backward_for_contiguous_arguments(operator, kernel), operator.definition
     if not kernel.declared.contiguous:
         return rule
     uses = [] if isinstance(definition.result, Nothing) else [_Use("", Style.POSITIONAL_ONLY, True, False)]
@@ -82,6 +107,15 @@ def wrap_backward(operator: Operator, kernel: BackwardKernel) -> Rule:
         holds_tensors = want.source is not Source.ARGUMENT or definition.parameters[want.argument].kind.holds_tensors
         uses.append(_Use(want.name, want.style, holds_tensors, False))
     return attrs.evolve(rule, function=_making_contiguous(f"{operator.title}.{rule.name}", rule.function, uses))
+
+
+def backward_for_contiguous_arguments(operator: Operator, kernel: BackwardKernel) -> Rule:
+    """`wrap_backward` without its outermost layer."""
+    if not _runs_on_arrays(kernel):
+        return kernel.method
+    from . import numpy_kernels
+
+    return attrs.evolve(kernel.method, function=numpy_kernels.wrap_backward(operator, kernel.method))
 
 
 class _Use(NamedTuple):

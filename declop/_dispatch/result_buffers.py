@@ -6,6 +6,8 @@ lengths of a sequence at once.
 `declop.into` and Inductor have tensors of their own for the result. They *offer* them, and call the op in the usual
 way. If the call ends at a kernel with `out`, and they are what the fake asks for, that kernel gets them. Otherwise the
 caller finds the result elsewhere, and copies it.
+
+A NumPy kernel that returns its result needs no `out`, but the same answer from the fake: see `planner`.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from .._errors import ContractError
+from .._errors import ContractError, MissingRuleError
 from .._lower.signature import Flat, fill, map_slots, tensors_in
 from .._markers import Needs, WithResiduals
 from .._read.code import may_read
@@ -64,8 +66,9 @@ def call_offering(operator: Operator, tensors: Sequence[Tensor], call: Function,
 
 
 @attrs.frozen
-class _Allocation:
-    shape: tuple[int, ...]
+class Allocation:
+    shape: tuple[Any, ...]
+    """Where no `out` is made of it, a size that depends on data is None, and there are then no strides."""
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
@@ -105,6 +108,28 @@ def filling(operator: Operator, kernel: Kernel, function: Function) -> Function:
         return out
 
     return run
+
+
+def planner(operator: Operator, kernel: Kernel) -> Callable[[object, tuple[Any, ...], dict[str, object]], Flat]:
+    """From the op, the arguments and the keywords of a call to its returns, with an `Allocation` for each tensor.
+
+    All else is None, and so is every return of an op that has neither a fake nor a body.
+    """
+    if not operator.signature.returns:
+        return lambda op, args, kwargs: []
+    allocator = operator.kept(_allocators).setdefault(kernel.method, _Allocator(operator, kernel))
+    count = allocator.leading_tensors
+
+    def plan(op: object, args: tuple[Any, ...], kwargs: dict[str, object]) -> Flat:
+        guard, others, planned, _ = allocator.last
+        is_like_last = not kwargs and guard(*args[:count]) and others == _others(op, args[count:])
+        return planned if is_like_last else allocator.plan(op, args, kwargs)
+
+    return plan
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(max(math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape)))
 
 
 class _NoKey(Exception):
@@ -156,7 +181,7 @@ class _Allocator:
     def __init__(self, operator: Operator, kernel: Kernel) -> None:
         self.operator, self.kernel = operator, kernel
         self.known: dict[Hashable, Flat] = {}
-        """Returns with an `_Allocation` for each tensor, by a quick key or by `expected_outputs.form_of`."""
+        """Returns with an `Allocation` for each tensor, by a quick key or by `expected_outputs.form_of`."""
         self.symbolic: dict[torch.dtype, ExpectedOutputs] = {}
         self.runs = 0
         self.is_single = operator.signature.result.is_plain and operator.signature.residuals is None
@@ -168,7 +193,7 @@ class _Allocator:
         self.last = _Guarded(lambda *tensors: False, None, [], False)
 
     def plan(self, op: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Flat:
-        """The returns, with an `_Allocation` for each tensor that has yet to be made."""
+        """The returns, with an `Allocation` for each tensor that has yet to be made."""
         key: Hashable
         try:
             key = (torch.get_default_dtype(), *map(_key_of, args), *map(_key_of, vars(op).values()))
@@ -204,25 +229,25 @@ class _Allocator:
         if not (tensors and guards.can_guard(tensors)):
             return None
         guard = guards.layout_guard(tensors, [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors])
-        is_like_first = self.is_single and tensors[0].is_contiguous() and planned[0].fits(tensors[0])
-        self.guarded[key] = _Guarded(guard, _others(op, args[len(tensors) :]), planned, is_like_first)
+        is_like_first = self.is_single and tensors[0].is_contiguous() and planned[0] and planned[0].fits(tensors[0])
+        self.guarded[key] = _Guarded(guard, _others(op, args[len(tensors) :]), planned, bool(is_like_first))
         return self.guarded[key]
 
     def allocate(self, planned: Flat) -> Any:
         signature = self.operator.signature
-        is_single = self.is_single and type(planned[0]) is _Allocation
+        is_single = self.is_single and type(planned[0]) is Allocation
         if offer.operator is None and is_single:
             return planned[0].empty()
-        wanted, offered = tensors_in(planned, _Allocation), list[Tensor]()
+        wanted, offered = tensors_in(planned, Allocation), list[Tensor]()
         if offer.operator is self.operator and not guards.is_watched():
             offer.operator = None  # The kernel may call the op again.
-            if len(offer.tensors) <= len(wanted) and all(map(_Allocation.fits, wanted, offer.tensors)):
+            if len(offer.tensors) <= len(wanted) and all(map(Allocation.fits, wanted, offer.tensors)):
                 offered += offer.tensors
         tensors = [*offered, *(each.empty() for each in wanted[len(offered) :])]
         if is_single:
             out = tensors[0]
         else:
-            returns = fill(planned, tensors, kind=_Allocation)
+            returns = fill(planned, tensors, kind=Allocation)
             out = signature.unpack(returns, ())
             out = WithResiduals(out, signature.unpack_residuals(returns)) if signature.residuals else out
         if offered and len(offered) == len(tensors):
@@ -234,7 +259,8 @@ class _Allocator:
         own = {"needs": method.takes_needs, "mode": method.takes_mode}
         flat = signature.flatten(op, signature.values_of(args, {k: v for k, v in kwargs.items() if not own.get(k)}))
         if signature.needs is not None:
-            flat[signature.needs] = [getattr(kwargs["needs"], each.parameter.name) for each in signature.arguments]
+            needs = kwargs["needs"] if method.takes_needs else Needs()
+            flat[signature.needs] = [getattr(needs, each.parameter.name) for each in signature.arguments]
         return flat
 
     def _while_tracing(self, flat: Flat) -> Flat | None:
@@ -258,29 +284,45 @@ class _Allocator:
 
     def _run_fake(self, flat: Flat) -> Flat:
         """An error of the fake, such as its complaint about a shape, reaches the caller."""
-        with compilers.apart_from_modes() as to_fake, torch.no_grad(), keys.without_autocast():
-            return list(map(expected_outputs.describe, self.operator.call(map_slots(to_fake, flat))))
+        try:
+            with compilers.apart_from_modes() as to_fake, torch.no_grad(), keys.without_autocast():
+                return list(map(expected_outputs.describe, self.operator.call(map_slots(to_fake, flat))))
+        except MissingRuleError as error:
+            if self.kernel.method.takes_out:
+                raise
+            if self.operator.definition.has_body:  # The kernel's own dtypes might not be those of `forward`.
+                note = (
+                    f"{self.kernel.method.name} has numpy=True, so it needs the fake in eager mode too, for its dtypes."
+                )
+                raise MissingRuleError(f"{error}\n{note}") from error
+            return [None for _ in self.operator.signature.returns]
 
     def _planned(self, described: Flat) -> Flat:
         planned: Flat = []
         for column, slot in zip(self.operator.signature.returns, described):
-            if column is results.ENCODED_VALUES:
-                planned.append(_Allocation(slot.shape, slot.strides, slot.dtype, slot.device))
+            if slot is None or not column.is_tensor:
+                planned.append(None)
+            elif column is results.ENCODED_VALUES:
+                planned.append(Allocation(slot.shape, slot.strides, slot.dtype, slot.device))
             elif isinstance(slot, list):
                 planned.append([each and self._allocation(each) for each in slot])
             else:
-                planned.append(slot and self._allocation(slot))
+                planned.append(self._allocation(slot))
         return planned
 
-    def _allocation(self, metadata: OutputMetadata) -> _Allocation:
+    def _allocation(self, metadata: OutputMetadata) -> Allocation:
         shape, strides = metadata.shape, metadata.strides
-        if metadata.layout is not torch.strided or metadata.subclass or any(type(size) is not int for size in shape):
+        is_open = any(type(size) is not int for size in shape)
+        if is_open and not self.kernel.method.takes_out:
+            return Allocation(tuple(n if type(n) is int else None for n in shape), (), metadata.dtype, metadata.device)
+        if metadata.layout is not torch.strided or metadata.subclass or is_open:
+            name, option = self.kernel.method.name, "`out`" if self.kernel.method.takes_out else "numpy=True"
             raise self.operator.missing(
-                f"cannot allocate `out` for {self.kernel.method.name}",
+                f"cannot allocate {'`out`' if self.kernel.method.takes_out else 'the result'} for {name}",
                 "by its fake, a result is no plain dense tensor, or has a size that depends on data",
-                f"Remove `out`, and let {self.kernel.method.name} return its result",
+                f"Remove {option}, and let {name} return its result",
             )
         is_expanded = any(stride is ANY or (stride == 0 and size > 1) for size, stride in zip(shape, strides))
         if is_expanded or self.kernel.declared.contiguous:
-            strides = tuple(max(math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape)))
-        return _Allocation(shape, strides, metadata.dtype, metadata.device)
+            strides = contiguous_strides(shape)
+        return Allocation(shape, strides, metadata.dtype, metadata.device)

@@ -1,8 +1,15 @@
-"""The fake that a signature gives. It has the promoted dtype, unless `forward` can be traced and shows another."""
+"""The fake that a signature gives.
+
+It is contiguous and has the promoted dtype, unless `forward` can be traced and shows another layout or dtype.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
@@ -37,9 +44,27 @@ def derived(operator: Operator, flat: Flat, from_forward: Callable[[Operator, Fl
     like = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
     returns = [kept_objects.handle_for(None) if column.is_handle else None for column in operator.signature.returns]
     for operand, shape in zip(core.results + core.residuals, sizes):
-        dtype = example[operand.position].dtype if example else shapes.promoted(tensors)
-        returns[operand.position] = like.new_empty(shape, dtype=dtype)
+        if example:
+            returns[operand.position] = _like_example(example[operand.position], shape, like)
+        else:
+            returns[operand.position] = like.new_empty(shape, dtype=shapes.promoted(tensors))
     return returns
+
+
+def _like_example(example: Tensor, shape: list[Any], like: Tensor) -> Tensor:
+    """Its dimensions lie in memory in the example's order, so symbolic sizes give the strides that plain ones do."""
+    if example.dim() != len(shape) or example.layout is not torch.strided or example.is_contiguous():
+        return like.new_empty(shape, dtype=example.dtype)
+    order = sorted(range(len(shape)), key=lambda dim: -example.stride(dim))
+    return torch.empty_permuted(shape, order, dtype=example.dtype, device=like.device)
+
+
+def _with_plain_sizes(tensor: Tensor) -> Tensor:
+    sizes: list[Any] = [tracing.hint(size) for size in tensor.shape]
+    strides: list[Any] = [tracing.hint(step) for step in tensor.stride()] if tensor.layout is torch.strided else [None]
+    if not all(sizes) or None in strides:
+        return tensor.new_empty([size or 1 for size in sizes])
+    return tensor.new_empty_strided(sizes, strides)
 
 
 def _example(
@@ -47,7 +72,7 @@ def _example(
 ) -> Flat | None:
     """On plain sizes, since a `forward` that loops over a dimension would fix the size of that."""
     if not is_static:
-        flat = map_distinct(lambda tensor: tensor.new_empty([tracing.hint(n) or 1 for n in tensor.shape]), flat)
+        flat = map_distinct(_with_plain_sizes, flat)
     try:
         return from_forward(operator, flat)
     except Exception:  # It is opaque. If it is wrong instead, the real call will say so.

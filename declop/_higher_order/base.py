@@ -52,6 +52,7 @@ def _check(definition: Definition) -> None:
         (identity.schema or identity.existing, "a schema has no type for a function", "Remove schema= or existing="),
         (definition.sharding, "its placements depend on the function", "Remove sharding"),
         (definition.options.gufunc is not None, "its shapes depend on the function", "Remove gufunc="),
+        (definition.options.linear is not None, "whether it is linear depends on the function", "Remove linear="),
         (any(p.name == CALLS for p in definition.parameters + definition.fields), f"{CALLS} is reserved", "Rename it"),
     ]
     for holds, reason, remedy in faults:

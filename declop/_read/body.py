@@ -15,8 +15,12 @@ from .._errors import DefinitionError, Place, place_of, unwrapped
 from .._markers import Mark
 from .._torch import keys
 from .._types.annotations import Site
-from .._types.leaves import Nothing
+from .._types.collections import Items, OptionalItems
+from .._types.kind import Kind
+from .._types.leaves import Nothing, TensorKind
+from .._types.records import Tuple
 from .._types.scope import Scope
+from .._types.unions import Union
 from . import backward_kernels, code
 from .definition import Definition, Function, Identity, Method, Options, Parameter, Source, Style
 from .inheritance import Member, is_method_name, methods_of
@@ -191,6 +195,40 @@ def _check(definition: Definition) -> None:
         raise DefinitionError(f"{title}.{backward.name} ({backward.place}) {problem}. Remove it, or a NoGrad mark.")
     if definition.samples is not None:
         parameters_after(title, "samples", definition.samples, "self", "device")
+    if options.linear is not None:
+        _check_linear(definition, options.linear)
+
+
+def _is_vector(kind: Kind) -> bool:
+    if isinstance(kind, TensorKind):
+        return kind.differentiable
+    return isinstance(kind, Items | OptionalItems | Union | Nothing) or (isinstance(kind, Tuple) and kind.cls is tuple)
+
+
+def _check_linear(definition: Definition, name: str) -> None:
+    options, kinds = definition.options, {parameter.name: parameter.kind for parameter in definition.parameters}
+    offered = [other for other, kind in kinds.items() if kind.differentiable]
+    writes = any(column.mutable and not column.is_scratch for kind in kinds.values() for column in kind.columns)
+    again = "and its derivatives would be further calls of it"
+    if name not in offered:
+        problem = f"{name} is no differentiable tensor" if name in kinds else f"forward has no argument {name}"
+        remedy = f"Name one of: {', '.join(offered)}" if offered else "Remove linear=, or a NoGrad mark"
+    elif not all(map(_is_vector, kinds[name].walk())):
+        problem = f"{name} is {kinds[name].label}, so not all of it need be linear"
+        remedy = "Pass the linear part as an argument of its own: a Tensor, or a list or tuple of them"
+    elif not definition.result.differentiable:
+        problem, remedy = "its result holds no differentiable tensor", "Remove linear=, or a NoGrad mark"
+    elif writes:
+        problem, remedy = f"it writes to an argument, {again}", "Return the new value, or remove linear="
+    elif definition.is_random:
+        problem, remedy = f"it draws random numbers, {again}", "Draw outside the op and pass them in, or remove linear="
+    elif options.effects:
+        problem, remedy = f"it has effects, {again}", "Move the effects to another op, or remove linear="
+    elif options.surrogate:
+        problem, remedy = "surrogate=True says that backward is not its adjoint", "Remove one of the two"
+    else:
+        return
+    raise DefinitionError(f"{definition.title} ({definition.place}) has linear={name!r}, but {problem}.\n{remedy}.")
 
 
 def read_class(statement: Statement) -> Definition:

@@ -103,6 +103,7 @@ def read_options(title: str, keywords: Mapping[str, Any]) -> Options:
     for key in ("random", "effects", "surrogate", "inline", "recompute"):
         require(key, isinstance(given.get(key, False), bool), "True or False")
     require("gufunc", isinstance(given.get("gufunc"), str | None), 'a signature such as "(n,n),(n)->(n)"')
+    require("linear", isinstance(given.get("linear"), str | None), 'the name of one argument, such as "x"')
     tags = tuple(tags) if isinstance(tags, list | tuple | set | frozenset) else (tags,)
     require("tags", all(isinstance(tag, torch.Tag) for tag in tags), "a sequence of torch.Tag")
     given["random"] = given.get("random", False) or torch.Tag.nondeterministic_seeded in tags

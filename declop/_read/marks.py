@@ -20,6 +20,7 @@ _DEFAULTS = {
     "dtypes": None,
     "contiguous": False,
     "deterministic": True,
+    "numpy": False,
     "backward": False,
 }
 
@@ -70,6 +71,12 @@ def read_mark(target: object, when: object, given: Mapping[str, object]) -> Kern
     if mark.backward and (mark.target not in keys.BACKENDS or mark.target == "Meta"):
         problem = f"a backward kernel is for a backend, such as 'cuda', but its target is {target!r}"
         raise DefinitionError(f"declop.kernel: {problem}.\nFor every device, write `backward`.")
+    if mark.declared.numpy and mark.target != "CPU":
+        problem = (
+            f"numpy=True is for the target 'cpu', since NumPy reads only dense tensors there, but it is {target!r}"
+        )
+        remedy = "For another device, write a kernel that copies, such as `return self(x.cpu()).to(x.device)`"
+        raise DefinitionError(f"declop.kernel: {problem}.\n{remedy}.")
     return mark
 
 
@@ -90,7 +97,10 @@ def _declarations(options: Mapping[str, object]) -> Declarations:
     if dtypes is not None and not (allowed and all(is_inexact)):
         problem = f"dtypes= takes one or more floating or complex dtypes, such as torch.float16, but is {dtypes!r}"
         raise DefinitionError(f"declop.kernel: {problem}.\nFor a condition on integer tensors, write a `when`.")
-    return Declarations(modules, allowed, _flag(options, "contiguous"), _flag(options, "deterministic"))
+    contiguous, deterministic, numpy = (_flag(options, name) for name in ("contiguous", "deterministic", "numpy"))
+    if numpy and "numpy" not in modules:
+        modules = "numpy", *modules
+    return Declarations(modules, allowed, contiguous, deterministic, numpy)
 
 
 def _one_or_several(value: object) -> tuple[Any, ...]:

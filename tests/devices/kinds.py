@@ -86,6 +86,37 @@ def backward_kernel():
 
 
 @kind
+def linear():
+    class Linear(Op, linear="s"):
+        def forward(self, s: Tensor, w: Tensor) -> Tensor:
+            return s * w * w
+
+        def backward_cpu(self, grad, s, w):
+            return grad * w * w, grad * s * 2 * w
+
+        backward_cuda = backward_privateuse1 = backward_cpu
+
+    return lambda x, w: Linear.apply(x.sin(), w)
+
+
+@kind
+def opaque_linear():
+    class Flip(Op, linear="x", gufunc="(n)->(n)"):
+        def forward(self, x: Tensor) -> Tensor: ...
+
+        def cpu(self, x):
+            return x.flip(-1)
+
+        def backward_cpu(self, grad):
+            return grad.flip(-1)
+
+        cuda = privateuse1 = cpu
+        backward_cuda = backward_privateuse1 = backward_cpu
+
+    return lambda x, w: Flip.apply(Flip.apply(plain(x, w)))
+
+
+@kind
 def surrogate():
     class Surrogate(Plain, surrogate=True):
         def backward(self, grad, x, w):

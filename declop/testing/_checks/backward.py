@@ -13,6 +13,7 @@ from .._errors import first_line, lacks_rule, raised
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial
 from . import check
+from ._linearity import linearity
 from ._sound import sound_impls, unsound
 from ._support import Gradient, GradPath, grad_paths, gradient_of, kernels_in
 from .determinism import can_compare, determinism
@@ -33,6 +34,10 @@ def backward(trial: Trial) -> Iterator[Finding]:
     found = list(grad_paths(trial, impls))
     if not found:
         yield unsound(trial)
+    elif definition.options.linear is not None:
+        yield from (findings := list(linearity(trial, impls)))
+        if any(isinstance(finding, Failed) for finding in findings):
+            return
     rules = [(key, rule) for key, joined in definition.backward_kernels.items() for rule in kernels_in(joined)]
     for key, rule in [*rules, (trial.backend, definition.backward)] if found else ():
         if rule is not None and not any(path.rule is rule for path in found):

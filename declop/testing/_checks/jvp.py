@@ -39,7 +39,8 @@ def _judge(trial: Trial, problem: Problem) -> Finding:
     definition, checker = trial.definition, ForwardCheck(problem)
     method = "jvp" if definition.jvp else "backward" if definition.backward else "forward"
     for name, failed in trial.blamed(determinism, backward).items():
-        if method != "jvp" and name.startswith("backward"):
+        is_relied_on = name.startswith("backward") or definition.options.linear is not None
+        if method != "jvp" and is_relied_on:
             return Skipped(f"it depends on {name}, which fails the check {failed}")
     try:
         if not checker.own(trial.inputs):
