@@ -6,6 +6,9 @@ AOTAutograd's key is of Dynamo's graph, from before any `backward` or inlined `f
 call that Dynamo has met is traced once more, with its backward pass, and the key gets a hash of that trace. Whatever
 the rules read, from wherever, shows there. Under `torch.func` or with Tensor subclasses a call cannot be traced apart
 from its surroundings, and then the whole graph is.
+
+A method that bakes in a new value in every run never hits the cache. Warm starts save less under `torch.func`, with
+subclasses, with `existing=` and with sizes that depend on data.
 """
 
 from __future__ import annotations

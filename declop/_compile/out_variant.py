@@ -2,6 +2,10 @@
 
 It is tagged `Tag.out`, and takes the op's arguments and a tensor for each return. It offers those tensors and calls the
 op, so the kernel is chosen as for any call. Where that kernel has no `out`, its result is copied.
+
+Inductor passes no buffer in a C++ wrapper, if one of several results is unused, or if the op writes, draws or has
+effects. An op with one result must also take no list, and no number before a tensor, as a positional argument. Dynamic
+sizes need an op with one result, and torch 2.16.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 Python's trace function reports each function that starts. Its bytecode names the globals, closure variables and
 attributes that it may use, and these are looked up before it can change them. That serves two purposes: a graph is
 guarded on the values that it has baked in, and a fake tensor that the method has stored can be taken out again.
+
+Only the first 256 items of each container are searched for fake tensors, and most objects of torch and the standard
+library are not searched at all.
 """
 
 from __future__ import annotations

@@ -2,6 +2,15 @@
 
 The answers come from the functions with which the rules themselves decide. No kernel runs: what the results share with
 the arguments is read from a run of `fake` or `forward` on tensors that have no data.
+
+Besides the old value of a `Mut` argument, these are copied:
+
+- its new value, if `backward` names that and a later declop op writes to the same storage;
+- the argument itself, there and back, in forward mode, under `torch.func`, for a Tensor subclass, or if a checkpoint
+  saves its new value;
+- a residual that is a view of an argument, in compiled code, for callers of `torch.ops`, under a saved-tensor hook, or
+  if `backward` may overwrite it;
+- a residual that is a view of a result or of a `Mut` argument, and any return that lies in a workspace.
 """
 
 from __future__ import annotations
