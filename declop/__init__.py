@@ -35,6 +35,7 @@ __all__ = [
     "DeclopWarning",
     "DefinitionError",
     "Dims",
+    "Fuser",
     "HigherOrderOp",
     "Info",
     "MissingRuleError",
@@ -63,6 +64,7 @@ __all__ = [
     "record",
     "register_type",
     "replace",
+    "spelling",
     "tune",
     "unregister",
     "use",
@@ -76,6 +78,8 @@ if TYPE_CHECKING:
     from ._calls.record import record
     from ._decompositions import decompositions
     from ._explain.report import explain
+    from ._fuser.fuser import Fuser
+    from ._fuser.spellings import spelling
     from ._higher_order.base import HigherOrderOp
     from ._into import into
     from ._tuning.tune import tune
@@ -85,6 +89,8 @@ else:
         "as_module": "._as_module",
         "decompositions": "._decompositions",
         "explain": "._explain.report",
+        "Fuser": "._fuser.fuser",
+        "spelling": "._fuser.spellings",
         "HigherOrderOp": "._higher_order.base",
         "into": "._into",
         "record": "._calls.record",

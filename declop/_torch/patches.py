@@ -337,6 +337,22 @@ def hide_constants(mode: Any, read: Iterable[Tensor], written: Sequence[Tensor])
 
 
 @_patch()
+@contextlib.contextmanager
+def refuse_guards(shapes: Any, error: type[Exception]) -> Iterator[None]:
+    """An exported program checks no guard that is added later, so a `Fuser` must not trace a branch on its sizes."""
+
+    def refuse(expression: object, value: object) -> None:
+        if not shapes._suppress_guards_tls():
+            raise error(f"it branches on {expression}, which may change with the sizes of the program's inputs")
+
+    undo = _set_attributes(shapes, _check_frozen=refuse)
+    try:
+        yield
+    finally:
+        undo()
+
+
+@_patch()
 def forget_unbacked_ints(result: object) -> None:
     """A node must bind each unbacked symbol that its fake makes, but `item()` calls give these ones to the graph."""
     for value in result if isinstance(result, tuple) else [result]:

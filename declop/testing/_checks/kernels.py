@@ -1,4 +1,4 @@
-"""Every kernel that can run here computes what `forward` computes."""
+"""Every kernel that can run here, and every other spelling, computes what `forward` computes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ..._torch import keys
 from .._derivatives import TRACKINGS, Tracking
 from .._errors import first_line, is_refusal, raised
 from .._report import Failed, Finding, Passed, Skipped
+from .._spellings import compare_spellings
 from .._trial import Impl, Trial
 from . import check
 from .determinism import can_compare, determinism
@@ -36,6 +37,8 @@ def kernels(trial: Trial) -> Iterator[Finding]:
     for impl in working if trial.differentiable and trial.stand_in in (None, trial) else ():
         if failure := _when_tracked(trial, impl):
             yield failure
+    if reference in working:
+        yield from compare_spellings(trial)
 
 
 def _when_tracked(trial: Trial, impl: Impl) -> Failed | None:
