@@ -4,28 +4,7 @@ import gc
 import importlib
 from typing import TYPE_CHECKING
 
-# Importing makes no garbage, and a full collection walks all of torch, which takes longer than the import.
-_was_collecting = gc.isenabled()
-gc.disable()
-try:
-    from . import _pickling  # noqa: F401 (it makes ops picklable)
-    from ._dispatch.unsupported import Unsupported
-    from ._errors import (
-        ArgumentError,
-        ContractError,
-        DeclopError,
-        DeclopWarning,
-        DefinitionError,
-        MissingRuleError,
-        UnknownOpError,
-    )
-    from ._functions import Info, dynamic_size, info, kernel, lookup, prefer, replace, unregister, use
-    from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Scratch, Shapes, Tangents, View, WithResiduals
-    from ._op import Op
-    from ._types.custom import register_type
-finally:
-    if _was_collecting:
-        gc.enable()
+from torch import Tensor as _Tensor
 
 __all__ = [
     "ArgumentError",
@@ -69,6 +48,34 @@ __all__ = [
     "unregister",
     "use",
 ]
+
+if TYPE_CHECKING or isinstance(_Tensor, type):
+    # Importing makes no garbage, and a full collection walks all of torch, which takes longer than the import.
+    _was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from . import _pickling  # noqa: F401 (it makes ops picklable)
+        from ._dispatch.unsupported import Unsupported
+        from ._errors import (
+            ArgumentError,
+            ContractError,
+            DeclopError,
+            DeclopWarning,
+            DefinitionError,
+            MissingRuleError,
+            UnknownOpError,
+        )
+        from ._functions import Info, dynamic_size, info, kernel, lookup, prefer, replace, unregister, use
+        from ._markers import Dims, Mut, Needs, NoGrad, Opaque, Scratch, Shapes, Tangents, View, WithResiduals
+        from ._op import Op
+        from ._types.custom import register_type
+    finally:
+        if _was_collecting:
+            gc.enable()
+else:  # torch is a mock, as in a documentation build
+    from ._tools.mocked_torch import stand_ins
+
+    globals().update(stand_ins(__all__))
 
 
 if TYPE_CHECKING:

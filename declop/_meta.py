@@ -55,6 +55,7 @@ class OpMeta(abc.ABCMeta):
     """Those that its own statement passes on to subclasses."""
     _declop_locals: Locals
     _declop_header: ClassHeader
+    _declop_is_copy: bool
 
     def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], /, **keywords: Any) -> OpMeta:
         ours = {key: keywords.pop(key) for key in class_keywords.KEYWORDS & keywords.keys()}
@@ -64,6 +65,9 @@ class OpMeta(abc.ABCMeta):
         body.setdefault("__module__", frame.f_globals.get("__name__", "builtins"))
         cls = super().__new__(mcs, name, bases, body, **keywords)
         cls._declop = None
+        if callers.is_cloudpickle(frame):  # an empty class, which `_tools/by_value.py` fills
+            cls._declop_is_copy, cls._declop_keywords = True, {}
+            return cls
         cls._declop_keywords = {k: v for k, v in ours.items() if k in class_keywords.OPTIONS or k == "namespace"}
         cls._declop_locals = Locals(frame, cls.__qualname__)
         cls._declop_header = ClassHeader(ours, Place(frame.f_code.co_filename, frame.f_lineno))
@@ -119,9 +123,6 @@ class OpMeta(abc.ABCMeta):
         def __signature__(cls):
             return inspect.Signature(signatures.of_fields(cls))
 
-        def __dir__(cls):
-            return {*super().__dir__(), "apply"}
-
         def __setattr__(cls, name, value):
             _assign(cls, name, value, sys._getframe(1))
 
@@ -130,6 +131,8 @@ class OpMeta(abc.ABCMeta):
 
 
 def _assign(cls: OpMeta, name: str, value: object, caller: FrameType) -> None:
+    if callers.is_cloudpickle(caller):
+        return
     is_complete = "_declop_functions" in vars(cls)
     if is_complete and not name.startswith("_declop") and not callers.is_autoreload(caller):
         reassignment.assign(cls, name, value, Place(caller.f_code.co_filename, caller.f_lineno))

@@ -9,6 +9,7 @@ import attrs
 import torch
 from typing_extensions import Self
 
+from ._codegen.install import ClassOnly
 from ._dispatch.operator import Operator
 from ._errors import ArgumentError
 from ._markers import WithResiduals
@@ -54,6 +55,10 @@ class Op(metaclass=OpMeta):
         @overload
         def __call__(self: HasForward[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    else:
+        # The metaclass has the real one. This tells `dir`, `help` and Sphinx that a static method has this name.
+        apply = ClassOnly(lambda: None)
 
     def __hash__(self) -> int:
         # Dynamo hashes an instance that is built in compiled code before it has its fields.

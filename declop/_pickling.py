@@ -6,11 +6,14 @@ path and on the meaning of the arguments, so neither may ever change.
 The arguments are the op's name, the place of its class, and the fields. `pickle.load` imports the class's module if
 need be, and `torch.load` with `weights_only=True` does not. Fields go through their types and validators again, except
 under `attrs.validators.disabled()`. `copy.copy` and `copy.deepcopy` give the instance itself, since fields are frozen.
+
+Only cloudpickle gets more: the class itself, where the other process could not import it (`_tools/by_value.py`).
 """
 
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import importlib
 import sys
 from typing import Any
@@ -18,10 +21,13 @@ from typing import Any
 import attrs
 import torch
 
+from ._codegen.install import ClassFunctions
 from ._dispatch import registry
 from ._dispatch.operator import Operator
 from ._errors import DeclopError
 from ._op import Op
+from ._read.statement import Locals
+from ._tools import callers
 
 _IMPORTED = "declop.ops."
 
@@ -33,6 +39,10 @@ def _reduce(op: Any) -> tuple[Any, ...]:
         raise DeclopError(operator.retired)
     qualname = cls._declop_target.qualname if operator is None else operator.qualname
     fields = {field.name: vars(op)[field.name] for field in attrs.fields(cls) if field.name in vars(op)}
+    if callers.is_cloudpickle(sys._getframe(1)) and callers.is_sent_by_value(cls):
+        from ._tools import by_value
+
+        return by_value.instance, (cls, fields)
     return restore, (qualname, cls.__module__, cls.__qualname__, fields)
 
 
@@ -112,5 +122,19 @@ def _default(field: Any, op: object) -> object:
     return value if converter is None else converter(value)
 
 
+def _reduce_class(functions: ClassFunctions) -> tuple[Any, ...]:
+    from ._tools import by_value
+
+    return by_value.reduce_class(functions.cls)
+
+
+def _reduce_part(part: object) -> Any:
+    """cloudpickle meets these among the attributes of a class, which makes its own when it arrives."""
+    return (object, ()) if callers.is_cloudpickle(sys._getframe(1)) else part.__reduce_ex__(2)
+
+
+copyreg.pickle(ClassFunctions, _reduce_class)
+copyreg.pickle(Operator, _reduce_part)
+copyreg.pickle(Locals, _reduce_part)
 Op.__reduce__ = _reduce  # type: ignore[method-assign, assignment]
 torch.serialization.add_safe_globals([(restore_defined, f"{__name__}.restore")])

@@ -6,6 +6,7 @@ stays the same function, so that one which was stored before then is as quick.
 
 from __future__ import annotations
 
+import sys
 import types
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from .._dispatch import registry
 from .._dispatch.operator import Operator
 from .._errors import DeclopError, DefinitionError
-from .._tools import signatures
+from .._tools import callers, signatures
 from .._torch import tracing
 from .._torch.patches import set_code
 from .source import Module
@@ -43,7 +44,35 @@ _STUBS: dict[str, Any] = {"__init__": _init, "__call__": _call, "apply": _apply}
 _GENERATED = {"__init__": "_declop_init", "__call__": "_declop_call", "apply": "_declop_default_call"}
 
 
-class _ClassOnly(staticmethod):  # type: ignore[type-arg]
+class _Unpickled(staticmethod):  # type: ignore[type-arg]
+    """A function that stays behind when cloudpickle sends its class, which gets a new one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object, ()
+
+
+class _WatchedModuleName(str):
+    """The `__module__` of a function that has taken on generated code, if cloudpickle would send that by value.
+
+    Generated code refers to objects that cannot be pickled, but a stub refers only to its class. A plain function has
+    no hook for pickling, and a wrapper would slow every call. The first thing that cloudpickle does with a function is
+    to compare its module with "__main__". At that moment the function becomes a stub again, until its next call.
+    """
+
+    functions: ClassFunctions
+    name: str
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if callers.is_cloudpickle(sys._getframe(1)):
+            self.functions.reset(self.name)
+        return str.__eq__(self, other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+class ClassOnly(_Unpickled):
     """`apply`, where Dynamo would not find it on the metaclass."""
 
     def __get__(self, op: object, cls: type | None = None) -> Any:
@@ -54,12 +83,12 @@ class _ClassOnly(staticmethod):  # type: ignore[type-arg]
 
 def set_apply(cls: type, function: Any) -> None:
     if tracing.TRACES_METACLASSES:
-        type.__setattr__(cls, "_declop_apply", staticmethod(function))
+        type.__setattr__(cls, "_declop_apply", _Unpickled(function))
     else:
-        type.__setattr__(cls, "apply", _ClassOnly(function))
+        type.__setattr__(cls, "apply", ClassOnly(function))
 
 
-class _ClassFunctions:
+class ClassFunctions:
     def __init__(self, cls: Any) -> None:
         self.cls, self.operator = cls, cls._declop
         self.module = Module(cls._declop.qualname if cls._declop else cls.__name__)
@@ -74,13 +103,16 @@ class _ClassFunctions:
         # Dynamo keeps what it compiles with the code object, so each class needs its own.
         function = types.FunctionType(_STUBS[name].__code__.replace(), self.module.globals, name)
         function.__qualname__, function.__module__ = f"{self.cls.__qualname__}.{name}", self.cls.__module__
-        function.__doc__ = self.cls.__doc__
         return tracing.skip_dynamo_in_callees(function)
 
     def become(self, name: str, model: types.FunctionType) -> None:
         function = self.installed[name]
         if model.__defaults__ or model.__kwdefaults__:
             function.__defaults__, function.__kwdefaults__ = model.__defaults__, model.__kwdefaults__
+        function.__module__ = self.cls.__module__
+        if model.__code__.co_filename != _init.__code__.co_filename and callers.is_sent_by_value(self.cls):
+            function.__module__ = watched = _WatchedModuleName(self.cls.__module__)
+            watched.functions, watched.name = self, name
         if hasattr(model, "__wrapped__"):
             vars(function)["__wrapped__"] = model.__wrapped__
         set_code(function, model.__code__)
@@ -100,7 +132,7 @@ class _ClassFunctions:
 
 
 def install(cls: Any) -> None:
-    functions = _ClassFunctions(cls)
+    functions = ClassFunctions(cls)
     cls.__init__, cls.__call__ = functions.installed["__init__"], functions.installed["__call__"]
     set_apply(cls, functions.installed["apply"])
     cls._declop_functions = functions
@@ -108,7 +140,7 @@ def install(cls: Any) -> None:
         cls._declop.on_change(functions.retire)
 
 
-def reinstall(cls: Any, old: _ClassFunctions) -> None:
+def reinstall(cls: Any, old: ClassFunctions) -> None:
     """For a class that has another operator now. Functions that were stored before pass their calls on."""
     for name, generated in _GENERATED.items():
         old.reset(name)
@@ -125,7 +157,7 @@ def _d_prepare(cls: Any, name: str, is_traced: bool) -> None:
     from .init import generate_init
 
     with registry.lock:
-        functions: _ClassFunctions = cls._declop_functions
+        functions: ClassFunctions = cls._declop_functions
         operator: Operator | None = cls._declop
         if operator is None:
             remedy = "Subclass it, and give the subclass a forward method and every abstract one."
@@ -140,7 +172,7 @@ def _d_prepare(cls: Any, name: str, is_traced: bool) -> None:
             else:  # %autoreload lets an old class stand for the new one, whose methods its instances do not fit
                 made = generate_call(operator, module, name, is_direct=name == "apply" or operator.cls is cls)
             made.__qualname__ = f"{cls.__qualname__}.{name}"
-            setattr(cls, _GENERATED[name], staticmethod(tracing.skip_dynamo_in_callees(made)))
+            setattr(cls, _GENERATED[name], _Unpickled(tracing.skip_dynamo_in_callees(made)))
         if not follows and is_traced:
             functions.kept.add(name)
         elif not follows:

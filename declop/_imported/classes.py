@@ -16,7 +16,8 @@ from .._dispatch import registry
 from .._errors import ArgumentError, DeclopError, DefinitionError, suggest
 from .._meta import OpMeta
 from .._op import Op
-from .._read.statement import Locals
+from .._read.statement import Locals, statement_frame
+from .._tools import callers
 from .._torch import catalogue, library
 from . import names
 
@@ -72,7 +73,7 @@ class ImportedMeta(OpMeta):
         """A class statement that subclasses an imported class. It defines an op like any other."""
         order = [owner for base in bases for owner in base.__mro__ if "forward" in vars(owner)]
         target = target_of(order[0]) if order and "forward" not in body else None
-        if target is not None and not keywords.get("abstract"):
+        if target is not None and not keywords.get("abstract") and not callers.is_cloudpickle(statement_frame()):
             problem = f"{name} subclasses the imported {target.qualname}, and has no forward to give it a signature"
             remedy = "Write a forward with annotations; it may call super().forward(...)"
             otherwise = f"To add to {target.qualname} itself, subclass declop.Op with existing= instead"

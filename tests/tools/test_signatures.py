@@ -31,6 +31,7 @@ def test_a_call_has_the_signature_and_the_docstring_of_forward(quote):
         assert f"apply{expected}\n    Scale and shift." in pydoc.plain(pydoc.render_doc(Scale.apply))
         page = pydoc.plain(pydoc.render_doc(Scale))
         assert f"__call__(self, {expected[1:]}" in page and "__init__(self, *, by: float = 2.0)" in page
+        assert f"apply{expected}" in page
         Scale.apply(torch.ones(1)), Scale()(torch.ones(1))
     assert "apply" in dir(Scale)
 
