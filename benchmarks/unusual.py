@@ -97,6 +97,9 @@ def rows():
     yield Row("a call under a default device", sides(x.detach(), y.detach(), **peers), target, default_device)
     forms = itertools.product((torch.float32, torch.float64, torch.int32, torch.int64), range(1, 7))
     pairs = [[torch.ones([1] * rank, dtype=dtype) for _ in range(2)] for dtype, rank in forms]
+    for pair in pairs[:8]:
+        Add.apply(*pair)
+    yield Row("a call in a ninth form", sides(*pairs[8], **peers), target)
     contestants = {**peers, "floor": floors.many_forms(plain_add, pairs)}
     calls = {name: lambda f=f: [f(*pair) for pair in pairs] for name, f in contestants.items()}
     yield Row("24 calls, each with another rank or dtype", calls, target, calls=5)

@@ -28,7 +28,7 @@ class Entry:
             self.overload = operator.overload = self.library.define(operator.signature.schema, self.form[1])
             patches.intercept_calls(self.overload, _call_overload, self)
             self.library.implement_fake(handlers.for_fake_tensors(self))
-            self.library.implement_python(lambda kind: handlers.in_python(self.operator, kind))
+            self.library.implement_python(self._rule_in_python)
             if operator.definition.options.effects:
                 self.library.declare_effects()
             if operator.signature.mutable or operator.signature.views:
@@ -57,6 +57,17 @@ class Entry:
         """Both functions are generated when they are first called. Each gives NotImplemented for a call it declines."""
         self.overload_fast_path: library.Handler = functools.partial(self._generate, "overload_fast_path")
         self.dispatcher_kernel: library.Handler = functools.partial(self._generate, "dispatcher_kernel")
+        self._modes_without_rule: set[type] = set()
+
+    def _rule_in_python(self, kind: type) -> library.Handler | None:
+        """Every call under a mode asks. A Tensor subclass is not remembered, since it may get a strategy later."""
+        without_rule = self._modes_without_rule
+        if kind in without_rule:
+            return None
+        rule = handlers.in_python(self.operator, kind)
+        if rule is None and not issubclass(kind, torch.Tensor):
+            without_rule.add(kind)
+        return rule
 
     def _generate(self, name: str, /, *args: object, **kwargs: object) -> Any:
         from .._codegen import overload_call
