@@ -16,8 +16,8 @@ from .._errors import ContractError, suggest
 from .._lower.signature import Binding, Flat
 from .._read.definition import Rule, Style
 from .._types import tree
-from .._types.kind import Kind, describe
-from .._types.records import Tuple
+from .._types.kind import describe
+from .._types.records import members_with_grads
 from .call_record import CallRecord, TensorMeta
 
 
@@ -32,14 +32,6 @@ def in_result_structure(record: CallRecord, width: int | None) -> Any:
     if members is None:
         return value
     return value[members] if isinstance(members, int) else tuple(value[index] for index in members)
-
-
-def members_with_grads(kind: Kind, width: int | None) -> int | list[int] | None:
-    """The members of a plain tuple that its gradient has, or the one that stands alone. None for all other results."""
-    if not (kind.differentiable and isinstance(kind, Tuple) and kind.cls is tuple) or width == len(kind.members):
-        return None
-    found = [index for index, member in enumerate(kind.members) if member.differentiable or not member.holds_tensors]
-    return found[0] if len(found) == 1 < len(kind.members) and width != 1 else found
 
 
 def _refuse(title: str, rule: Rule, problem: str, remedy: str) -> ContractError:

@@ -14,7 +14,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from .._autograd import check_grads, compiled_autograd
+from .._autograd import compiled_autograd
 from .._autograd.backward import residuals_overwritten
 from .._autograd.call_record import TensorMeta, cloned
 from .._read.definition import Rule, Source
@@ -22,7 +22,7 @@ from .._torch import guards, keys
 from .._types import tree
 from .._types.kind import all_of, tupled
 from .._types.leaves import Nothing
-from .._types.records import Record
+from .._types.records import Record, members_with_grads
 from . import accept_grads, backward_fallback, choose_backward, create_graph, recompute
 from .node_variables import NodeVariables
 from .source import Module, any_of, passing
@@ -237,7 +237,7 @@ class _BackwardWriter:
         kind, slots = self.definition.result, self.node.grads(self.node.result)
         if isinstance(kind, Nothing):
             return []
-        chosen = check_grads.members_with_grads(kind, rule.width)
+        chosen = members_with_grads(kind, rule.width)
         if chosen is None or not isinstance(kind, Record):
             return [kind.rebuilding(slots, self.name, gradient=True)]
         members = kind.rebuilding_members(slots, self.name, gradient=True)

@@ -50,6 +50,7 @@ def keep_for_graph(flat: Flat) -> Flat:
 
 class FunctionKind(Kind):
     label = "a function"
+    gets_gradient_from_backward = False
 
     def __init__(self, path: str) -> None:
         self.path, self._code = path, handles.OpaqueKind(path, Arity.ONE)

@@ -21,7 +21,7 @@ from .._types.leaves import Nothing, TensorKind
 from .._types.records import Tuple
 from .._types.scope import Scope
 from .._types.unions import Union
-from . import backward_kernels, code
+from . import backward_kernels, check_annotations, code
 from .definition import Definition, Function, Identity, Method, Options, Parameter, Source, Style
 from .inheritance import Member, is_method_name, methods_of
 from .marks import KernelMark, marks_of
@@ -149,6 +149,15 @@ class _Reader:
         saved = read_saved(title, rules["save"], user, self.site_of("save")) if user else None
         return attrs.evolve(definition, backward_kernels=by_key, saved=saved)
 
+    def check_annotations(self, definition: Definition) -> None:
+        """Each method once. Those of a parent that is an op were checked there."""
+        kernels = {kernel.method.name: kernel for kernel in definition.kernels}
+        rules = [definition.fake, definition.flops, definition.vmap, definition.backward, definition.save]
+        rules += [definition.jvp, *(kernel.method for kernel in definition.own_backward_kernels)]
+        for name, member in {**kernels, **{rule.name: rule for rule in rules if rule}}.items():
+            if self.members[name].owner not in self.statement.concrete:
+                check_annotations.check(definition, member, self.site_of(name))
+
     def optional(self, template: Template, name: str, *leading: str) -> Method | None:
         if name not in self.functions:
             return None
@@ -232,6 +241,8 @@ def _check_linear(definition: Definition, name: str) -> None:
 
 
 def read_class(statement: Statement) -> Definition:
-    definition = _Reader(statement).definition()
+    reader = _Reader(statement)
+    definition = reader.definition()
     _check(definition)
+    reader.check_annotations(definition)
     return definition

@@ -84,12 +84,16 @@ def repeats_header(function: Any, model: Any) -> bool:
     return all(theirs.get(name) == own for name, own in annotations_of(function).items() if name != "return")
 
 
+def may_return(function: Function) -> bool:
+    """False if every path through the function raises."""
+    code = getattr(unwrapped(function), "__code__", None)
+    return code is None or any(instruction.opname.startswith("RETURN") for instruction in dis.get_instructions(code))
+
+
 def only_raises(function: Function) -> bool:
     """Whether the body is `raise NotImplementedError`."""
     code = getattr(unwrapped(function), "__code__", None)
-    if code is None or code.co_names[:1] != ("NotImplementedError",):
-        return False
-    return not any(instruction.opname.startswith("RETURN") for instruction in dis.get_instructions(code))
+    return code is not None and code.co_names[:1] == ("NotImplementedError",) and not may_return(function)
 
 
 def may_fall_off_its_end(function: Function) -> bool:

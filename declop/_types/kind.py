@@ -117,6 +117,8 @@ class Kind(abc.ABC):
     members: tuple[Kind, ...] = ()
     exact: type | None = None
     """A value of exactly this type is its own single slot."""
+    gets_gradient_from_backward = True
+    """False where a written `backward` leaves the argument out, although it is differentiable."""
 
     @abc.abstractmethod
     def accepts(self, value: Any, strictly: bool) -> bool:

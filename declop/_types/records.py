@@ -113,6 +113,14 @@ class Tuple(Record):
         return ("" if self.cls is tuple else name(self.cls)) + tupled(self.rebuilding_members(slots, name, gradient))
 
 
+def members_with_grads(kind: Kind, width: int | None) -> int | list[int] | None:
+    """The members of a plain tuple that its gradient has, or the one that stands alone. None for all other results."""
+    if not (kind.differentiable and isinstance(kind, Tuple) and kind.cls is tuple) or width == len(kind.members):
+        return None
+    found = [index for index, member in enumerate(kind.members) if member.differentiable or not member.holds_tensors]
+    return found[0] if len(found) == 1 < len(kind.members) and width != 1 else found
+
+
 def assemble(cls: type, values: Mapping[str, object]) -> Any:
     """An instance with these attributes. Converters and `__post_init__` ran when the original was made."""
     instance: object = object.__new__(cls)
