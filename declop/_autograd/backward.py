@@ -29,7 +29,7 @@ from . import agreement, deferred, derived, opaque_backward, reverse_from_jvp, w
 from .attach_derivative import attach_derivative, raise_on_derivative, refusing
 from .call_record import CallRecord
 from .function import Gradients, TensorFunction, may_differentiate
-from .plan import why_not_rerun
+from .plan import is_opaque_rule, why_not_rerun
 
 
 class WatchedRuns:
@@ -123,7 +123,7 @@ class Backward:
         return deferred.in_graph("derived_backward", self.record, saved, grads)
 
     def _written(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
-        is_kernel, tensors = rule is not self.operator.definition.backward, [*saved, *present]
+        is_kernel, tensors = is_opaque_rule(self.operator, rule), [*saved, *present]
         is_traced = type(present[0]) is not Tensor and deferred.can_wait(present)
         if is_traced and not (is_kernel or autograd.in_dual_level() or sharding.concerns(tensors)):
             return self._traced(rule, saved, grads)
@@ -262,6 +262,7 @@ class Backward:
                 raise self._no_higher_derivative()
             return self._with_anchors(found, tensors[:count])
 
+        is_opaque = is_opaque or (written is not None and is_opaque_rule(self.operator, written))
         is_usable = written is not None and not is_opaque and self._has_values_for(written)
         if self._forward_can_stand_in() and not (is_usable and not self.record.takes_untracked):
             return from_forward
@@ -279,7 +280,7 @@ class Backward:
     def _no_higher_derivative(self) -> MissingRuleError:
         operator, rule = self.operator, self.rule
         assert rule is not None
-        is_torch_code = self.record.takes_untracked and rule is operator.definition.backward
+        is_torch_code = self.record.takes_untracked and not is_opaque_rule(operator, rule)
         reason = rule.name + (" uses values whose own derivatives are unknown" if is_torch_code else " is opaque")
         if operator.definition.options.linear is not None:
             from . import linear

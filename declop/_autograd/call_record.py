@@ -153,12 +153,22 @@ class CallRecord:
         kind = self.operator.definition.saved
         return self.saved if kind is None else kind.rebuild(self.saved)
 
-    def call(self, rule: Rule, *leading: object, grads: CallRecord | None = None) -> Any:
-        """Call a rule with the values that it names. `grads` is this record with gradients in place of the outputs."""
-        values = [
+    def _values_for(self, rule: Rule, grads: CallRecord | None) -> list[Any]:
+        return [
             (grads if grads and want.source is Source.GRAD else self).value(want.source, want.argument)
             for want in rule.parameters
         ]
+
+    def call(self, rule: Rule, *leading: object, grads: CallRecord | None = None) -> Any:
+        """Call a rule with the values that it names. `grads` is this record with gradients in place of the outputs."""
+        if self.operator.signature.in_modules:
+            from . import module_rules
+
+            slots = module_rules.slots_for(self.operator, rule, self.values, [*self.plan.inputs, *self.plan.outputs])
+            values = attrs.evolve(self, values=slots)._values_for(rule, grads)
+            module_rules.record_calls(self.operator, rule, values)
+        else:
+            values = self._values_for(rule, grads)
 
         def run(like: Sequence[Tensor]) -> Any:
             own = [cloned(v, like) if want.name in rule.overwrites else v for want, v in zip(rule.parameters, values)]
@@ -178,9 +188,9 @@ class CallRecord:
 def shape_of(kind: Kind, slots: Sequence[Any]) -> Any:
     """An argument's entry in `shapes`, from its slots with a shape in place of each tensor.
 
-    A registered type cannot be rebuilt around shapes, so it has the form of its gradient.
+    A module or a registered type cannot be rebuilt around shapes, so it has the form of its gradient.
     """
-    return kind.rebuild(slots, gradient=any(isinstance(part, Converted) for part in kind.walk()))
+    return kind.rebuild(slots, gradient=kind.holds_modules or any(isinstance(part, Converted) for part in kind.walk()))
 
 
 def cloned(value: Any, like: Sequence[Tensor] = ()) -> Any:

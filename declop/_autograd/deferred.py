@@ -80,5 +80,5 @@ def times_one_plus(tensors: Sequence[Tensor], zero: Tensor | None) -> list[Tenso
 def in_graph(helper: str, record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
     """The gradients from `declop::<helper>`, an op that runs a backward pass where a compiler does not look."""
     came, saved, sizes, text = serialized_backward.serialize(record, saved, grads)
-    came, saved = ([tensor.detach() for tensor in group] for group in (came, saved))
+    came, saved = ([t if transforms.is_legacy_batched(t) else t.detach() for t in group] for group in (came, saved))
     return list(getattr(torch.ops.declop, helper).default(came, saved, sizes, text, record.operator.qualname))

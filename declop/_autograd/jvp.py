@@ -25,7 +25,7 @@ from . import agreement, deferred, derived, written_backward, written_jvp
 from .attach_derivative import attach_derivative, raise_on_derivative
 from .call_record import CallRecord, TensorMeta
 from .function import Gradients, vjp
-from .plan import choose_rule, plan_for
+from .plan import choose_rule, is_opaque_rule, plan_for
 from .saved_tensors import save_call
 
 
@@ -118,7 +118,7 @@ class _WrittenDerivative:
     def _transposed(self, probes: Gradients) -> list[Tensor]:
         record, rule, definition = self.record, self.rule, self.operator.definition
         grads = [probe for probe in probes if probe is not None]
-        if rule is not definition.backward:
+        if is_opaque_rule(self.operator, rule):
             raise derived.FORWARD.error(self.operator, f"{rule.name} is opaque")
         if not grads:
             return _or_zeros(probes, self.outputs)

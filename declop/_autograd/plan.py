@@ -32,6 +32,20 @@ def choose_rule(operator: Operator, backend: str) -> Rule | None:
     return kernels.get(backend) or definition.backward or (next(iter(kernels.values())) if backend == "Meta" else None)
 
 
+def runs_autograd(operator: Operator, rule: Rule) -> bool:
+    """Whether a rule may differentiate a module argument by itself, which makes it as opaque as a backward kernel."""
+    if not operator.signature.in_modules:
+        return False
+    from . import module_rules
+
+    return module_rules.mentions_autograd(operator, rule)
+
+
+def is_opaque_rule(operator: Operator, rule: Rule) -> bool:
+    """Whether it is known, without running a backward rule, that autograd cannot follow it."""
+    return rule is not operator.definition.backward or runs_autograd(operator, rule)
+
+
 class NodePlan:
     """For one written rule; or, with None, for the backward pass that runs `forward` again."""
 

@@ -24,11 +24,11 @@ from .._read.definition import BackwardKernel, Function, Rule, Source
 from .._torch import autograd, guards, keys, tracing
 from .._types.kind import Arity
 from .._types.leaves import Nothing
-from . import requires_grad, serialized_backward
+from . import deferred, requires_grad, serialized_backward
 from .call_record import CallRecord, TensorMeta, cloned
 from .check_grads import in_result_structure, match_grads
 from .function import Gradients, TensorFunction
-from .plan import plan_for
+from .plan import plan_for, runs_autograd
 
 
 def _with_grads(record: CallRecord, rule: Rule, grads: Gradients) -> tuple[list[object], CallRecord]:
@@ -77,6 +77,8 @@ def run(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradient
                     return current_device.call(tensors, run_rule, record, chosen, saved, grads)
         assert operator.backward_op is not None
         return list(operator.backward_op.call(serialized_backward.serialize(record, saved, grads))[0])
+    if runs_autograd(operator, rule):
+        return _run_hidden(record, rule, saved, grads)
     try:
         return run_rule(record, rule, saved, grads)
     except (RuntimeError, TypeError) as error:
@@ -87,6 +89,17 @@ def run(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradient
             f"backward is not plain torch code ({escape_detection.summary(error)})",
             f"Name it backward_{keys.method_name(keys.backend_of(tensors))}, so that nothing looks inside",
         ) from error
+
+
+def _run_hidden(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+    """Run a `backward` that needs plain tensors. Tracers and transforms see only the op `declop::opaque_backward`."""
+    with autograd.modes(False, False):
+        if guards.are_plain([*saved, *(grad for grad in grads if grad is not None)]):
+            return run_rule(record, rule, saved, grads)
+        if record.plan.takes_saved and record.operator.definition.saved is None:
+            reason = "backward runs autograd on a module, and takes `saved`, whose type is unknown"
+            raise record.operator.missing("cannot be differentiated here", reason, "Annotate the result of save")
+        return deferred.in_graph("opaque_backward", record, saved, grads)
 
 
 def _choose(record: CallRecord, joined: Rule, saved: Sequence[Tensor], grads: Gradients) -> Rule | None:

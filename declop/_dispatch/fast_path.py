@@ -45,8 +45,9 @@ def _torch_is_as_expected() -> bool:
 
 
 def may_generate_kernels(operator: Operator) -> bool:
-    """An existing op has kernels that declop does not know, and the checks for debugging are in the general rules."""
-    return not (operator.definition.identity.existing or DEBUG) and _torch_is_as_expected()
+    """An existing op has kernels that declop does not know. Only the general rules debug, or see to modules."""
+    needs_general_rules = operator.definition.identity.existing or DEBUG or operator.signature.in_modules
+    return not needs_general_rules and _torch_is_as_expected()
 
 
 def may_skip_dispatcher(operator: Operator) -> bool:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from .._errors import Place, warn
 from .._torch import tracing
-from .._types.handles import OpaqueKind
+from .._types.handles import Description, OpaqueKind
 from .mentioned import Mentioned
 from .operator import Operator
 
@@ -158,7 +158,7 @@ class FirstCalls:
                 flags = self._objects[id(value)]
                 if flags is not None and flags.are_new():
                     self._set_remaining(max(self.remaining, 1))
-            elif self._objects_met < _OBJECTS:
+            elif self._objects_met < _OBJECTS and not isinstance(value, Description):
                 self._objects_met += 1
                 with contextlib.suppress(TypeError):  # another object may get the same id later
                     weakref.finalize(value, self._objects.pop, id(value), None)

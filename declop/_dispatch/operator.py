@@ -93,9 +93,14 @@ class Operator:
     def invoke(self, method: Method, flat: Flat, *leading: object, **extra: object) -> Any:
         """Call a method that takes `forward`'s parameters, and give what it returns."""
         signature = self.signature
-        args, kwargs = signature.rebuild(flat)
         if method.takes_needs and signature.needs is not None:
-            kwargs["needs"] = signature.read_needs(flat[signature.needs])
+            extra["needs"] = signature.read_needs(flat[signature.needs])
+        if signature.in_modules:
+            from . import module_calls
+
+            call = functools.partial(self.call_method, self.function_of(method), flat, *leading, **extra)
+            return module_calls.run(signature, method.name, flat, call)
+        args, kwargs = signature.rebuild(flat)
         return self.call_method(self.function_of(method), flat, *leading, *args, **kwargs, **extra)
 
     def call_method(self, function: Callable[..., Any], flat: Flat, /, *args: object, **kwargs: object) -> Any:

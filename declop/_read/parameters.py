@@ -117,6 +117,9 @@ def read_fields(cls: type, site_of: Callable[[type], Site]) -> tuple[Parameter, 
         with blaming(where):
             default = _default_of(field)
             kind = _with_default(field.type, default, attrs.evolve(site_of(owner), path=field.name))
+        if kind.holds_modules:
+            remedy = f"Make {field.name} an argument of forward, so that its parameters get their gradients."
+            raise DefinitionError(f"{where} holds an nn.Module, but fields are constants of the graph.\n{remedy}")
         if kind.holds_tensors:
             remedy = f"Make {field.name} an argument of forward, and keep the tensor in the calling nn.Module."
             raise DefinitionError(f"{where} holds a tensor, but fields are constants of the graph.\n{remedy}")

@@ -47,7 +47,7 @@ class RuleReader:
         if self.has_save and rule != "save":
             special["saved"] = Source.SAVED, -1
         for index, parameter in enumerate(self.parameters):
-            if parameter.kind.mutable:
+            if any(column.mutable and not column.in_module for column in parameter.kind.columns):
                 special[f"new_{parameter.name}"] = Source.NEW, index
                 if rule not in ("save", "jvp"):
                     special[f"grad_{parameter.name}"] = Source.GRAD, index

@@ -21,7 +21,7 @@ from torch import Tensor
 from .._dispatch import registry
 from .._dispatch.operator import Operator
 from .._errors import DeclopError, MissingRuleError
-from .._torch import keys, library, patches, tracing
+from .._torch import keys, library, patches, tracing, transforms
 from .._types import kept_objects
 
 _CALL = "SymInt[] sizes, str outline, str op"
@@ -101,6 +101,13 @@ def _stack_batched_handles(key_set: keys.KeySet, handles: list[Tensor]) -> Tenso
     return vmap.stack_batched_handles(handles)
 
 
+@tracing.skip_dynamo
+def _loop_over_backward(make_level: Callable[[], Any], key_set: keys.KeySet, *args: Any) -> list[Tensor]:
+    from .._transforms import vmap
+
+    return vmap.loop_over_backward(make_level(), *args)
+
+
 def _define(schema: str, function: Callable[..., Any], *tags: torch.Tag) -> library.Library:
     """With no tags, the op stays out of CUDA graphs, since it runs the author's Python."""
     own = library.Library("declop::" + schema.partition("(")[0], __file__, 0)
@@ -121,10 +128,13 @@ def define() -> list[library.Library]:
     carried = "carried(Tensor[] tensors, SymInt[] sizes, str call) -> Tensor[]"
     stack_handles = _define("stack_handles(Tensor[] handles) -> Tensor", _stack_handles)
     stack_handles.implement("FuncTorchBatched", tracing.skip_dynamo(_stack_batched_handles))
+    opaque = _define(f"opaque_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _opaque_backward)
+    for key, level in (("FuncTorchBatched", transforms.TransformLevel), ("Batched", transforms.LegacyVmapLevel)):
+        opaque.implement(key, functools.partial(_loop_over_backward, level))
     return [
         _define("missing_rule(Tensor grad, str message) -> Tensor", _missing_rule, torch.Tag.needs_exact_strides),
         _define(f"derived_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _derived_backward),
-        _define(f"opaque_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _opaque_backward),
+        opaque,
         taped,
         _define(f"taped_backward(Tensor handle, Tensor[] grads, {_CALL}) -> Tensor[]", _taped_backward),
         _define(carried, _carried, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),

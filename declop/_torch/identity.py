@@ -15,7 +15,7 @@ from . import C, T
 _BY_VALUE = (int, float, complex, bool, str, bytes, type(None), torch.dtype, torch.device)
 
 
-def traced_name(value: object, name_of: Callable[[object, str], str], path: str) -> Any:
+def traced_name(value: object, name_of: Callable[[Any, str], Any], path: str) -> Any:
     """Under Dynamo: `name_of(value, path)` as a constant. The compiled code then serves that object alone."""
     from torch._dynamo.comptime import comptime
 

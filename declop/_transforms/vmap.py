@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -47,6 +49,12 @@ class Batch:
     def stacked(self) -> list[int]:
         return [i for i, column in enumerate(self.operator.signature.returns) if not column.structural]
 
+    @property
+    def writes(self) -> bool:
+        """A module has a slot for the buffers that it updates, which is mostly empty."""
+        signature = self.operator.signature
+        return any(slot not in signature.in_modules or self.flat[slot] for slot in signature.mutable)
+
     def on(self, tensors: Sequence[Tensor]) -> Batch:
         return attrs.evolve(self, flat=fill(self.flat, tensors, kind=(Tensor, TensorMeta)))  # type: ignore[arg-type]
 
@@ -85,7 +93,7 @@ class Batch:
 
     def _empty(self) -> Flat:
         """With no sample to run, one of zeros shows the shapes."""
-        if self.operator.definition.mutates or self.operator.definition.options.effects:
+        if self.writes or self.operator.definition.options.effects:
             if not self.operator.signature.returns:
                 return []
             raise self.operator.missing("cannot run on an empty batch", "no sample shows its shapes", "Write `vmap`")
@@ -157,7 +165,7 @@ class Batch:
     def why_loops(self, differentiated: bool, needs_residuals: bool) -> str | None:
         """Why the op must run once for each sample, as far as is known before any of its code is tried."""
         operator, definition = self.operator, self.operator.definition
-        impurity = "it writes" if definition.mutates else "it has effects" if definition.options.effects else None
+        impurity = "it writes" if self.writes else "it has effects" if definition.options.effects else None
         if operator.signature.handles and (needs_residuals or (differentiated and self._batches_forward())):
             return "each sample needs an Opaque residual of its own"
         if definition.vmap is not None:
@@ -340,6 +348,26 @@ def stack_batched_handles(handles: Sequence[Tensor]) -> Tensor:
             return stacked
         stacked = stacked.movedim(1, 0)
     return level.batch(stacked)
+
+
+def loop_over_backward(
+    level: transforms.TransformLevel | transforms.LegacyVmapLevel, grads: list[Tensor], saved: list[Tensor], *rest: Any
+) -> list[Tensor]:
+    """`declop::opaque_backward` on batched tensors."""
+    backward = torch.ops.declop.opaque_backward.default
+    with level.lowered() if isinstance(level, transforms.TransformLevel) else contextlib.nullcontext():
+        inner, flags = batch_dims.in_front([grads, saved], level.unbatch)
+        if not any(flags):
+            return list(backward(*inner, *rest))
+        size = next(len(tensor) for tensor, flag in zip(tensors_in(inner), flags) if flag)
+        if size == 0:  # one sample of zeros shows the shapes
+            found = backward(*batch_dims.as_samples(inner, flags, lambda t: t.sum(0, dtype=t.dtype)), *rest)
+            stacked = [grad[None][:0] for grad in found]
+        else:
+            picks = (functools.partial(Tensor.select, dim=0, index=index) for index in range(size))
+            samples = [backward(*batch_dims.as_samples(inner, flags, sample), *rest) for sample in picks]
+            stacked = [torch.stack(column) for column in zip(*samples)]
+    return list(map(level.batch, stacked))
 
 
 def at_legacy_batched(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:

@@ -79,7 +79,7 @@ def _read(annotation: Any, site: Site) -> Kind:
     kind = None
     if isinstance(origin, type):
         kind = _leaf(origin, site) or _collection(annotation, origin, arguments, site)
-        kind = kind or _record(origin, arguments, site)
+        kind = kind or _record(origin, arguments, site) or _module(origin, site)
     if kind is None:
         name = inspect.formatannotation(annotation).replace("collections.abc.", "")
         if origin in (*_SEQUENCES, *_MAPPINGS, tuple) and not arguments:
@@ -101,6 +101,18 @@ def _by_identity(site: Site, cls: type) -> Kind:
         remedy = "Return its data; or, if it is for backward, return it as a residual, with WithResiduals."
         raise UnknownType(f"{site.path}: an object that is passed by identity cannot be returned. {remedy}")
     return OpaqueKind(site.path, site.arity, cls)
+
+
+def _module(cls: type, site: Site) -> Kind | None:
+    if not issubclass(cls, torch.nn.Module) or site.is_residual:
+        return None
+    if site.is_result:
+        raise UnknownType(f"{site.path}: an nn.Module can be an argument, but cannot be returned. Return its tensors.")
+    if not site.marks.isdisjoint({Mark.VIEW, Mark.SCRATCH}):
+        raise UnknownType(f"{site.path}: an nn.Module can be neither a View nor Scratch. Drop the mark.")
+    from .modules import ModuleKind
+
+    return ModuleKind(site.path, site.arity, cls, Mark.NO_GRAD not in site.marks, Mark.MUT in site.marks)
 
 
 def _tensor(cls: Any, site: Site, optional_items: bool = False) -> Kind | None:

@@ -28,6 +28,10 @@ class Token(str):
     value: object
 
 
+class Description:
+    """The base of what declop itself passes by name, anew for each call. That is none of the author's objects."""
+
+
 _live: weakref.WeakValueDictionary[str, Token] = weakref.WeakValueDictionary()
 _in_graphs: dict[str, Token] = {}
 _lock = threading.RLock()
@@ -56,6 +60,16 @@ def _pinned(value: object, path: str) -> str:
     return name
 
 
+def name_of(value: object, path: str) -> str:
+    """The slot for an object. Unless a tracer may record it, the object stays only as long as this string does."""
+    return _pinned(value, path) if tracing.is_recording() else _token(value)
+
+
+def named(slot: str) -> object:
+    token = _live.get(slot)
+    return None if token is None else token.value
+
+
 def keep_alive(slots: Iterable[object]) -> list[Token]:
     """The tokens that these slots name, for whoever will read the slots after the call."""
     names = [name for slot in slots for name in (slot if isinstance(slot, list) else [slot]) if isinstance(name, str)]
@@ -79,7 +93,7 @@ class OpaqueKind(Leaf):
             return identity.traced_name(value, _pinned, self.path)
         if isinstance(value, torch.fx.Proxy):
             raise Mismatch(f"{self.path} is passed by identity, so torch.fx needs its value: see `concrete_args`")
-        return _pinned(value, self.path) if tracing.is_recording() else _token(value)
+        return name_of(value, self.path)
 
     def normalise(self, value: Any) -> Any:
         return value if self.accepts(value, False) else self.refuse(value)

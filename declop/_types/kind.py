@@ -52,6 +52,8 @@ class Column:
     """A workspace. It is mutable too, and not differentiable."""
     is_handle: bool = False
     """A tensor that stands for an `Opaque` residual."""
+    in_module: bool = False
+    """It holds tensors of an `nn.Module`."""
 
     @property
     def is_tensor(self) -> bool:
@@ -179,6 +181,10 @@ class Kind(abc.ABC):
     @property
     def holds_handles(self) -> bool:
         return any(column.is_handle for column in self.columns)
+
+    @property
+    def holds_modules(self) -> bool:
+        return any(column.in_module for column in self.columns)
 
     def walk(self) -> list[Kind]:
         return [self, *(kind for member in self.members for kind in member.walk())]

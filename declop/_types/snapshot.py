@@ -45,12 +45,12 @@ def _content(cell: types.CellType) -> object:
         return None
 
 
-def _nearest(value: object) -> list[object]:
+def _nearest(value: object, closed: tuple[type, ...]) -> list[object]:
     found, opened = [value], set[int]()
     for part in found:
         if len(found) >= _LIMIT:
             break
-        if id(part) not in opened:
+        if id(part) not in opened and not isinstance(part, closed):
             opened.add(id(part))
             found += list(_parts(part))[:_LIMIT]
     return found
@@ -59,11 +59,12 @@ def _nearest(value: object) -> list[object]:
 class ObjectSnapshot:
     """Items, attributes, what a function closes over, and how often each tensor has been written."""
 
-    def __init__(self, value: object) -> None:
-        self.parts = _nearest(value)
+    def __init__(self, value: object, closed: tuple[type, ...] = ()) -> None:
+        """Of an instance of a `closed` class, only the identity counts."""
+        self.parts, self.closed = _nearest(value, closed), closed
 
     def holds(self) -> bool:
-        now = _nearest(self.parts[0])
+        now = _nearest(self.parts[0], self.closed)
         return len(now) == len(self.parts) and all(
             new is old or (type(new) is type(old) and type(new) in _BY_VALUE and new == old)
             for new, old in zip(now, self.parts)

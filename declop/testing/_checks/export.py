@@ -48,7 +48,7 @@ def _run_clones(trial: Trial, saved: bool) -> None:
 def _by_identity(trial: Trial) -> list[str]:
     parameters = trial.definition.parameters + trial.definition.fields
     given = [parameter for parameter, value in zip(parameters, trial.values) if value is not None]
-    return [p.name for p in given if any(isinstance(kind, OpaqueKind) for kind in p.kind.walk())]
+    return [p.name for p in given if p.kind.holds_modules or any(isinstance(k, OpaqueKind) for k in p.kind.walk())]
 
 
 @check(rank=100)

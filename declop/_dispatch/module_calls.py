@@ -1,0 +1,104 @@
+"""Running a method that takes an `nn.Module`, so that the module's buffers are updated once and as declared.
+
+The method works on clones of the buffers that may be updated, and their new values are copied back when it has
+returned. So a module may assign a new tensor to a buffer, and an exception leaves all as it was.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import ContractError, place_of, warn
+from .._lower.signature import Flat, Signature, map_slots, pick
+from .._torch import autograd, tracing
+from .._torch import modules as internals
+from .._types import tree
+from .._types.kind import describe
+
+_warned: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def _updated(signature: Signature) -> list[int]:
+    return [slot for slot in signature.in_modules if slot in signature.updated]
+
+
+def with_cloned_buffers(signature: Signature, flat: Flat) -> Flat:
+    return map_slots(lambda tensor: tensor.detach().clone(), flat, _updated(signature))
+
+
+def submodules(signature: Signature, values: list[Any]) -> Iterator[tuple[str, nn.Module]]:
+    """Each with its path. There is one value for each parameter of `forward`, and one that is `Opaque` is left out."""
+    for argument, value in zip(signature.arguments, values):
+        if argument.parameter.kind.holds_modules:
+            for root in tree.leaves(value):
+                if isinstance(root, nn.Module):
+                    yield from root.named_modules(prefix=argument.parameter.name)
+
+
+def run(signature: Signature, method: str, flat: Flat, call: Callable[..., Any]) -> Any:
+    """`call` takes the arguments of `forward`."""
+    own, where = with_cloned_buffers(signature, flat), f"{signature.title}.{method}"
+    values = [argument.rebuild(own) for argument in signature.arguments]
+    originals = dict(zip(map(id, pick(own, _updated(signature))), pick(flat, _updated(signature))))
+    modules = list(submodules(signature, values))
+    attributes = [internals.own_state(module) for _, module in modules]
+    buffers = [
+        (f"{path}.{name}", module, name, buffer, tracing.version_of(buffer))
+        for path, module in modules
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+    ]
+    args, kwargs = signature.spread(values)
+    result = call(*args, **kwargs)
+    writes: dict[Tensor, Tensor] = {}
+    for path, module, name, buffer, version in buffers:
+        new = getattr(module, name, None)
+        if id(buffer) in originals:
+            if writes.setdefault(originals[id(buffer)], _checked(where, path, buffer, new)) is not new:
+                raise ContractError(
+                    f"{where} may update the buffer {path}, which its arguments also hold in another place.\n"
+                    "Pass a module that updates buffers only once, and update a shared buffer in place."
+                )
+        elif new is not buffer or tracing.version_of(buffer) != version:
+            raise ContractError(
+                f"{where} has updated the buffer {path}, which was passed as read-only, since the forward method of "
+                f"{type(module).__name__} shows no such write.\nAnnotate that argument Mut[nn.Module]."
+            )
+    for (path, module), before in zip(modules, attributes):
+        _warn_of_lost_attributes(where, path, module, before)
+    with torch.no_grad():
+        for original, new in writes.items():
+            original.copy_(new.detach())
+    return result
+
+
+def _warn_of_lost_attributes(where: str, path: str, module: nn.Module, before: dict[str, object]) -> None:
+    """This is no error, since a cache works without being kept."""
+    state, cls = internals.own_state(module), type(module)
+    names = [name for name, value in state.items() if value is not before.get(name)]
+    if names and cls not in _warned:
+        _warned.add(cls)
+        warn(
+            place_of(cls.forward),
+            f"{where} has assigned to {path}.{names[0]}, which is lost, since an op gets a copy of the module.\n"
+            "Keep state in a buffer that exists before the call, or return it from the op.",
+        )
+
+
+def _checked(where: str, path: str, old: Tensor, new: object) -> Tensor:
+    if not isinstance(new, Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
+        actual = f"{new.dtype}{list(new.shape)}" if isinstance(new, Tensor) else describe(new)
+        raise ContractError(
+            f"{where} has replaced the buffer {path}, which is {old.dtype}{list(old.shape)}, by {actual}.\n"
+            "An op can change only the values of a buffer. Give it its final shape and dtype before the call."
+        )
+    if autograd.is_tracked(new):
+        raise ContractError(
+            f"{where} has given the buffer {path} a value with a history, which a later call could not follow.\n"
+            "Detach that value. State that needs a gradient must be an argument and a result of the op."
+        )
+    return new

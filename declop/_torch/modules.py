@@ -1,0 +1,34 @@
+"""Where an `nn.Module` keeps its parameters, buffers, children and hooks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+MEMBERS = (PARAMETERS, BUFFERS, CHILDREN)
+CONTAINERS = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
+"""The dicts and sets that every module has. Those that are not `MEMBERS` are mostly for hooks."""
+
+
+def eager_attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes, without the compiled code that `torch.compile` has bound to that very module."""
+    attributes = {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+    if "dynamo_ctx" in attributes and "_orig_mod" in attributes[CHILDREN]:
+        attributes.pop("_forward", None)
+        attributes.update(forward=attributes[CHILDREN]["_orig_mod"], dynamo_ctx=None)
+    return attributes
+
+
+def is_recomputed(module: nn.Module, name: str) -> bool:
+    """Whether a hook of `torch.nn.utils` computes this attribute before each call, as pruning does a weight."""
+    return not vars(module)[PARAMETERS].keys().isdisjoint((f"{name}_orig", f"{name}_v"))
+
+
+def own_state(module: nn.Module) -> dict[str, object]:
+    """A module's attributes and the names of its members, without what torch computes again for each call."""
+    attributes = vars(module)
+    members = {name: True for key in MEMBERS for name, member in attributes[key].items() if member is not None}
+    names = attributes.keys() - CONTAINERS - {"_flat_weights", "_flat_weight_refs"}
+    return members | {name: attributes[name] for name in sorted(names) if not is_recomputed(module, name)}
