@@ -35,6 +35,7 @@ __all__ = [
     "decompositions",
     "dynamic_size",
     "explain",
+    "from_function",
     "info",
     "into",
     "kernel",
@@ -85,6 +86,7 @@ if TYPE_CHECKING:
     from ._calls.record import record
     from ._decompositions import decompositions
     from ._explain.report import explain
+    from ._from_function.making import from_function
     from ._fuser.fuser import Fuser
     from ._fuser.spellings import spelling
     from ._higher_order.base import HigherOrderOp
@@ -96,6 +98,7 @@ else:
         "as_module": "._as_module",
         "decompositions": "._decompositions",
         "explain": "._explain.report",
+        "from_function": "._from_function.making",
         "Fuser": "._fuser.fuser",
         "spelling": "._fuser.spellings",
         "HigherOrderOp": "._higher_order.base",

@@ -66,7 +66,7 @@ def _as_argument(value: object) -> object:
 def as_module(op: HasForward[..., WithResiduals[R, object]], /, **arguments: object) -> OpModule[R]: ...
 @overload
 def as_module(op: HasForward[..., R], /, **arguments: object) -> OpModule[R]: ...
-def as_module(op: Any, /, **arguments: object) -> OpModule[Any]:
+def as_module(op: Any, /, **arguments: object) -> OpModule[object]:
     """An `nn.Module` that holds some of an op's arguments, and is called with the others.
 
     Example::
@@ -107,7 +107,7 @@ def as_module(op: Any, /, **arguments: object) -> OpModule[Any]:
         for name, (index, binding) in bindings.items()
         if name in arguments
     }
-    module: OpModule[Any] = OpModule(op, positions)
+    module: OpModule[object] = OpModule(op, positions)
     for name in positions:
         _hold(module, title, bindings[name][1], arguments[name])
     return module

@@ -20,7 +20,7 @@ from .._torch import tracing
 from .reached_state import ReachedState, without_collection
 
 
-class _UndoableState(ReachedState):
+class UndoableState(ReachedState):
     """It also copies tensors and arrays. An object that cannot be inspected or restored is left alone."""
 
     def __init__(self) -> None:
@@ -42,6 +42,11 @@ class _UndoableState(ReachedState):
             elif type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.flags.writeable:
                 self._copies.append((value, value.copy()))
 
+    def has_written(self) -> bool:
+        """Whether a tensor that was reached, such as a module's buffer, has other values now."""
+        tensors = [pair for pair in self._copies if isinstance(pair[0], Tensor) and pair[0].layout is torch.strided]
+        return any(not (now.is_meta or before.isnan().any() or torch.equal(now, before)) for now, before in tensors)
+
     def undo(self) -> None:
         with contextlib.suppress(Exception):
             self.undo_draws()
@@ -55,9 +60,9 @@ class _UndoableState(ReachedState):
 
 
 @contextlib.contextmanager
-def undone(*roots: object) -> Iterator[None]:
+def undone(*roots: object) -> Iterator[UndoableState]:
     """The roots are the function that the block runs, and the objects that it is given."""
-    state, debugger = _UndoableState(), sys.gettrace()
+    state, debugger = UndoableState(), sys.gettrace()
     sys.settrace(None)
     try:
         with contextlib.suppress(Exception):
@@ -65,7 +70,7 @@ def undone(*roots: object) -> Iterator[None]:
         # `traced_methods` would take the bound method for that of a trace, and leave its guards to this state.
         with without_collection():
             sys.settrace(functools.partial(state.on_call))
-            yield
+            yield state
     finally:
         sys.settrace(debugger)
         state.undo()

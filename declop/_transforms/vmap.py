@@ -165,6 +165,8 @@ class Batch:
     def why_loops(self, differentiated: bool, needs_residuals: bool) -> str | None:
         """Why the op must run once for each sample, as far as is known before any of its code is tried."""
         operator, definition = self.operator, self.operator.definition
+        if keys.is_autocasting() and any(kernel.target in keys.AUTOCAST for kernel in operator.kernels):
+            return "it has a kernel for autocast, which a batched call would bypass"
         impurity = "it writes" if self.writes else "it has effects" if definition.options.effects else None
         if operator.signature.handles and (needs_residuals or (differentiated and self._batches_forward())):
             return "each sample needs an Opaque residual of its own"

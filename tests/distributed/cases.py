@@ -18,7 +18,7 @@ from torch.distributed.tensor.experimental import implicit_replication, register
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from declop import ArgumentError, ContractError, HigherOrderOp, Mut, NoGrad, Op, WithResiduals
+from declop import ArgumentError, ContractError, HigherOrderOp, Mut, NoGrad, Op, WithResiduals, as_module
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 
@@ -492,6 +492,10 @@ def trains_like_one_process(wrap):
     reference = copy.deepcopy(model)
     for block in reference:
         block.norm = rms
+    trains_like(reference, model, wrap)
+
+
+def trains_like(reference, model, wrap):
     wrapped = wrap(model)
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (wrapped, reference)]
     for _ in range(3):
@@ -515,6 +519,19 @@ def case_fsdp2_trains(mesh):
         return fully_shard(model, mesh=mesh)
 
     trains_like_one_process(wrap)
+
+
+def case_fsdp2_shards_the_parameters_of_as_module(mesh):
+    def wrap(model):
+        fully_shard(model[1], mesh=mesh)  # One layer is a unit of its own, and the root holds the other.
+        return fully_shard(model, mesh=mesh)
+
+    reference = nn.Sequential(nn.Linear(6, 6), nn.RMSNorm(6, 1e-3), nn.Linear(6, 6), nn.RMSNorm(6, 1e-3))
+    model = copy.deepcopy(reference)
+    for index, op in ((1, Written()), (3, Foreign())):
+        model[index] = as_module(op, weight=model[index].weight)
+    trains_like(reference, model, wrap)
+    assert model[1].weight.to_local().shape == model[3].weight.to_local().shape == (3,)
 
 
 class Broadcasting(Base, gufunc="(n),(n)->(n)"):

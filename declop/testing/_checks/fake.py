@@ -144,6 +144,8 @@ def _forgets_device(trial: Trial) -> tuple[str, str] | None:
 
 def _pins_size(trial: Trial, impl: Impl) -> tuple[str, str] | None:
     """A size that passes from an argument to a result must stay a symbol on the way."""
+    if trial.definition.fake and getattr(trial.definition.fake.function, "may_fix_sizes", False):
+        return None
     symbolic = fake_outputs(trial, trial.inputs, symbolic=True)
     tensors = {name: value for name, value in symbolic.items() if isinstance(value, Tensor)}
     sized = {name: t for name, t in tensors.items() if t.layout is torch.strided and not t.is_nested}
