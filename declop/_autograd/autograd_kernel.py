@@ -6,6 +6,7 @@ It runs the op below that level, and then attaches the results to a node. An op 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from .._compile import saved_before_write
-from .._dispatch import backend_kernel, fast_path, first_calls, kernel_checks, mutation
+from .._dispatch import backend_kernel, fast_path, first_calls, kernel_checks, mutation, undeclared_writes
 from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
@@ -145,7 +146,8 @@ def _record(
             before = map_slots(torch.clone, flat, plan.new)
         else:
             before = map_slots(saved_before_write.snapshot, flat, plan.read_before_write)
-    returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
+    with undeclared_writes.watching(operator, flat) if is_first_call else contextlib.nullcontext():
+        returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
     if operator.signature.views and not transforms.active():
         returns = _with_safe_views(operator, flat, returns, is_dual)
     if operator.signature.handles and not transforms.active():

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection, mutation, numerics, random_state, synchronization
+from .._dispatch import escape_detection, mutation, numerics, random_state, synchronization, undeclared_writes
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
@@ -78,6 +78,9 @@ def explaining(operator: Operator, purpose: Purpose) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        is_about_write = "inplace operation" in str(error).replace("-", "")
+        if is_about_write and (better := undeclared_writes.error_for(operator, purpose.what)):
+            raise better from error
         if not escape_detection.is_untraceable(error):
             raise
         reason = f"forward is not differentiable torch code ({escape_detection.summary(error)})"

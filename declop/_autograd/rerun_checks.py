@@ -18,7 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection, extra_runs, first_calls, kernel_checks, numerics, synchronization
+from .._dispatch import (
+    escape_detection,
+    extra_runs,
+    first_calls,
+    kernel_checks,
+    numerics,
+    synchronization,
+    undeclared_writes,
+)
 from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator
 from .._dispatch.reached_state import ReachedVariable
@@ -165,7 +173,7 @@ class FirstRun:
                 is_known = isinstance(tensor, torch.nn.Parameter) or any(tensor is each for each in mentioned)
                 if is_known and not self.mode.has_made(tensor):
                     kernel_checks.warn_of_free_parameter(operator, operator.definition.forward, tensor)
-        error = operator.missing(
+        error = undeclared_writes.error_for(operator, what) or operator.missing(
             what,
             "a second run of forward, which gives the derivative, had other results than the first. It draws random "
             "numbers, or reads state that has changed",

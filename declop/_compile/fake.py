@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import aliasing, escape_detection, subclasses, traced_methods
+from .._dispatch import aliasing, escape_detection, subclasses, traced_methods, undeclared_writes
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, map_slots, tensors_in
@@ -91,7 +91,11 @@ def _from_forward(operator: Operator, flat: Flat) -> Flat:
     made: dict[int, Tensor] = {}
     stand_ins = map_slots(lambda tensor: made.setdefault(id(tensor), _stand_in(tensor)), flat)
     try:
-        with tracing.private_sizes([*flat, *tensors_in(flat)]) as public, escape_detection.watching():
+        with (
+            undeclared_writes.watching(operator, stand_ins),
+            tracing.private_sizes([*flat, *tensors_in(flat)]) as public,
+            escape_detection.watching(),
+        ):
             returns = _run(operator, operator.definition.forward, stand_ins)
     except Exception as error:
         if "SymInt" in str(error) and any(map(_is_known_symbol, flat)):  # as from `manual_seed`, which takes only ints

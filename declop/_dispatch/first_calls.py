@@ -81,6 +81,8 @@ class FirstCalls:
         """When it was last tried, the results depended on what one of those generators gave."""
         self.checks_kernel = False
         """The next run of a kernel on real tensors goes through `kernel_checks`."""
+        self.written_argument: str | None = None
+        """One that the op was seen to write to, although it is not marked `Mut`."""
         self.listeners: list[Callable[[], None]] = []
         """Called when calls start or stop being checked."""
         self._patterns: set[Hashable] = set()

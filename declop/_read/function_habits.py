@@ -14,7 +14,7 @@ from typing import Any
 from .._errors import DefinitionError, place_of, unwrapped, warn
 from .._torch import amp
 from .code import functions_in
-from .inheritance import is_method_name
+from .inheritance import is_method_name, uses_of
 
 _AUTOCAST = (
     'Remove @custom_fwd and @custom_bwd. For cast_inputs=torch.float32, pass the class keyword autocast="float32"; '
@@ -43,11 +43,15 @@ def explaining(cls: type) -> Iterator[None]:
     try:
         yield
     except DefinitionError as error:
-        for name in ("forward", "backward", "jvp"):
+        for name in filter(_takes_ctx_in_a_function, dir(cls)):
             is_blamed = str(error).startswith(f"{cls.__name__}.{name} ")
             if is_blamed and (message := _takes_ctx(cls, name, str(error))):
                 raise DefinitionError(message) from None
         raise
+
+
+def _takes_ctx_in_a_function(name: str) -> bool:
+    return name in ("forward", "jvp") or (name.startswith("backward") and is_method_name(name))
 
 
 def _takes_ctx(cls: type, name: str, error: str) -> str | None:
@@ -83,7 +87,7 @@ def warn_of_leftovers(cls: type) -> None:
 
 
 def _leftover(cls: type, name: str, function: FunctionType) -> str | None:
-    if name == "symbolic" and _parameters(function)[:1] != ["self"]:
+    if name == "symbolic" and (_parameters(function)[:1] != ["self"] or _parameters(function)[1:2] == ["g"]):
         return (
             "is ignored: the ONNX exporter reads it only from an autograd.Function.\nRemove it, and export the program "
             "after `run_decompositions(declop.decompositions())`, or give torch.onnx.export a custom_translation_table."
@@ -91,10 +95,12 @@ def _leftover(cls: type, name: str, function: FunctionType) -> str | None:
     if amp.decorator_of(function) == "custom_bwd":
         return f"is decorated with @custom_bwd, which needs a ctx, so it will fail.\n{_AUTOCAST}"
     code = function.__code__
-    if code.co_varnames[:1] == ("ctx",) and is_method_name(name):  # such a ctx is the op
-        for attribute in code.co_names:
-            if attribute in _ON_CTX and not hasattr(cls, attribute):
-                return f"uses ctx.{attribute}, but its first parameter is the op, and no ctx.\n{_ON_CTX[attribute]}."
+    if code.co_argcount and is_method_name(name) and not _ON_CTX.keys().isdisjoint(code.co_names):
+        first = code.co_varnames[0]
+        for attribute in sorted(uses_of(first, code)[0] & _ON_CTX.keys()):
+            if not hasattr(cls, attribute) and not isinstance(vars(cls)[name], staticmethod):
+                problem = f"uses {first}.{attribute}, but its first parameter is the op, and no ctx"
+                return f"{problem}.\n{_ON_CTX[attribute]}."
     return None
 
 

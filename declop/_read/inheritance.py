@@ -38,7 +38,7 @@ def _lookup(cls: type, name: str) -> object:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), _MISSING)
 
 
-def _uses_of(variable: str, code: types.CodeType) -> tuple[set[str], bool]:
+def uses_of(variable: str, code: types.CodeType) -> tuple[set[str], bool]:
     """The attributes that code reads from a variable, and whether it also lets other code have the variable."""
     read, escapes = set(), False
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
@@ -54,7 +54,7 @@ def _uses_of(variable: str, code: types.CodeType) -> tuple[set[str], bool]:
             escapes = True
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType) and variable in inner.co_freevars:
-            more, also = _uses_of(variable, inner)
+            more, also = uses_of(variable, inner)
             read, escapes = read | more, escapes or also
     return read, escapes
 
@@ -70,7 +70,7 @@ def _reach(cls: type, start: Iterable[object]) -> tuple[set[str], bool]:
             seen.add(function)
             code, own = function.__code__, set[str]()
             if is_method and code.co_argcount and not isinstance(member, staticmethod):
-                own, escapes = _uses_of(code.co_varnames[0], code)
+                own, escapes = uses_of(code.co_varnames[0], code)
                 written: Any = member.fget if isinstance(member, property) else member
                 is_open |= escapes and function is inspect.unwrap(written)
             for name in filter(_is_authors, names_in(code)):

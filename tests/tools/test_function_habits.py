@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.amp import custom_bwd, custom_fwd
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from declop import DeclopWarning, DefinitionError, Op
+from declop import DeclopWarning, DefinitionError, MissingRuleError, Mut, Op
 
 X = torch.ones(2)
 
@@ -37,6 +37,15 @@ def test_a_backward_with_ctx(rule, remedy):
                 return x * 2
 
             backward = rule
+
+
+def test_a_backward_kernel_with_ctx():
+    with pytest.raises(DefinitionError, match=r"Write `def backward_cuda\(self, grad, x\)`"):
+
+        class Scale(Op):
+            def forward(self, x: Tensor) -> Tensor: ...
+
+            def backward_cuda(self, ctx, grad): ...
 
 
 def test_an_argument_may_be_called_ctx():
@@ -87,15 +96,25 @@ def test_self_taken_for_ctx():
                 return x * 2
 
 
-def test_a_leftover_symbolic():
+def test_saved_tensors_on_self():
+    with pytest.warns(DeclopWarning, match=r"(?s)uses self\.saved_tensors.*def backward\(self, grad, x\)"):
+
+        class Scale(Op):
+            def forward(self, x: Tensor) -> Tensor: ...
+
+            def backward(self, grad):
+                return grad * self.saved_tensors[0]
+
+
+@pytest.mark.parametrize("method", [staticmethod(lambda g, x: None), lambda self, g, x: None])
+def test_a_leftover_symbolic(method):
     with pytest.warns(DeclopWarning, match=r"(?s)Scale\.symbolic is ignored.*decompositions") as caught:
 
         class Scale(Op):
             def forward(self, x: Tensor) -> Tensor:
                 return x * 2
 
-            @staticmethod
-            def symbolic(g, x): ...
+            symbolic = method
 
     assert caught[0].filename == __file__ and Scale.apply(X).tolist() == [2, 2]
 
@@ -133,3 +152,66 @@ def test_a_field_passed_to_apply(scale):
         assert scale.apply(X).tolist() == [2, 2]
     for graph in (make_fx(scale.apply)(X), torch.fx.symbolic_trace(scale.apply)):
         assert len(graph.graph.find_nodes(op="placeholder")) == 1 and graph(X).tolist() == [2, 2]
+
+
+WRITES = r"(?s)Shift.* writes to its argument x, which is not marked Mut.*`x = x \+ 1`.*Mut\[\.\.\.\]"
+
+
+def leaf():
+    return torch.ones(2, requires_grad=True)
+
+
+def compiled(function):
+    return torch.compile(lambda x: function(x), backend="aot_eager", fullgraph=True)
+
+
+@pytest.fixture
+def shift():
+    class Shift(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            x += 1
+            return x.sin().sum()
+
+    return Shift
+
+
+@pytest.mark.parametrize(
+    "differentiate",
+    [
+        lambda call: call(leaf()).backward(),
+        lambda call: call(leaf() * 1).backward(),
+        lambda call: torch.func.grad(lambda x: call(x * 1))(X),
+        lambda call: torch.func.jvp(call, (X.clone(),), (X.clone(),)),
+    ],
+    ids=["leaf", "intermediate", "grad", "jvp"],
+)
+def test_an_undeclared_write_has_no_derived_gradient(shift, differentiate):
+    with pytest.warns(DeclopWarning, match=WRITES), pytest.raises(MissingRuleError, match=WRITES):
+        differentiate(shift.apply)
+
+
+def test_an_undeclared_write_beside_a_written_backward(shift):
+    shift.backward = lambda self, grad, x: grad * x.cos()
+    with pytest.warns(DeclopWarning, match=WRITES) as caught:
+        for _ in range(3):
+            shift.apply(leaf() * 1).backward()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_an_undeclared_write_in_compiled_code(shift):
+    with pytest.warns(DeclopWarning, match=WRITES):
+        compiled(shift.apply)(X.clone())
+
+
+@pytest.mark.parametrize("wrap", [lambda call: call, compiled], ids=["eager", "compiled"])
+def test_an_argument_may_share_its_version_with_a_written_one(wrap):
+    class Add(Op):
+        def forward(self, total: Mut[Tensor], step: Tensor, weight: Tensor) -> None:
+            total += step * weight
+
+    def halves(weight):
+        both = torch.ones(4)
+        Add.apply(both[:2], both[2:], weight)
+        return both
+
+    assert wrap(halves)(leaf()).tolist() == [2, 2, 1, 1]
