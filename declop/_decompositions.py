@@ -14,7 +14,17 @@ from ._torch.export import AnyOperator
 def decompositions(*ops: Op | type[Op]) -> dict[AnyOperator, Callable[..., object]]:
     """A table for `ExportedProgram.run_decompositions`, which replaces these ops by their `forward`.
 
-    Ops that a `forward` calls are replaced too. With no argument, the table holds every op that is defined.
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    >>> program = torch.export.export(declop.as_module(Double()), (torch.ones(2),))
+    >>> plain = program.run_decompositions(declop.decompositions(Double))
+    >>> [str(node.target) for node in plain.graph.nodes if node.op == "call_function"]
+    ['aten.mul.Tensor']
+
+    Args:
+        *ops: Classes or instances. Ops that a `forward` calls are replaced too. With none, it is every defined op.
     """
     chosen = []
     for op in ops:

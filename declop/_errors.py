@@ -11,43 +11,106 @@ from typing import Any, NamedTuple
 
 
 class DeclopError(Exception):
-    """The base of every error that declop raises."""
+    """The base of every error that declop raises.
+
+    >>> import declop
+    >>> try:
+    ...     declop.lookup("example::missing")
+    ... except declop.DeclopError as error:
+    ...     print(type(error).__name__)
+    UnknownOpError
+    """
 
     __module__ = "declop"
 
 
 class DefinitionError(DeclopError, TypeError):
-    """A class statement does not describe a valid op."""
+    """A class statement does not describe a valid op.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op):  # doctest: +ELLIPSIS
+    ...     def forward(self, x) -> torch.Tensor:
+    ...         return x * 2
+    Traceback (most recent call last):
+    declop.DefinitionError: Double.forward ... x has no annotation...
+
+    Nothing stays registered, and an earlier definition of the op keeps working.
+    """
 
     __module__ = "declop"
 
 
 class MissingRuleError(DeclopError, NotImplementedError):
-    """The op lacks a method that this use needs, and it cannot be derived."""
+    """The op lacks a method that this use needs, and it cannot be derived.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return torch.from_numpy(x.detach().numpy() * 2)
+    >>> Double.apply(torch.ones(2, requires_grad=True)).sum().backward()  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    declop.MissingRuleError: Double ... cannot be differentiated...
+    """
 
     __module__ = "declop"
 
 
 class ContractError(DeclopError, RuntimeError):
-    """A method broke what its class declares."""
+    """A method broke what its class declares.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         return x + x, x
+    >>> Double.apply(torch.ones(2))  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    declop.ContractError: Double.cpu did not return what Double.forward declares...
+    """
 
     __module__ = "declop"
 
 
 class ArgumentError(DeclopError, TypeError, ValueError):
-    """A caller passed a value that the op's annotations do not allow."""
+    """A caller passed a value that the op's annotations do not allow.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    >>> Double.apply("one")  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    declop.ArgumentError: Double...x must be a Tensor...
+    """
 
     __module__ = "declop"
 
 
 class UnknownOpError(DeclopError, LookupError):
-    """No op has that name."""
+    """No op has that name.
+
+    >>> import declop
+    >>> declop.lookup("aten::rellu")  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    declop.UnknownOpError: There is no op 'aten::rellu'...Did you mean aten::relu...
+    """
 
     __module__ = "declop"
 
 
 class DeclopWarning(UserWarning):
-    """An op works as documented, but probably not as its author meant."""
+    """An op works as documented, but probably not as its author meant.
+
+    >>> import declop, torch, warnings
+    >>> warnings.simplefilter("error", declop.DeclopWarning)  # stop at the first
+    >>> class Double(declop.Op):  # doctest: +ELLIPSIS
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cuda(self, x) -> list[torch.Tensor]: ...
+    Traceback (most recent call last):
+    declop.DeclopWarning: Double.cuda ... but forward returns `Tensor`...
+    """
 
     __module__ = "declop"
 

@@ -39,15 +39,29 @@ class OpWith(Protocol[_Op_co, P, R_co]):
 
 @attrs.frozen
 class Info:
-    """What `info` tells about an op."""
+    """What `info` tells about an op.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op, namespace="example"):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    >>> found = declop.info(Double)
+    >>> isinstance(found, declop.Info), found.overload is torch.ops.example.double.default
+    (True, True)
+
+    Attributes:
+        qualname: `namespace::name`, and then `.overload` if it has one.
+        schema: The op's signature in the dispatcher.
+        overload: The `OpOverload`, which graphs hold.
+        kernels: The names that `use` takes. For an imported op, the dispatch keys that have a kernel.
+        backward_kernels: `use` takes these names too.
+    """
 
     qualname: str
     schema: str
     overload: library.TypedOverload
     kernels: tuple[str, ...]
-    """The names that `use` takes. For an imported op, the dispatch keys that have a kernel."""
     backward_kernels: tuple[str, ...] = ()
-    """`use` takes these names too."""
 
 
 def current_operator(op: object) -> Operator:
@@ -59,7 +73,22 @@ def current_operator(op: object) -> Operator:
 
 
 def info(op: Op | type[Op]) -> Info:
-    """The name, the schema, the `OpOverload` and the kernels of an op."""
+    """The name, the schema, the `OpOverload` and the kernels of an op.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op, namespace="example"):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         return x + x
+    >>> declop.info(Double).schema
+    'example::double(Tensor x) -> Tensor'
+    >>> declop.info(Double).kernels
+    ('cpu', 'forward')
+
+    Args:
+        op: The class of an op, or an instance.
+    """
     from ._imported import classes
 
     target = classes.target_of(op)
@@ -73,7 +102,20 @@ def info(op: Op | type[Op]) -> Info:
 
 
 def lookup(qualname: str) -> type[Op]:
-    """The class of the op `namespace::name[.overload]`: its own, or else the one that `declop.ops` makes for it."""
+    """The class of the op `namespace::name[.overload]`: its own, or else the one that `declop.ops` makes for it.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op, namespace="example"):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    >>> declop.lookup("example::double") is Double
+    True
+    >>> declop.lookup("aten::neg").apply(torch.ones(2))
+    tensor([-1., -1.])
+
+    Args:
+        qualname: The name in the dispatcher. If no op has it, `UnknownOpError` suggests the nearest.
+    """
     if not isinstance(qualname, str):
         raise ArgumentError(f"lookup takes a name such as 'mylib::rms_norm', but got {qualname!r}.")
     operator = registry.current(qualname.removesuffix(".default"))
@@ -92,7 +134,19 @@ def lookup(qualname: str) -> type[Op]:
 
 
 def unregister(op: Op | type[Op] | Callable[..., object]) -> None:
-    """Take an op out of the dispatcher, or take away a function that was added with `kernel(..., of=...)`."""
+    """Take an op out of the dispatcher, or take away a function that was added with `kernel(..., of=...)`.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op, namespace="example"):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    >>> declop.unregister(Double)
+    >>> hasattr(torch.ops.example, "double")
+    False
+
+    Args:
+        op: The class of an op or an instance, whose calls raise from then on; or such a function.
+    """
     if isinstance(op, type | Op) or not callable(op):
         operator = registry.successor(operator_of(op))
         if operator is not None:
@@ -103,7 +157,21 @@ def unregister(op: Op | type[Op] | Callable[..., object]) -> None:
 
 
 def replace(op: _Op, /, **fields: object) -> _Op:
-    """An instance like this one, but for the given fields."""
+    """An instance like this one, but for the given fields.
+
+    >>> import declop, torch
+    >>> class Affine(declop.Op):
+    ...     scale: float = 1.0
+    ...     shift: float = 0.0
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * self.scale + self.shift
+    >>> declop.replace(Affine(scale=2), shift=1)
+    Affine(scale=2.0, shift=1.0)
+
+    Args:
+        op: An instance of an op. It stays as it is.
+        **fields: The new values, which go through the fields' converters and validators.
+    """
     if not isinstance(op, Op):
         raise ArgumentError(f"replace takes an instance of an op, but got {op!r}.")
     known = [field.alias for field in attrs.fields(type(op)) if field.init]
@@ -115,7 +183,24 @@ def replace(op: _Op, /, **fields: object) -> _Op:
 
 
 def use(op: Op | type[Op], name: str) -> forcing.Forcing:
-    """Force the kernel with this name for the length of a `with` block, on this thread and in its backward passes."""
+    """Force the kernel with this name for the length of a `with` block, on this thread and in its backward passes.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         print("the kernel runs")
+    ...         return x + x
+    >>> _ = Double.apply(torch.ones(2))
+    the kernel runs
+    >>> with declop.use(Double, "forward"):
+    ...     _ = Double.apply(torch.ones(2))
+
+    Args:
+        op: The class of an op, or an instance.
+        name: That of a kernel or a backward kernel, or "forward". `info` lists them.
+    """
     forcing.outside_graphs()
     return forcing.use(current_operator(op), name)
 
@@ -123,10 +208,18 @@ def use(op: Op | type[Op], name: str) -> forcing.Forcing:
 def prefer(*names: str, strict: bool = False) -> forcing.Preferring:
     """For the length of a `with` block, every op runs the first of the kernels with these names that takes the call.
 
-    Example::
-
-        with declop.prefer("cpp", "forward"):  # no op runs its Triton kernel
-            model(batch).sum().backward()
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         print("the kernel runs")
+    ...         return x + x
+    >>> with declop.prefer("triton", "cpu"):
+    ...     _ = Double.apply(torch.ones(2))
+    the kernel runs
+    >>> with declop.prefer("forward"):  # no op runs a kernel
+    ...     _ = Double.apply(torch.ones(2))
 
     Args:
         names: Names of kernels, or "forward". "cpp" also stands for a backward kernel `cpp_backward` or `backward_cpp`.
@@ -142,7 +235,23 @@ def prefer(*names: str, strict: bool = False) -> forcing.Preferring:
 
 
 def dynamic_size(*, min: int = 0, max: int | None = None) -> int:
-    """In `fake`: a size that depends on the data, and lies between `min` and `max`."""
+    """In `fake`: a size that depends on the data, and lies between `min` and `max`.
+
+    >>> import declop, torch
+    >>> class Positive(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x[x > 0]
+    ...     def fake(self, x):
+    ...         return x.new_empty(declop.dynamic_size(max=x.numel()))
+    >>> from torch.fx.experimental.proxy_tensor import make_fx
+    >>> graph = make_fx(Positive.apply, tracing_mode="symbolic")(torch.ones(3))
+    >>> graph(torch.tensor([1.0, -2.0, 3.0]))
+    tensor([1., 3.])
+
+    Args:
+        min: The least that it can be.
+        max: The most that it can be, if that is known.
+    """
     if not isinstance(min, int) or not isinstance(max, int | None):  # a bound that is a symbolic size
         size = dynamic_size(min=min if isinstance(min, int) else 0, max=max if isinstance(max, int) else None)
         return tracing.bounded(size, min, max)
@@ -235,15 +344,25 @@ def kernel(
 ) -> Callable[[Any], Any]:
     """Make a method a kernel for a device, a dispatch key, a Tensor subclass or a dispatch mode.
 
-    Example::
-
-        @declop.kernel("cuda", priority=10, requires="triton", dtypes=torch.float16, contiguous=True)
-        def triton(self, x: Tensor, weight: Tensor, *, out: Tensor) -> None: ...
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     @declop.kernel("cpu", dtypes=torch.float32, contiguous=True)
+    ...     def fills(self, x, *, out):
+    ...         print("the kernel runs")
+    ...         torch.add(x, x, out=out)
+    >>> Double.apply(torch.ones(2))
+    the kernel runs
+    tensor([2., 2.])
+    >>> Double.apply(torch.arange(2, dtype=torch.float64))
+    tensor([0., 2.], dtype=torch.float64)
 
     Of a target's kernels, the one with the highest `priority` runs whose declarations are met and whose `when` holds.
     One that takes `*, out` gets the result allocated from the op's fake, and fills it.
 
     Args:
+        target: A device such as "cuda", a dispatch key such as "SparseCPU", a Tensor subclass or a dispatch mode.
         of: An op. A plain function then becomes a kernel of that op, until it is passed to `unregister`.
         when: Gets the op and the kernel's arguments. It may return `Unsupported(reason)` in place of False.
         priority: 0 by default, as for a method that is named after its device.

@@ -28,9 +28,15 @@ def into(buffer: R, op: HasForward[P, R], /) -> Callable[P, R]: ...
 def into(buffer: Any, op: Any, /) -> Callable[..., object]:
     """A function that calls an op, leaves the result in `buffer`, and returns `buffer`.
 
-    Example::
-
-        declop.into(buffer, RMSNorm())(x, weight)
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    >>> buffer = torch.empty(2)
+    >>> declop.into(buffer, Double())(torch.ones(2)) is buffer
+    True
+    >>> buffer
+    tensor([2., 2.])
 
     A kernel that takes `out` fills the buffer itself. The result is copied, as by `buffer.copy_(op(x, weight))`, if
     another kernel runs, if a gradient is recorded, or if the buffer has other strides than the op's fake gives.

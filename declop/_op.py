@@ -19,8 +19,41 @@ from ._meta import HasForward, OpMeta, P, R
 class Op(metaclass=OpMeta):
     """An operator, declared as a class.
 
+    >>> import declop, torch
+    >>> class Scale(declop.Op):
+    ...     by: float = 2.0
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * self.by
+    ...     def backward(self, grad):
+    ...         return grad * self.by
+    >>> Scale.apply(torch.ones(2))
+    tensor([2., 2.])
+    >>> torch.func.grad(Scale(by=3))(torch.tensor(1.0))
+    tensor(3.)
+
     Annotated attributes are the fields of an instance. `forward` gives the signature and the meaning; methods named
     after devices are kernels; `fake`, `backward`, `jvp`, `vmap` and the other rules are derived where not written.
+
+    The arguments below are class keywords, as in `class Dropout(Op, random=True)`.
+
+    Args:
+        namespace: That of the op in `torch.ops`. By default it is the name of the top-level package.
+        name: That of the op in its namespace. By default it is the name of the class in snake case.
+        overload: The name of the overload, if it is not the default one.
+        abstract: The class is only a base, and registers no op.
+        schema: A schema to use in place of the inferred one. It is bound to the arguments and fields by name.
+        existing: The qualified name of an op that is already defined, to which the class adds kernels and rules.
+        override: With `existing`, methods may replace the kernels and rules that the op has.
+        mutates: "unknown" if any tensor argument may be written. Otherwise, annotate the written ones with `Mut`.
+        autocast: What arguments are cast to under autocast: "lower", "float32", "promote" or a dtype.
+        random: It draws from torch's generator.
+        effects: It does something beyond its arguments and its result, so no call may be dropped or repeated.
+        surrogate: `backward` is on purpose not the derivative of `forward`.
+        inline: `torch.compile` may trace into `forward` and fuse it, where no other kernel would run.
+        recompute: If False, an op with no written derivative runs `forward` once, under autograd.
+        gufunc: A signature such as "(n,n),(n)->(n)", which says that the kernels broadcast over leading dimensions.
+        linear: The argument in which the op is linear, so that its derivatives need only the op and `backward`.
+        tags: Further `torch.Tag`s.
     """
 
     __module__ = "declop"

@@ -87,10 +87,15 @@ def _available(name: torch.device | str, op: str) -> torch.device:
 class Calls:
     """The calls that `declop.record` has seen: one copy of each kind, with how often it was made.
 
-    Example:
-        calls.save("calls.pt")
-        calls = declop.Calls.load("calls.pt")
-        declop.testing.check(RMSNorm, calls=calls)
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    >>> with declop.record() as calls:
+    ...     _ = Double.apply(torch.ones(2)), Double.apply(torch.zeros(2)), Double.apply(torch.ones(3))
+    >>> calls.save("calls.pt")
+    >>> declop.Calls.load("calls.pt").samples(Double)
+    [Sample(tensor([1., 1.])), Sample(tensor([1., 1., 1.]))]
 
     `len(calls)` is the number of kinds, and `print(calls)` gives a line for each op.
     """
@@ -133,6 +138,7 @@ class Calls:
         """Fresh copies of the calls of an op's class, fields included, as its `samples` method would yield them.
 
         Args:
+            op: the class of an op, or an instance.
             device: where to put the tensors, if not where they were recorded.
         """
         from ..testing._samples import Sample
@@ -147,7 +153,7 @@ class Calls:
         return found
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that `Calls.load` reads. Calls with an `Opaque` argument are left out, with a warning."""
+        """Write them to `path`, for `Calls.load`. Calls with an `Opaque` argument are left out, with a warning."""
         calls, missed = [call for call in self._calls if not call.objects], self.missed.copy()
         for call in (call for call in self._calls if call.objects):
             missed[call.op] += call.count
@@ -167,7 +173,7 @@ class Calls:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Calls:
-        """Read a file with `torch.load(weights_only=True)`, which runs no code. The ops need not be defined yet."""
+        """Read `path` with `torch.load(weights_only=True)`, which runs no code. The ops need not be defined yet."""
         stored, calls = _read(path), cls()
         index = json.loads(stored["index"])
         for record in index["calls"]:

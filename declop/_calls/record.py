@@ -147,10 +147,14 @@ class _Recorder:
 def record(*, max_bytes: int = 2**30) -> contextlib.AbstractContextManager[Calls]:
     """A block in which the calls of every op are recorded, on every thread.
 
-    Example:
-        with declop.record() as calls:
-            model(batch).sum().backward()
-        calls.save("calls.pt")
+    >>> import declop, torch
+    >>> class Double(declop.Op, namespace="example"):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    >>> with declop.record() as calls:
+    ...     _ = Double.apply(torch.ones(2)), Double.apply(torch.zeros(2)), Double.apply(torch.ones(3))
+    >>> calls.counts, len(calls)
+    ({'example::double': 3}, 2)
 
     Calls are of one kind if they differ only in the contents of their tensors. The first call of each kind is copied
     to the CPU before the op runs, and the others are counted.

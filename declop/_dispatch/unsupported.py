@@ -12,9 +12,18 @@ import attrs
 class Unsupported:
     """A false value for a `when` to return. `explain` and errors quote its reason.
 
-    Example::
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     @declop.kernel("cpu", when=lambda op, x: len(x) <= 4 or declop.Unsupported("it is too long"))
+    ...     def short(self, x):
+    ...         return x + x
+    >>> "it is too long" in declop.explain(Double, torch.ones(5))
+    True
 
-        @declop.kernel("cuda", when=lambda op, x: x.shape[-1] <= 65536 or declop.Unsupported("the row is too long"))
+    Args:
+        reason: Why the kernel cannot take the call.
     """
 
     __module__ = "declop"

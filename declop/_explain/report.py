@@ -103,7 +103,20 @@ def as_json(report: Explanation) -> dict[str, Any]:
 def explain(op: Op | type[Op], /, *args: object, **kwargs: object) -> str:
     """Each dispatch key of an op: what serves it, whether that is written or derived, and where.
 
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         return x + x
+    >>> print(declop.explain(Double, torch.ones(2)))  # doctest: +ELLIPSIS
+    Double...CPU...cpu...
+
     Given the arguments of a call, it also says which kernel would run, and why the others would not; and it names each
     copy, loop or recomputation that remains, with its remedy. For that it asks the kernels' `when`, but runs no kernel.
+
+    Args:
+        op: The class of an op, or an instance.
+        *args, **kwargs: The arguments of a call, if any.
     """
     return "\n\n".join(map(as_text, reports(op, args, kwargs)))

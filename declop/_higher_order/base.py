@@ -138,6 +138,13 @@ class HigherOrderMeta(OpMeta):
 class HigherOrderOp(Op, metaclass=HigherOrderMeta):
     """An op whose `forward(self, fn, *operands)` takes a function, which tracing keeps as a subgraph.
 
+    >>> import declop, torch
+    >>> class Twice(declop.HigherOrderOp):
+    ...     def forward(self, fn, x: torch.Tensor) -> torch.Tensor:
+    ...         return fn(fn(x))
+    >>> Twice.apply(lambda x: x * 3, torch.ones(2))
+    tensor([9., 9.])
+
     Kernels and rules get the function as `forward` does. Gradients reach the tensors that it closes over.
     """
 

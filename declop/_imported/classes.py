@@ -94,7 +94,13 @@ class ImportedMeta(OpMeta):
 
 
 class ImportedOp(Op, metaclass=ImportedMeta, abstract=True):
-    """The base of the classes in `declop.ops` that stand for ops which declop did not define."""
+    """The base of the classes in `declop.ops` that stand for ops which declop did not define.
+
+    >>> import declop, torch
+    >>> from declop.ops.aten import Neg
+    >>> issubclass(Neg, declop.ops.ImportedOp), Neg.apply(torch.ones(2))
+    (True, tensor([-1., -1.]))
+    """
 
     __module__ = "declop.ops"
     _declop_target: ClassVar[Target]

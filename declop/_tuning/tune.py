@@ -197,15 +197,23 @@ def tune(
 ) -> Tuning:
     """For each recorded call, find the fastest kernel that is right, forward and backward.
 
-    Example:
-        with declop.record() as calls:
-            model(batch).sum().backward()
-        declop.tune(calls).save("h100.json")
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         return x + 1  # right only for ones
+    >>> with declop.record() as calls:
+    ...     _ = Double.apply(torch.zeros(2))
+    >>> tuning = declop.tune(calls, seconds=0.01, quiet=True)
+    >>> [entry["kernel"] for entry in tuning.entries]
+    ['forward']
 
     Every kernel that takes a call is compared with `forward` in its results, writes and gradients, and is then timed on
     copies. The kernel with the highest priority stays, unless it is wrong or another wins by more than the noise.
 
     Args:
+        calls: what `declop.record()` gives, or `Calls.load`.
         ops: the ops to tune. By default, all that have recorded calls.
         seconds: how long to time the kernels on one call, in each pass. Slow kernels take longer.
         rtol, atol: error to allow beyond rounding, for kernels that approximate on purpose.

@@ -26,10 +26,17 @@ from .entries import JSON, SECTIONS
 class Tuning:
     """Which kernel to run for which calls, in place of the one with the highest priority.
 
-    Example:
-        declop.tune(calls).save("h100.json")
-        with declop.Tuning.load("h100.json"):  # or set DECLOP_TUNING=h100.json
-            model(batch)
+    >>> import declop, torch
+    >>> class Double(declop.Op, namespace="example"):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         print("the kernel runs")
+    ...         return x + x
+    >>> declop.Tuning([{"op": "example::double", "kernel": "forward"}]).save("tuning.json")
+    >>> with declop.Tuning.load("tuning.json"):  # or set DECLOP_TUNING=tuning.json
+    ...     Double.apply(torch.ones(2))
+    tensor([2., 2.])
 
     The first entry that matches a call names its kernel. That kernel's `when` and declarations still apply, and
     `declop.use` and `declop.prefer` win over a tuning. Nothing is ever timed inside a call.
@@ -47,11 +54,12 @@ class Tuning:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Tuning:
-        """Read a file. Its ops need not be defined yet."""
+        """Read the file at `path`. Its ops need not be defined yet."""
         source = os.fspath(path)
         return cls(file_format.EntryReader(source).read_file(Path(path).read_bytes()), source=source)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it to `path` as JSON, for `Tuning.load` or DECLOP_TUNING."""
         Path(path).write_text(str(self), encoding="utf-8")
 
     @property
@@ -77,7 +85,7 @@ class Tuning:
             self._warn_of_ops()
 
     def chooser(self, operator: Operator) -> forcing.Chooser | None:
-        """declop calls this once for each op, and for its backward op. The result names the kernel for a flat call."""
+        """declop calls this once for each `operator`, forward or backward. The result names a flat call's kernel."""
         own, key = operator.forward_op or operator, "backward" if operator.forward_op else "kernel"
         found = {i: entry for i, entry in enumerate(self._entries) if entry["op"] == own.qualname and key in entry}
         found = {index: entry for index, entry in found.items() if self._fits(operator, index)}

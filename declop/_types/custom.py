@@ -26,8 +26,22 @@ def register_type(
 ) -> None:
     """Let ops that are defined from now on take and return `cls`.
 
-    `as_type` is any supported annotation. `lower` turns a value into that type, and `rebuild` turns it back.
-    Gradients of such a value have the form of `as_type`.
+    >>> import declop, torch
+    >>> class Angle:
+    ...     def __init__(self, radians):
+    ...         self.radians = radians
+    >>> declop.register_type(Angle, float, lower=lambda angle: angle.radians, rebuild=Angle)
+    >>> class Turn(declop.Op):
+    ...     def forward(self, x: torch.Tensor, by: Angle) -> torch.Tensor:
+    ...         return x + by.radians
+    >>> Turn.apply(torch.zeros(2), Angle(0.5))
+    tensor([0.5000, 0.5000])
+
+    Args:
+        cls: The class to add.
+        as_type: Any supported annotation. Gradients of a value of `cls` have this form.
+        lower: Turns a value of `cls` into that type.
+        rebuild: Turns it back.
     """
     if not isinstance(cls, type) or not callable(lower) or not callable(rebuild):
         given = f"{cls!r}, {lower!r}, {rebuild!r}"

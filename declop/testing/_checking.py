@@ -24,7 +24,12 @@ from ._state import isolated
 from ._trial import Settings, Trial
 
 CHECKS: tuple[str, ...] = tuple(_checks.load())
-"""The names of the checks, in the order in which they run."""
+"""The names of the checks, in the order in which they run.
+
+>>> from declop.testing import CHECKS
+>>> "kernels" in CHECKS
+True
+"""
 
 _UNSET: Any = object()
 
@@ -207,7 +212,18 @@ def check(
 ) -> Report:
     """Test every promise of an op, on these arguments or else on its `samples`. Raises `CheckError` if one is broken.
 
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         return x + x
+    >>> declop.testing.check(Double, torch.randn(3), only=["kernels", "mutation"]).passed
+    ['kernels', 'mutation']
+
     Args:
+        op: the class of an op, or an instance.
+        args: the positional arguments of one call, or a `Sample`.
         only, skip: names from `CHECKS`.
         rtol, atol: error to allow beyond rounding, for a kernel that approximates on purpose.
         device: where `samples` is run. By default on the CPU, and on the accelerator if there is one.

@@ -44,13 +44,35 @@ def until_failed(findings: Iterable[Finding]) -> Iterator[Finding]:
 
 @attrs.frozen
 class Failure:
-    """One fault, on the first sample that shows it."""
+    """One fault, on the first sample that shows it.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         return x + 1
+    >>> try:
+    ...     declop.testing.check(Double, torch.zeros(2), only="kernels")
+    ... except declop.testing.CheckError as error:
+    ...     failure: declop.testing.Failure = error.report.failures[0]
+    >>> failure.check, failure.method
+    ('kernels', 'Double.cpu')
+
+    Attributes:
+        check: The name of the check that found it.
+        method: The method at fault, as in `RMSNorm.cuda`.
+        place: The file and line of that method.
+        sample: The arguments, in short.
+        problem: What was found.
+        cause: Its likely cause.
+        reproduce: A call of `check` that shows it again.
+    """
 
     __module__ = "declop.testing"
 
     check: str
     method: str
-    """As in `RMSNorm.cuda`."""
     place: str
     sample: str
     problem: str
@@ -65,20 +87,37 @@ class Failure:
 
 @attrs.frozen(repr=False)
 class Report:
-    """The outcome of checking one op."""
+    """The outcome of checking one op.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         return x + x
+    >>> report: declop.testing.Report = declop.testing.check(Double, torch.ones(2), only="kernels")
+    >>> report.op, report.passed, report.failed
+    ('Double', ['kernels'], [])
+
+    Attributes:
+        op: The name of the class.
+        qualname: The name of the op in the dispatcher.
+        passed: The checks that tested something, and found no fault.
+        skipped: The reason for each check that tested nothing, and, under `check: part`, for each part left out.
+        failures: The faults that were found.
+    """
 
     __module__ = "declop.testing"
 
     op: str
     qualname: str
     passed: list[str] = attrs.Factory(list)
-    """The checks that tested something, and found no fault."""
     skipped: dict[str, str] = attrs.Factory(dict)
-    """The reason for each check that tested nothing, and, under `check: part`, for each part left out of another."""
     failures: list[Failure] = attrs.Factory(list)
 
     @property
     def failed(self) -> list[str]:
+        """The checks that found a fault."""
         return list(dict.fromkeys(failure.check for failure in self.failures))
 
     def __add__(self, other: Report) -> Report:
@@ -86,6 +125,7 @@ class Report:
         return Report(self.op, self.qualname, passed, self.skipped | other.skipped, failures)
 
     def as_dict(self) -> dict[str, object]:
+        """The same in plain lists and dicts, which `json` can write."""
         return attrs.asdict(self) | {"failed": self.failed}
 
     def __repr__(self) -> str:
@@ -97,7 +137,23 @@ class Report:
 
 
 class CheckError(DeclopError, AssertionError):
-    """An op broke a promise. `failed` names the checks, and `report` holds the rest."""
+    """An op broke a promise. `failed` names the checks, and `report` holds the rest.
+
+    >>> import declop, torch
+    >>> class Double(declop.Op):
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * 2
+    ...     def cpu(self, x):
+    ...         return x + 1
+    >>> try:
+    ...     declop.testing.check(Double, torch.zeros(2), only="kernels")
+    ... except declop.testing.CheckError as error:
+    ...     print(error.failed)
+    ['kernels']
+
+    Args:
+        report: The outcome of all the checks that ran.
+    """
 
     __module__ = "declop.testing"
 

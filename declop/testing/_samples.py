@@ -15,7 +15,22 @@ from ._state import seed_devices
 
 
 class Sample:
-    """The arguments of one call. A keyword names an argument of `forward`, or a field."""
+    """The arguments of one call, for an op's `samples` method to yield.
+
+    >>> import declop, torch
+    >>> class Scale(declop.Op):
+    ...     by: float = 2.0
+    ...     def forward(self, x: torch.Tensor) -> torch.Tensor:
+    ...         return x * self.by
+    ...     def samples(self, device):
+    ...         yield declop.testing.Sample(torch.randn(3, device=device), by=0.5)
+    >>> declop.testing.check(Scale, only="mutation").passed
+    ['mutation']
+
+    Args:
+        *args: The positional arguments of `forward`.
+        **kwargs: Its keyword arguments, and fields.
+    """
 
     __module__ = "declop.testing"
 
@@ -26,7 +41,7 @@ class Sample:
         """For a recorded call, its instance. The fields among the keywords have been through their converters."""
 
     def within(self, *, rtol: float = 0.0, atol: float = 0.0) -> Sample:
-        """This sample, with error allowed beyond rounding: for a kernel that approximates on purpose."""
+        """This sample, with `rtol` and `atol` allowed beyond rounding, for a kernel that approximates on purpose."""
         sample = Sample(*self.args, **self.kwargs)
         sample.rtol, sample.atol, sample.op = rtol, atol, self.op
         return sample
