@@ -1,6 +1,10 @@
 """Work that declop could do sample by sample, or twice, beside code that does it once."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
+import scipy.special
 import torch
 from torch import Tensor, func
 from torch.autograd import Function
@@ -8,6 +12,10 @@ from torch.autograd import Function
 from declop import Op
 
 from .timing import Row, sides
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+
+from sciops import BesselJ
 
 BATCH = 512
 
@@ -48,13 +56,6 @@ class GateKernels(Op, namespace="bench", gufunc="(n),(n)->(n)"):
 
     def backward_cpu(self, grad, x, weight, result):
         return tuple(map(torch.from_numpy, gate_backward(*(t.detach().numpy() for t in (grad, x, weight, result)))))
-
-
-class Bessel(Op, namespace="bench", gufunc="(),()->()"):
-    """A special function that torch cannot see into."""
-
-    def forward(self, scale: Tensor, x: Tensor) -> Tensor:
-        return torch.as_tensor(np.i0(scale.numpy() * x.numpy()))
 
 
 class NumPyTotal(Op, namespace="bench"):
@@ -102,7 +103,11 @@ def _jacobian():
 
 
 def _special_function():
-    functions = {"declop": func.vmap(Bessel.apply, (None, 0)), "one direct call": Bessel.apply}
+    functions = {
+        "declop": func.vmap(BesselJ.apply, (None, 0)),
+        "one direct call": BesselJ.apply,
+        "SciPy alone": lambda order, x: torch.from_numpy(scipy.special.jv(order.numpy(), x.numpy())),
+    }
     arguments = torch.tensor(2.0, dtype=torch.float64), torch.rand(5000, dtype=torch.float64)
     work = "`vmap` of a special function with `gufunc=`, on 5,000 elements"
     return Row(work, sides(*arguments, **functions), {"one direct call": 3}, calls=5)

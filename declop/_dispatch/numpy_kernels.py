@@ -1,7 +1,8 @@
 """`numpy=True`: a kernel that takes and returns NumPy arrays, wrapped as one that takes and returns tensors.
 
 The arrays share the memory of the tensors, and are read-only unless the kernel may write to them. A result becomes a
-tensor without a copy if it is a new array with the dtype and the strides of the op's fake. Any other is copied once.
+tensor without a copy if it has the dtype and the strides of the op's fake, and nothing else refers to its memory. Any
+other is copied once.
 
 This module imports NumPy, so it is loaded only where that is installed.
 """
@@ -9,6 +10,7 @@ This module imports NumPy, so it is loaded only where that is installed.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -38,6 +40,14 @@ _ALIGNMENT = 16
 """Inductor asserts this of the results of an op."""
 
 
+def _references(entry: tuple[object, object]) -> int:
+    return sys.getrefcount(entry[0])
+
+
+_ONE_VIEW = _references((object(), None)) + 1
+"""For an array that only its entry and one view refer to. All its views refer to it directly."""
+
+
 class _Conversions:
     """Those of one run of a kernel."""
 
@@ -49,8 +59,8 @@ class _Conversions:
         """By the id of the array."""
         self.copies: list[tuple[Tensor, Array]] = []
         """Each written tensor whose memory NumPy cannot use, and the copy that the kernel writes to."""
-        self.taken: dict[int, object] = {}
-        """By their ids, the arrays whose memory a result has taken over."""
+        self.taken: dict[int, tuple[object, Tensor]] = {}
+        """By their ids, the arrays whose memory a result has taken over, each with that result."""
 
     def error(self, problem: str, remedy: str) -> ContractError:
         return ContractError(f"{self.title}.{self.method.name} ({self.method.place}) {problem}.\n{remedy}.")
@@ -102,6 +112,9 @@ class _Conversions:
         if not isinstance(value, _NUMBERS):
             return value
         array = np.asarray(value)
+        if array is not value and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+            problem = f"returned an array with masked elements as {name}, but a tensor has no mask"
+            raise self.error(problem, "Give those elements a value, as in .filled(np.nan)")
         dtype = _TORCH_DTYPES.get(array.dtype)
         if dtype is None:
             dtype = self._nearest_dtype(array, name)
@@ -159,8 +172,16 @@ class _Conversions:
 
     def _take_over(self, array: Array) -> Tensor:
         owner = array if array.base is None else array.base
-        self.taken[id(owner)] = owner
-        return torch.from_numpy(array)
+        tensor = torch.from_numpy(array.view())
+        self.taken[id(owner)] = owner, tensor
+        return tensor
+
+    def copy_what_others_hold(self) -> None:
+        """A library may return its workspace, or an array that it caches. Call this once the kernel's value is gone."""
+        for entry in self.taken.values():
+            if _references(entry) > _ONE_VIEW:
+                tensor = entry[1]
+                tensor.set_(tensor.untyped_storage().clone(), 0, tensor.shape, tensor.stride())
 
     def to_result(self, packing: Packing, value: object, planned: Flat) -> Any:
         """`planned` has the fake's returns for this result."""
@@ -244,15 +265,19 @@ def wrap(operator: Operator, kernel: Kernel) -> Function:
         return fill
     plan = result_buffers.planner(operator, kernel)
 
-    @functools.wraps(function)
-    def run(op: object, /, *args: object, **kwargs: object) -> Any:
-        planned, call = plan(op, args, kwargs), _Conversions(operator.title, method)
-        given, keywords = arguments.convert(call, args, kwargs)
-        value = call.run(function, op, *given, **keywords)
+    def converted(call: _Conversions, value: object, planned: Flat) -> Any:
         if signature.residuals is None or not isinstance(value, WithResiduals):
             return call.to_result(signature.result, value, planned)
         result = call.to_result(signature.result, value.result, planned)
         return WithResiduals(result, call.to_result(signature.residuals, value.residuals, planned[count:]))
+
+    @functools.wraps(function)
+    def run(op: object, /, *args: object, **kwargs: object) -> Any:
+        planned, call = plan(op, args, kwargs), _Conversions(operator.title, method)
+        given, keywords = arguments.convert(call, args, kwargs)
+        value = converted(call, call.run(function, op, *given, **keywords), planned)
+        call.copy_what_others_hold()
+        return value
 
     return run
 
@@ -277,7 +302,9 @@ def wrap_backward(operator: Operator, rule: Rule) -> Function:
     def run(op: object, /, *args: object, **kwargs: object) -> Any:
         call = _Conversions(operator.title, rule)
         given, keywords = arguments.convert(call, args, kwargs)
-        return tree.map_leaves(call.to_tensor, call.run(function, op, *given, **keywords))
+        grads = tree.map_leaves(call.to_tensor, call.run(function, op, *given, **keywords))
+        call.copy_what_others_hold()
+        return grads
 
     return run
 

@@ -36,6 +36,10 @@ class ResidualUse(enum.Enum):
 def as_promised(operator: Operator, returns: Flat, flat: Flat, use: ResidualUse = ResidualUse.CALLER) -> Flat:
     """What a kernel has returned, with a copy of each tensor that shares memory and may not."""
     signature = operator.signature
+    if signature.handles and use is not ResidualUse.NOBODY:
+        from . import kept_memory
+
+        returns = kept_memory.protect(operator, returns, flat, use is ResidualUse.NODE or callers.is_called_by_class())
     if not signature.views and (signature.residuals is None or use is ResidualUse.CALLER):
         return aliasing.clone_if_aliased(returns, tensors_in(flat))
     return aliasing.clone_if_aliased(returns, tensors_in(flat), functools.partial(_shared, operator, flat, use))

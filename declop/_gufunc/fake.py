@@ -55,7 +55,7 @@ def _like_example(example: Tensor, shape: list[Any], like: Tensor) -> Tensor:
     """Its dimensions lie in memory in the example's order, so symbolic sizes give the strides that plain ones do."""
     if example.dim() != len(shape) or example.layout is not torch.strided or example.is_contiguous():
         return like.new_empty(shape, dtype=example.dtype)
-    order = sorted(range(len(shape)), key=lambda dim: -example.stride(dim))
+    order = sorted(range(len(shape)), key=example.stride().__getitem__, reverse=True)
     return torch.empty_permuted(shape, order, dtype=example.dtype, device=like.device)
 
 

@@ -11,7 +11,7 @@ import itertools
 import os
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class _Owner(bytearray):
     """The bytes of one or more handles. A tensor that is made from them refers to this until its storage is freed."""
 
     kept: object
+    checks: tuple[Callable[[], None], ...] = ()
+    """Each raises if the object is no longer as the kernel left it."""
 
 
 _live: weakref.WeakValueDictionary[tuple[int, ...], _Owner] = weakref.WeakValueDictionary()
@@ -58,7 +60,7 @@ def _entries(handles: Tensor) -> list[int]:
         return transforms.innermost(handles).flatten().tolist()
 
 
-def owners(handles: Tensor) -> list[object]:
+def owners(handles: Tensor) -> list[_Owner | None]:
     """What keeps the objects of a handle, or of a batch of handles, alive."""
     entries = [] if tracing.has_no_data([handles]) else _entries(handles)
     return [_live.get(key) for key in zip(entries[::2], entries[1::2])]
@@ -94,4 +96,6 @@ class KeptObject(Leaf):
         if memory is None:
             reason = f"{self.path} is Opaque, and was freed when the tensor that stands for it was replaced by a copy"
             raise Unreadable(reason, "Keep this call out of saved-tensor hooks that copy, or out of torch.compile")
+        for check in memory.checks:
+            check()
         return memory.kept

@@ -15,6 +15,7 @@ class SparseSolve(Op, linear="b"):
     def forward(self, indices: NoGrad[Tensor], values: Tensor, b: Tensor) -> WithResiduals[Tensor, Opaque[SuperLU]]: ...
 
     def fake(self, indices, values, b):
+        torch._check(b.dim() == 1 and b.dtype == values.dtype, lambda: "b must be a vector with the dtype of values")
         return WithResiduals(b.new_empty(b.shape), None)
 
     @declop.kernel("cpu", numpy=True)

@@ -47,7 +47,7 @@ def read_only(array):
 @every_path
 def test_neither_arguments_nor_fitting_results_are_copied(path):
     seen = []
-    double = returning(lambda x: seen.extend([x, 2 * x]) or seen[-1])
+    double = returning(lambda x: seen.extend(map(address, [x, y := 2 * x])) or y)
     for x in (
         torch.randn(3, 4),
         torch.randn(3, 4, requires_grad=True),
@@ -56,7 +56,7 @@ def test_neither_arguments_nor_fitting_results_are_copied(path):
     ):
         with path():
             result = double(x)
-        assert (address(seen[-2]), address(seen[-1])) == (x.data_ptr(), result.data_ptr())
+        assert seen[-2:] == [x.data_ptr(), result.data_ptr()]
         assert_close(result, 2 * x)
 
 
@@ -115,6 +115,44 @@ def test_results_share_no_memory_with_each_other_or_with_a_written_argument(path
     x = torch.zeros(4)
     with path():
         assert len({tensor.data_ptr() for tensor in (x, *Three.apply(x))}) == 4
+
+
+@every_path
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:]])
+def test_a_workspace_that_the_library_reuses_is_copied(path, view):
+    workspace = np.zeros(2, np.float32)
+
+    class Square(Op, gufunc="(n)->(n)"):
+        def forward(self, x: Tensor) -> Tensor: ...
+
+        @on_arrays
+        def cpu(self, x):
+            return view(np.square(x, out=workspace))
+
+        @backward_on_arrays
+        def backward_cpu(self, grad, x):
+            return view(np.multiply(2 * grad, x, out=workspace))
+
+    xs = [torch.randn(2, requires_grad=True) for _ in range(4)]
+    with path():
+        results = [Square.apply(x) for x in xs]
+        grads = [torch.autograd.grad(result.sum(), x)[0] for result, x in zip(results, xs)]
+    assert_close((results, grads), ([x * x for x in xs], [2 * x for x in xs]))
+
+
+def test_a_gradient_is_not_copied():
+    class Double(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return 2 * x
+
+        @backward_on_arrays
+        def backward_cpu(self, grad):
+            seen.append(address(found := 2 * grad))
+            return (found,)
+
+    x, seen = torch.randn(3, requires_grad=True), []
+    for _ in range(4):
+        assert torch.autograd.grad(Double.apply(x), x, torch.ones(3))[0].data_ptr() == seen[-1]
 
 
 @every_path
@@ -213,6 +251,7 @@ def test_a_write_to_another_argument_is_refused(write):
         (np.sqrt, torch.arange(3), r"(?s)in torch.float64, .* is torch.int64, so its fractional.*Pass floating"),
         (np.sum, torch.ones(2), r"with the shape \[\], but by the op's fake that is \[2\]"),
         (lambda x: x.astype(object), torch.ones(2), "an array of dtype object as result"),
+        (np.ma.log, -torch.ones(2), r"(?s)masked elements as result.*filled"),
         (lambda x: x.tolist(), torch.ones(2), "did not return what Like.forward declares"),
     ],
 )

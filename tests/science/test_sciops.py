@@ -158,6 +158,12 @@ def test_a_sparse_solve_factorises_once(differentiate, monkeypatch):
     assert_close(found, jacobian if found.dim() == 2 else jacobian.sum(0))
 
 
+@pytest.mark.parametrize("b", [torch.ones(3, 5), torch.ones(3, dtype=torch.float64)])
+def test_a_sparse_solve_refuses_what_its_backward_cannot_take(b):
+    with pytest.raises(RuntimeError, match="b must be a vector with the dtype of values"):
+        sciops.SparseSolve.apply(INDICES, torch.ones(5), b)
+
+
 def test_complex_arguments():
     z = torch.rand(8, dtype=torch.complex128, requires_grad=True)
     for example in (EXAMPLES["BesselJ"], EXAMPLES["LinearFilter"], EXAMPLES["SparseSolve"]):

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 import declop
-from declop import Mut, Op
+from declop import Mut, Op, Opaque, WithResiduals
 
 from ..bodies import differentiable, discarding, each, tupled
-from ..kinds import Pair, kind, opaque_vjp, opaquely, through_numpy
+from ..kinds import Pair, kind, opaque_vjp, opaquely, reference, through_numpy
 
 
 def tensors(arrays):
@@ -73,6 +73,35 @@ def numpy_alone(body, name):
     return NumPyAlone
 
 
+@kind(residuals=1, refuses=lambda modes: modes not in ("", "r"))
+def numpy_object(body, name):
+    """Its residual holds the very arrays that the kernel takes and returns."""
+    require_fake(body)
+
+    class NumPyObject(Op, name=name):
+        def forward(self, x: Tensor, y: Tensor) -> WithResiduals[body.annotation, Opaque[tuple]]: ...
+
+        def fake(self, x, y):
+            return WithResiduals(each(torch.empty_like, body.fn(x, y)), None)
+
+        @declop.kernel("cpu", numpy=True)
+        def cpu(self, x, y):
+            result = each(lambda tensor: tensor.numpy(force=True).copy(), body.fn(tensors(x), tensors(y)))
+            return WithResiduals(result, (x, y, result))
+
+        @declop.kernel("cpu", numpy=True, backward=True)
+        def backward_cpu(self, grad, residuals):
+            return each(awkward, opaque_vjp(body, tensors(grad), *tensors(residuals[:2])))
+
+        def cuda(self, x, y):
+            return WithResiduals(opaquely(body.fn, x, y), (x, y))
+
+        def backward_cuda(self, grad, residuals):
+            return opaque_vjp(body, grad, *residuals)
+
+    return NumPyObject
+
+
 @kind(writes=True)
 def numpy_writes(body, name):
     require_fake(body)
@@ -99,17 +128,16 @@ def numpy_writes(body, name):
 # A body is not linear. So these ops are linear maps, which are applied to its results.
 
 
-def on_results(body, apply):
+def on_results(body, name, op, plain, apply):
+    # Autocast would act on a body outside any op, and the expected values are computed without it.
+    as_op = reference(body, f"{name}_body").apply
+
     def call(function, x, y):
-        results = zip(tupled(body.fn(x, y)), body.has_gradient)
+        is_cast = torch.is_autocast_enabled(x.device.type)
+        results = zip(tupled((as_op if is_cast else body.fn)(x, y)), body.has_gradient)
         return tuple(apply(function, result, y) if has_gradient else result for result, has_gradient in results)
 
-    return call
-
-
-def copied(tensor):
-    """Under autocast, a body may give bfloat16."""
-    return through_numpy(tensor.float()).bfloat16() if tensor.dtype == torch.bfloat16 else through_numpy(tensor)
+    return Pair(op, plain, call)
 
 
 def mixed(z, shift=1):
@@ -129,14 +157,14 @@ def linear(body, name):
             return z.new_empty(z.shape)
 
         def cpu(self, z):
-            return mixed(copied(z))
+            return mixed(through_numpy(z))
 
         def backward_cpu(self, grad):
-            return mixed(copied(grad), -1)
+            return mixed(through_numpy(grad), -1)
 
         cuda, backward_cuda = cpu, backward_cpu
 
-    return Pair(Linear, mixed, on_results(body, lambda function, result, y: function(result)))
+    return on_results(body, name, Linear, mixed, lambda function, result, y: function(result))
 
 
 def scaled(z, w):
@@ -152,13 +180,13 @@ def linear_with_a_parameter(body, name):
             return scaled(z, w)
 
         def backward_cpu(self, grad, z, w):
-            grad, z, w = map(copied, (grad, z, w))
+            grad, z, w = map(through_numpy, (grad, z, w))
             dz = mixed(grad * w.cos().mean().conj(), -1)
             return dz, -(grad * mixed(z).conj()).sum() * w.sin().conj() / w.numel()
 
         backward_cuda = backward_cpu
 
-    return Pair(Scaled, scaled, on_results(body, lambda function, result, y: function(result, _like(y, result))))
+    return on_results(body, name, Scaled, scaled, lambda function, result, y: function(result, _like(y, result)))
 
 
 def _like(y, result):
