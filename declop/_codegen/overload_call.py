@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._dispatch import check_outputs, fast_path, result_buffers
 from .._dispatch.operator import Operator
-from .._lower.signature import Binding, Flat, Slot
+from .._lower.signature import Binding, Flat, Slot, pick
 from .._read.definition import NO_DEFAULT
 from .._torch import callers, functions, library, tracing
 from .._types.annotations import Site, read
@@ -91,6 +91,15 @@ def _checked(operator: Operator, backend: str, value: object, flat: Flat, before
 def _packed(operator: Operator, value: object, flat: Flat, before: object, key: Hashable = None) -> Any:
     returns = operator.signature.pack(value, flat, "forward")
     return operator.signature.to_dispatcher(check_outputs.checked(operator, flat, returns, before, key), flat)
+
+
+def _as_recorded(operator: Operator, flat: Flat) -> Flat:
+    """A call with the `needs` that its node gave the kernel. The residuals may depend on them."""
+    signature = operator.signature
+    assert signature.needs is not None
+    inputs = (set(argument.slots).intersection(signature.differentiable) for argument in signature.arguments)
+    flat[signature.needs] = [any(tensor.requires_grad for tensor in pick(flat, slots)) for slots in inputs]
+    return flat
 
 
 def _is_name(name: str) -> bool:
@@ -180,7 +189,7 @@ class _OverloadWriter:
         if len(signature.returns) > 1 and all(column.type == "Tensor" for column in signature.returns):
             offered = f"{self.name(tuple)}({self.name(result_buffers.offer, 'offer')}.tensors)"
             lines += direct_call.returning_offered(operator, module, offered)
-        lines += accepting if accepting == [checked] else accepting + self._returning()
+        lines += accepting if accepting == [checked] else accepting + self._returning(self.flat)
         made: Callable[..., Any] = module.define(
             title, [f"def {title}({', '.join(first + words)}):", *indented(look_up + lines)]
         )
@@ -228,9 +237,10 @@ class _OverloadWriter:
         signature, operator = self.signature, self.operator
         if not can_generate_nodes(operator):
             return [self.decline]
-        lines = []
+        lines, flat = [], self.flat
         if signature.needs is not None:  # a transform further out has its own
             lines += [f"if {self.slots[signature.needs].name}:", f"    {self.decline}"]
+            flat = f"{self.name(_as_recorded)}({self.own}, {flat})"
         if signature.residuals is not None:
             lines.append("_d_node = _d_node and _d_cache.node(_d_backend, _d_kernel, with_residuals=True)")
         given = [
@@ -238,12 +248,12 @@ class _OverloadWriter:
             for argument, value in zip(signature.arguments, values)
         ]
         cannot_record, call = NodeInputs(operator).call(given, self.name)
-        return [*lines, f"if {cannot_record}:", f"    {self.decline}", f"_d_result = {call}", *self._returning()]
+        return [*lines, f"if {cannot_record}:", f"    {self.decline}", f"_d_result = {call}", *self._returning(flat)]
 
-    def _returning(self) -> list[str]:
+    def _returning(self, flat: str) -> list[str]:
         """Lines that return `_d_result`, whose types are right, as the dispatcher would."""
         signature, name = self.signature, self.name
-        packed = f"return {name(_packed)}({self.own}, _d_result, {self.flat}, {self.before})"
+        packed = f"return {name(_packed)}({self.own}, _d_result, {flat}, {self.before})"
         packings = {"_d_result": signature.result}
         if signature.residuals is not None:
             packings = {"_d_result.result": signature.result, "_d_result.residuals": signature.residuals}
@@ -269,7 +279,7 @@ class _OverloadWriter:
             has_passed=all_of(f"_d_guard({', '.join(given)})", *tests, is_unmoved),
             is_called_by_graph=callers.is_called_by_graph,
             accept=line,
-            check=f"return {name(_packed)}({self.own}, _d_result, {self.flat}, {self.before}, _d_key)",
+            check=f"return {name(_packed)}({self.own}, _d_result, {flat}, {self.before}, _d_key)",
         )
 
     def _spread(self, variable: Variable) -> str:

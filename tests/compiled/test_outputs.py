@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
 import declop
-from declop import ContractError, Mut, Op
+from declop import ContractError, Mut, Needs, Op, WithResiduals
 from declop._dispatch import check_outputs
 
 from ..stack.support import compiled, exported
@@ -237,3 +237,17 @@ def test_inductor_gets_finished_collectives_from_kernels_and_backward_kernels():
         dist.destroy_process_group()
     """
     assert run_python(source=source, env={"GLOO_SOCKET_IFNAME": "lo"}).stdout.strip() == "[7.0, 7.0] [6.0, 6.0]"
+
+
+def test_an_exported_program_trains_an_op_whose_residuals_follow_needs():
+    class Square(Op):
+        def forward(self, x: Tensor, *, needs: Needs = Needs()) -> WithResiduals[Tensor, Tensor]:
+            return WithResiduals(x * x, 2 * x if needs.x else x.new_empty(0))
+
+        def backward(self, grad, residuals):
+            return grad * residuals
+
+    x = torch.randn(3, requires_grad=True)
+    module = torch.export.export(declop.as_module(Square()), (x,)).module()
+    for _ in range(4):  # The first calls take the general rules, and the others generated code.
+        assert_close(torch.autograd.grad(module(x).sum(), x)[0], 2 * x)
