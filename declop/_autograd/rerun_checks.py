@@ -146,7 +146,7 @@ class FirstRun:
     def _mentioned(self) -> Mentioned:
         return kernel_checks.mentioned_with(self.operator, self.objects)
 
-    def _undone(self) -> contextlib.AbstractContextManager[None]:
+    def _undone(self) -> contextlib.AbstractContextManager[object]:
         return extra_runs.undone(self.operator.definition.forward.function, *self.objects)
 
     @staticmethod

@@ -69,12 +69,15 @@ def examinations(
         calls = Calls.load(calls_path)
         classes = recorded_ops(classes, calls, calls_path)
     names = [cls.__name__ for cls in classes]
+    origins = [(cls.__module__, cls.__qualname__) for cls in classes]
     found = {}
-    for cls in classes:
+    for cls, origin in zip(classes, origins):
         prefix = f"{cls.__module__}." if names.count(cls.__name__) > 1 else ""
+        # One class statement in a function may have made several ops.
+        suffix = f"[{operator_of(cls).qualname.replace('::', '.')}]" if origins.count(origin) > 1 else ""
         for subject in subjects(cls) if calls is None else [cls]:
             title = repr(subject) if isinstance(subject, Op) else cls.__qualname__
-            found[prefix + title] = Examination(subject, None, settings, device, calls=calls)
+            found[prefix + title + suffix] = Examination(subject, None, settings, device, calls=calls)
     return found
 
 

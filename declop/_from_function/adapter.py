@@ -20,6 +20,7 @@ from .._lower.signature import Flat
 from .._markers import ByArgument, Needs, WithResiduals
 from .._op import operator_of
 from .._torch import autograd, tracing, transforms, writes
+from .._types import tree
 from . import context, plain_tensors
 from .context import Context, Layout, Residuals, map_tensors, tensors_of
 from .parameters import FunctionParameter
@@ -29,6 +30,7 @@ from .running import (
     FunctionInfo,
     Method,
     autocast_block,
+    has_changed,
     is_once_differentiable,
     versions_of,
 )
@@ -90,8 +92,11 @@ class Adapter:
                 map_tensors(_copy, value) if self.is_named(index, "backward") else value
                 for index, value in enumerate(arguments)
             ]
+        contents = {index: tree.leaves(value) for index, value in enumerate(given) if self._is_copy(index, value)}
         run = self.info.run_forward(forward, given, flags, autocast)
         self.check_declared(run)
+        if changed := [index for index, before in contents.items() if has_changed(given[index], before)]:
+            raise self.undeclared(f"forward changes {self._names(changed)}, of which the op gives it only a copy")
         tensors, *others = self.pack(run, flags)
         dirty = self.behaviour.dirty
         results = [
@@ -102,6 +107,10 @@ class Adapter:
             tuple(results) if run.is_tuple else results[0], (list(map(self._as_output, tensors)), *others)
         )
 
+    def _is_copy(self, index: int, value: object) -> bool:
+        """Whether this argument is a container that is passed by value."""
+        return tree.children(value) is not None and not self.parameter_at(index).is_opaque
+
     def _as_output(self, tensor: Tensor) -> Tensor:
         """Compiled code overwrites an op's outputs once it is done with them."""
         if self.behaviour.reuses_tensors or self._copies_for_objects:
@@ -110,6 +119,11 @@ class Adapter:
 
     def check_declared(self, run: ForwardRun) -> None:
         behaviour = self.behaviour
+        for index, value in enumerate(run.arguments):
+            if isinstance(value, Tensor) and not self.parameter_at(index).may_be_tensor and autograd.is_inexact(value):
+                raise self.undeclared(
+                    f"forward gets a tensor as {self._names([index])}, which the op gives no gradient"
+                )
         if len(run.dirty) < len(set(map(id, run.ctx.dirty_tensors))):
             raise ContractError(
                 f"{self.info.title}.forward marks a tensor dirty that is not both an argument and a result.\n"
@@ -162,6 +176,8 @@ class Adapter:
                 raise self.undeclared(f"forward keeps {error} in ctx.{name}, for which the op has no place") from None
 
         packer.known = self._known(run, "backward")
+        if self.behaviour.keeps_objects:
+            packer.keep_arguments(run.arguments)
         written = tensors_of([run.arguments[index] for index in self.behaviour.written])
         attributes = []
         for name, value in vars(ctx).items():
@@ -182,7 +198,9 @@ class Adapter:
         packer.known = self._known(run, "jvp")
         for_jvp = pack("saved_for_forward", tuple(ctx.saved_for_forward) if self.info.defines("jvp") else ())
         contents = "container", tuple, ("container", dict, *attributes), saved, without_gradient, for_jvp
-        layout = Layout(tuple(needs), bool(ctx.materialize_grads), contents)
+        copies = {id(value) for index, value in enumerate(run.arguments) if self._is_copy(index, value)}
+        copied = tuple(name for name, value in vars(ctx).items() if id(value) in copies and type(value) is not tuple)
+        layout = Layout(tuple(needs), bool(ctx.materialize_grads), contents, copied)
         return packer.residuals(layout)
 
     def _known(self, run: ForwardRun, rule: str) -> dict[int, context.Place]:
@@ -264,8 +282,10 @@ class Adapter:
         else:
             grads = _none_for_zeros(grads)
         given = [] if self.behaviour.backward_writes else [grads, saved, list(attributes.values())]
-        before = versions_of(given)
+        before, contents = versions_of(given), {name: tree.leaves(attributes[name]) for name in layout.copied}
         found = self.info.run_backward(backward, ctx, grads)
+        for name in (name for name in contents if has_changed(attributes[name], contents[name])):
+            raise self.undeclared(f"backward changes the argument in ctx.{name}, of which the op gives it only a copy")
         if versions_of(given) != before:
             raise self.undeclared("backward writes to a gradient or a saved tensor, and the op gives it no copies")
         for name, value in vars(ctx).items():

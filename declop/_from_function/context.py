@@ -98,6 +98,8 @@ class Layout(NamedTuple):
     materialize_grads: bool
     contents: Place
     """Of the attributes, the saved tensors, and the shape, dtype and device of each result that has no gradient."""
+    copied: tuple[str, ...]
+    """The attributes that hold the op's copy of a container that the caller passed."""
 
 
 _layouts: dict[int, Layout] = {}
@@ -137,6 +139,12 @@ class Packer:
     def residuals(self, layout: Layout) -> Residuals:
         objects = () if self.objects is None else (self.objects,)
         return self.tensors, [number_of(layout), *self.ints], *objects
+
+    def keep_arguments(self, arguments: Sequence[object]) -> None:
+        """A kept graph leads to the very tensors that `forward` got, but `backward` may get aliases or copies."""
+        for index, value in enumerate(arguments):
+            if isinstance(value, Tensor) and self.known.get(id(value)) == ("argument", index):
+                self.known[id(value)] = self._object(value, "")
 
     def pack_attribute(self, value: object) -> Place:
         """Where objects are kept anyway, so are numbers, which may then depend on data even in a graph."""

@@ -8,7 +8,7 @@ import inspect
 import operator
 import typing
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import torch
@@ -29,6 +29,7 @@ _EMPTY = inspect.Parameter.empty
 _TAKEN = {"self", "needs", "autocast", "grad_", "result_", "residuals_", "tangents_", "dims_"}
 """The names that the generated methods use for themselves."""
 _BY_VALUE = (bool, str, complex, enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size)
+_SETTING: TypeAlias = bool | int | float | str | None
 # Subscripting through these keeps type checkers from reading a computed annotation as a type.
 _MUT: Any = Mut
 _NO_GRAD: Any = NoGrad
@@ -83,8 +84,8 @@ def read_parameters(info: FunctionInfo, examples: Sequence[object], behaviour: B
         if written.default is not _EMPTY:
             values.append(written.default)
         annotation = _usable(written.annotation, values, site) or _inferred(values)
-        if behaviour.changes_state and any(type(value) is list for value in values) and not tensors_of(values):
-            annotation = Opaque[object]  # It may be this list that changes, and a kernel would get a copy.
+        if index in behaviour.changed_containers and not tensors_of(values):
+            annotation = Opaque[object]  # By value, the Function would get a copy.
         if annotation is None:
             raise DefinitionError(
                 f"from_function: the parameter {written.name} of {info.title}.forward has no annotation that declop "
@@ -94,7 +95,7 @@ def read_parameters(info: FunctionInfo, examples: Sequence[object], behaviour: B
             problem = f"{info.title}.forward writes to one of *{written.name}, and a schema cannot single it out"
             raise DefinitionError(f"from_function: {problem}.\nGive that argument a parameter of its own.")
         kind = read(annotation, site)
-        may_be_tensor = kind.accepts(torch.empty(0), True)
+        may_be_tensor = kind.holds_tensors and kind.accepts(torch.empty(0), True)
         if index in behaviour.dirty.values():
             annotation = _MUT[annotation]
         elif index in behaviour.written:
@@ -157,7 +158,7 @@ def _usable(written: object, values: Sequence[object], site: Site) -> Any:
             kind.flatten(value)
     except (UnknownType, Mismatch):
         return None
-    # A kernel gets a copy of a dict or a dataclass, so the Function's writes to one would be lost.
+    # A kernel gets a copy of a dataclass, so the Function's writes to one would be lost.
     if any(_type_of(value) == Opaque[object] for value in present):
         return None
     return annotation if len(present) == len(values) else _union([annotation, None])
@@ -194,4 +195,6 @@ def _type_of(value: Any) -> Any:
     ):
         item = int if all(type(x) is int for x in value) else _inferred(value)
         return _LIST[item] if type(value) is list else _TUPLE[item, ...]
+    if type(value) is dict and value and all(type(key) is str and isinstance(x, _SETTING) for key, x in value.items()):
+        return dict[str, _SETTING]
     return Opaque[object]

@@ -21,7 +21,7 @@ from .._errors import DefinitionError
 from .._torch import autograd, keys, memory
 from .._types import tree
 from .context import CannotCarry, Packer, map_tensors, tensors_of
-from .running import ForwardRun, FunctionInfo, positions_of, versions_of
+from .running import ForwardRun, FunctionInfo, has_changed, positions_of, versions_of
 
 _READS_DATA = {
     getattr(Tensor, name) for name in ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__")
@@ -36,6 +36,8 @@ class Behaviour:
     """For each result that is marked dirty, the argument that it is."""
     written: frozenset[int] = frozenset()
     """The arguments that are written without a mark, such as running statistics."""
+    changed_containers: frozenset[int] = frozenset()
+    """The arguments, such as lists, that either pass changes."""
     non_differentiable: frozenset[int] = frozenset()
     views: frozenset[int] = frozenset()
     saved_arguments: frozenset[int] | None = None
@@ -53,6 +55,7 @@ class Behaviour:
 def probe(info: FunctionInfo, examples: Sequence[Any]) -> tuple[Behaviour, ForwardRun]:
     tensors = tensors_of(examples)
     roots = info.cls, info.cls.forward, *(value for value in examples if not tensors_of(value))
+    contents = list(map(tree.leaves, examples))
 
     def run(needs_gradients: bool = True) -> ForwardRun:
         copies = [map_tensors(lambda tensor: tensor.detach().clone(), value) for value in examples]
@@ -97,6 +100,7 @@ def probe(info: FunctionInfo, examples: Sequence[Any]) -> tuple[Behaviour, Forwa
         if _keeps_objects(second, reads_data=not _READS_DATA.isdisjoint(watcher.called)):
             behaviour = attrs.evolve(behaviour, keeps_objects=True, views=frozenset())
         gradients, backward_writes = _try_backward(info, first)
+        changed = frozenset(index for index, value in enumerate(examples) if has_changed(value, contents[index]))
     if any(tensor.is_leaf and tensor.grad is not None for tensor in tensors_of(first.arguments)):
         raise DefinitionError(
             f"from_function: {info.title}.backward sets `grad` of an argument, but in a graph and under torch.func it "
@@ -109,7 +113,7 @@ def probe(info: FunctionInfo, examples: Sequence[Any]) -> tuple[Behaviour, Forwa
                 "not call ctx.mark_dirty.\nAn op cannot hide such a write from autograd. Mark the tensor and return "
                 "it, or write to a copy."
             )
-    return attrs.evolve(behaviour, backward_writes=backward_writes), second
+    return attrs.evolve(behaviour, backward_writes=backward_writes, changed_containers=changed), second
 
 
 def with_decision(info: FunctionInfo, behaviour: Behaviour, effects: bool | None) -> Behaviour:

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from .._dispatch.mentioned import Mentioned
 from .._torch import autograd, tracing, transforms
+from .._types import tree
 from .context import Context, tensors_of
 
 Method = Callable[..., Any]
@@ -21,6 +22,11 @@ Method = Callable[..., Any]
 
 def versions_of(values: Iterable[object]) -> list[int]:
     return [sum(map(tracing.version_of, tensors_of(value))) for value in values]
+
+
+def has_changed(container: object, before: Sequence[object]) -> bool:
+    """Whether it has other leaves than before."""
+    return list(map(id, tree.leaves(container))) != list(map(id, before))
 
 
 def positions_of(tensors: Iterable[object], among: Sequence[object]) -> frozenset[int]:

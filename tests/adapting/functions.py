@@ -253,6 +253,34 @@ class KeepsGraph(Function):
         return torch.autograd.grad(ctx.y, ctx.x, grad, retain_graph=True)
 
 
+@case(one)
+class KeepsGraphOfArgument(Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.enable_grad():
+            ctx.save_for_backward(x, y := x.tanh())
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        return torch.autograd.grad(y, x, grad, retain_graph=True, materialize_grads=True)
+
+
+@case(lambda size: (floats(size), {"power": size, "gain": 0.5, "mode": "fast", "limit": None, "flip": True}))
+class TakesSettings(Function):
+    @staticmethod
+    def forward(ctx, x, settings):
+        assert list(map(type, settings.values())) == [int, float, str, type(None), bool]
+        ctx.save_for_backward(x)
+        ctx.settings = settings
+        return x ** settings["power"]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0] * ctx.settings["power"] * ctx.settings["gain"], None
+
+
 @case(lambda size: (torch.tanh if size % 2 else torch.sin, floats(size)))
 class Recomputes(Function):
     @staticmethod

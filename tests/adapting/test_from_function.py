@@ -3,6 +3,7 @@
 import io
 import pickle
 import random
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 
 import declop
 from declop import ArgumentError, ContractError, DefinitionError, MissingRuleError, from_function
+from declop._cli.main import main
 from declop._dispatch import registry
 from declop.testing import CheckError, check
 
@@ -102,8 +104,9 @@ def test_exported(name):
     if name in ("Attributes", "InNumPy"):
         torch.export.save(program, file := io.BytesIO())
         program = torch.export.load(io.BytesIO(file.getvalue()))
-    arguments = make(4)
-    assert_close(step(name, program.module(), arguments), step(name, with_copies(function.apply), arguments))
+    module = program.module()
+    for arguments in (make(4), make(4), make(4)):  # The third call takes generated code.
+        assert_close(step(name, module, arguments), step(name, with_copies(function.apply), arguments))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -130,7 +133,7 @@ def second_derivatives(name, apply, arguments):
 
 
 TWICE = {"SavesArguments", "SavesResult", "SavesWhatIsNeeded", "SeveralResults", "Unmaterialized", "Reverses"}
-TWICE |= {"ReturnsView", "Dirty", "Branches", "Variadic", "AllRules", "Recomputes"}
+TWICE |= {"ReturnsView", "Dirty", "Branches", "Variadic", "AllRules", "Recomputes", "TakesSettings"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -402,6 +405,34 @@ def test_what_the_examples_did_not_show_raises(unusual, message):
         op.apply(floats(3).clone(), True)
 
 
+def test_a_tensor_in_the_place_of_an_object_does_not_lose_its_gradient():
+    function = function_of(lambda ctx, x, k: k(x) if callable(k) else x + k, lambda ctx, grad: (grad, grad))
+    with pytest.raises(ContractError, match="gets a tensor as k"):
+        from_function(function, floats(3), torch.clone).apply(floats(3), floats(3))
+
+
+@pytest.mark.parametrize("method", ["forward", "backward"])
+@pytest.mark.parametrize("make", [lambda: [1], lambda: {"calls": 1}])
+def test_a_write_to_a_container_arrives_or_raises(make, method):
+    def count(caller, x, counts):
+        if caller == method and len(x) > 3:
+            counts[0 if isinstance(counts, list) else "calls"] += 1
+        return x * 2
+
+    def forward(ctx, x, counts):
+        ctx.counts = counts
+        return count("forward", x, counts)
+
+    function = function_of(forward, lambda ctx, grad: (count("backward", grad, ctx.counts), None))
+    with pytest.raises(ContractError, match=rf"{method} changes .*counts, of which the op gives it only a copy"):
+        from_function(function, floats(3), make()).apply(floats(4), make()).sum().backward()
+    found, expected = make(), make()
+    op = from_function(function, floats(4), found, name="counting", effects=method == "forward")
+    op.apply(floats(4), found).sum().backward()
+    function.apply(floats(4), expected).sum().backward()
+    assert found == expected != make()
+
+
 def counts_passes(ctx, grad):
     ctx.passes = getattr(ctx, "passes", 0) + 1
     return grad * ctx.passes, None
@@ -502,3 +533,18 @@ def test_check_finds_a_wrong_gradient():
     op = from_function(function_of(forward, lambda ctx, grad: 2 * grad * ctx.saved_tensors[0] ** 2), floats(3))
     with pytest.raises(CheckError, match="backward is not the derivative of forward"):
         check(op, only="backward")
+
+
+def test_the_command_finds_faults_in_a_library_that_is_not_ported(tmp_path, monkeypatch, capsys):
+    (tmp_path / "unported_checks.py").write_text(
+        "from declop import from_function\n"
+        "from tests.adapting.functions import Reverses, SavesResult, floats\n"
+        "from_function(SavesResult, floats(3))\n"
+        "from_function(Reverses, floats(3), 0.5)\n"
+        "from_function(Reverses, floats(3), 0.5, name='meant', surrogate=True)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main(["check", "unported_checks", "--only", "backward", "--device", "cpu", "-q"]) == 1
+    output = capsys.readouterr().out
+    assert "backward is not the derivative of forward" in output and "3 ops checked, 1 failed" in output
+    assert re.search(r"SavesResult\) +ok", output) and re.search(r"\.reverses\] +FAIL", output)
