@@ -44,7 +44,7 @@ def unless_all_zero(
     """Run a backward pass inside a helper op. A graph passes zeros for unused results, and those need no derivative."""
     wanted = record.wanted()
     try:
-        with keys.with_autograd(), torch.no_grad():
+        with keys.as_kernel(), torch.no_grad():
             found = run()
     except MissingRuleError as error:
         synchronization.raise_if(record.operator, numerics.any_of([grad.any() for grad in grads]), error)

@@ -38,7 +38,7 @@ def _call(operator: Operator, tensors: Sequence[Tensor], sizes: Sequence[int], t
 
 def run_forward(operator: Operator, tensors: list[Tensor], sizes: list[int], text: str) -> tuple[Tensor, list[Tensor]]:
     # The compiler takes back the memory of arguments and results, so the tape holds copies.
-    with keys.with_autograd(), torch.enable_grad():
+    with keys.as_kernel(), torch.enable_grad():
         flat, wanted = _call(operator, [tensor.detach().clone() for tensor in tensors], sizes, text)
         inputs = [tensor.requires_grad_() for tensor, want in zip(tensors_in(flat), wanted) if want]
         flat = map_slots(torch.clone, flat, operator.signature.mutable)

@@ -99,6 +99,8 @@ def makes_sense(case):
 
 def _fits(kind, outside, name, inside):
     passes = sum((USES[outer].mode == "r") + (outer == "retain_graph") for outer in outside)
+    if name.startswith("export"):
+        return kind.exports
     if name == "checkpoint_selective":
         return passes == 1 and not any(
             USES[inner].mode == "r" for inner in inside

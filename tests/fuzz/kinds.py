@@ -39,6 +39,7 @@ class Kind:
     residuals: int = 0  # how many results `torch.ops` adds
     class_only: bool = False  # `torch.ops` takes other arguments than the class does
     higher_order: bool = False
+    exports: bool = True
 
     def pair(self, body, name):
         made = self.make(body, name)

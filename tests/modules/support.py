@@ -71,6 +71,32 @@ def mlp(*middle):
     return net
 
 
+class Averaging(nn.Module):
+    """It assigns to one buffer, writes to another, and only reads the third."""
+
+    def __init__(self):
+        super().__init__()
+        for name in ("mean", "calls", "mask"):
+            self.register_buffer(name, torch.ones(3))
+
+    def forward(self, x):
+        result = (x * self.mask).mul_(self.mean) * self.calls.clone()
+        if self.training:
+            self.mean = 0.5 * self.mean + 0.5 * x.detach().mean(0)
+            self.calls += 1
+        return result
+
+
+def blend(average, value):
+    average.data.lerp_(value.detach(), 0.5)
+
+
+class ThroughData(Averaging):
+    def forward(self, x):
+        blend(self.mean, x.mean(0))
+        return x * self.mean.clone()
+
+
 def batch(*shape):
     return torch.randn(*shape, 4, 3, dtype=torch.float64)
 

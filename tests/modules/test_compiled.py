@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from declop import ArgumentError
 
-from .support import OPS, ByAutograd, Derived, batch, mlp, models, step
+from .support import OPS, Averaging, ByAutograd, Derived, batch, mlp, models, step
 
 
 def compiled(model, **options):
@@ -17,7 +17,7 @@ def compiled(model, **options):
 
 @pytest.mark.parametrize(("op", "backend"), [*((op, "aot_eager") for op in OPS), (ByAutograd, "inductor")])
 def test_training_compiles_once(op, backend):
-    ours, theirs = models(op, mlp() if op is OPS[-1] else mlp(nn.BatchNorm1d(3)))
+    ours, theirs = models(op, mlp() if op is OPS[-1] else mlp(nn.BatchNorm1d(3), Averaging()))
     compiled(ours, backend=backend)
     for index in range(3):
         x = batch()

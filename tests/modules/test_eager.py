@@ -12,13 +12,30 @@ import torch
 from torch import Tensor, func, nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import declop
 from declop import ArgumentError, ContractError, DefinitionError, MissingRuleError, Mut, NoGrad, Op
 from declop.testing import check
 
-from .support import OPS, ByAutograd, ByKernel, Derived, Model, RunsOnce, batch, by_autograd, mlp, models, plain, step
+from .support import (
+    OPS,
+    Averaging,
+    ByAutograd,
+    ByKernel,
+    Derived,
+    Model,
+    RunsOnce,
+    ThroughData,
+    batch,
+    by_autograd,
+    mlp,
+    models,
+    plain,
+    step,
+)
 
 
 def assert_same_steps(ours, theirs, count=3, **options):
@@ -30,32 +47,6 @@ def assert_same_steps(ours, theirs, count=3, **options):
 @pytest.mark.parametrize("op", OPS)
 def test_tied_and_frozen_parameters(op):
     assert_same_steps(*models(op, mlp()))
-
-
-class Averaging(nn.Module):
-    """It assigns to one buffer, writes to another, and only reads the third."""
-
-    def __init__(self):
-        super().__init__()
-        for name in ("mean", "calls", "mask"):
-            self.register_buffer(name, torch.ones(3))
-
-    def forward(self, x):
-        result = (x * self.mask).mul_(self.mean) * self.calls.clone()
-        if self.training:
-            self.mean = 0.5 * self.mean + 0.5 * x.detach().mean(0)
-            self.calls += 1
-        return result
-
-
-def blend(average, value):
-    average.data.lerp_(value.detach(), 0.5)
-
-
-class ThroughData(Averaging):
-    def forward(self, x):
-        blend(self.mean, x.mean(0))
-        return x * self.mean.clone()
 
 
 @pytest.mark.parametrize("op", [Derived, RunsOnce, ByAutograd, ByKernel])
@@ -286,6 +277,26 @@ def test_autograd_inside_backward_stays_out_of_the_callers_graph():
             return x.grad, {name: each.grad for name, each in net.named_parameters()}
 
     assert_same_steps(*models(Accumulates, mlp()))
+
+
+def test_the_flop_counter_sees_the_module():
+    ours, theirs = models(Derived, mlp())
+    x = batch()
+    with FlopCounterMode(display=False) as counter:
+        found = step(ours, x)
+    assert_close(found, step(theirs, x))
+    assert counter.get_total_flops() > 0
+
+
+def test_conjugation_is_kept_under_a_dispatch_mode():
+    class Forwarding(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    net, x = nn.Linear(3, 3, dtype=torch.complex128), torch.randn(4, 3, dtype=torch.complex128)
+    expected = torch.autograd.grad(plain(x, net).abs().sum(), net.weight)
+    with Forwarding():
+        assert_close(torch.autograd.grad(ByAutograd.apply(x, net).abs().sum(), net.weight), expected)
 
 
 def test_an_exception_leaves_the_module_as_it_was():
