@@ -23,12 +23,8 @@ from .._types.kind import describe
 _warned: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def _updated(signature: Signature) -> list[int]:
-    return [slot for slot in signature.in_modules if slot in signature.updated]
-
-
 def with_cloned_buffers(signature: Signature, flat: Flat) -> Flat:
-    return map_slots(lambda tensor: tensor.detach().clone(), flat, _updated(signature))
+    return map_slots(lambda tensor: tensor.detach().clone(), flat, signature.updated_buffers)
 
 
 def submodules(signature: Signature, values: list[Any]) -> Iterator[tuple[str, nn.Module]]:
@@ -44,7 +40,7 @@ def run(signature: Signature, method: str, flat: Flat, call: Callable[..., Any])
     """`call` takes the arguments of `forward`."""
     own, where = with_cloned_buffers(signature, flat), f"{signature.title}.{method}"
     values = [argument.rebuild(own) for argument in signature.arguments]
-    originals = dict(zip(map(id, pick(own, _updated(signature))), pick(flat, _updated(signature))))
+    originals = dict(zip(map(id, pick(own, signature.updated_buffers)), pick(flat, signature.updated_buffers)))
     modules = list(submodules(signature, values))
     attributes = [internals.own_state(module) for _, module in modules]
     buffers = [

@@ -165,6 +165,8 @@ class Signature:
     differentiable_returns: tuple[int, ...] = attrs.field(init=False)
     in_modules: tuple[int, ...] = attrs.field(init=False)
     """The slots that hold the tensors of `nn.Module` arguments."""
+    updated_buffers: tuple[int, ...] = attrs.field(init=False)
+    """Those of them that hold the buffers which a call may update."""
     handles: tuple[int, ...] = attrs.field(init=False)
     """The positions among the returns of the tensors that stand for `Opaque` residuals."""
     _defaults: list[object] = attrs.field(init=False)
@@ -190,6 +192,7 @@ class Signature:
         self.returns = self.result.columns + (self.residuals.columns if self.residuals else ())
         self.differentiable_returns = tuple(i for i, column in enumerate(self.result.columns) if column.differentiable)
         self.in_modules = tuple(index for index in in_order if self.slots[index].column.in_module)
+        self.updated_buffers = tuple(index for index in self.in_modules if self.slots[index].column.mutable)
         self.handles = tuple(index for index, column in enumerate(self.returns) if column.is_handle)
         self._defaults = [slot.default for slot in self.slots]
         self._styles = [(argument.parameter.name, argument.parameter.style) for argument in self.arguments]

@@ -152,7 +152,7 @@ def _with_parts(value: Any, parts: list[Any]) -> Any:
         return types.MethodType(value.__func__, parts[0])
     if isinstance(value, functools.partial):
         count = 1 + len(value.args)
-        return functools.partial(*parts[:count], **dict(zip(value.keywords, parts[count:])))
+        return functools.partial(parts[0], *parts[1:count], **dict(zip(value.keywords, parts[count:])))
     if isinstance(value, types.FunctionType):
         old = value.__closure__ or ()
         cells = tuple(cell if part is _content(cell) else types.CellType(part) for cell, part in zip(old, parts))

@@ -90,7 +90,7 @@ def _tensor_names(given: tuple[nn.Module, bool], path: str) -> tuple[tuple[str, 
         [name for name, tensor in attributes[key].items() if tensor is not None]
         for key in (internals.PARAMETERS, internals.BUFFERS)
     )
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
         raise Mismatch(f"{path} holds a lazy module that has no parameters yet. Call it once first")
     others = [name for name, value in attributes.items() if isinstance(value, Tensor)]
     return (
