@@ -41,27 +41,27 @@ class FunctionOp(Op, Generic[R_co], metaclass=_FunctionOpMeta, abstract=True):
         def forward(self, *args: object, **kwargs: object) -> R_co: ...
 
     @classmethod
-    def as_kernel(cls, forward: Callable[..., object], /) -> Callable[..., object]:
+    def as_kernel(cls, forward: Callable[..., R], /) -> Callable[..., R]:
         """For `declop.kernel(..., of=cls)`: a function that takes and does what the Function's `forward` does."""
         return _named_after(forward, cls._declop_writer.forward("kernel", forward))
 
     @classmethod
-    def as_backward_kernel(cls, backward: Callable[..., object], /) -> Callable[..., object]:
+    def as_backward_kernel(cls, backward: Callable[..., R], /) -> Callable[..., R]:
         """For `declop.kernel(..., of=cls, backward=True)`: the same for `backward`."""
         return _named_after(backward, cls._declop_writer.backward("backward_kernel", backward))
 
 
-def _named_after(model: Callable[..., object], function: Callable[..., object]) -> Callable[..., object]:
+def _named_after(model: Callable[..., R], function: Callable[..., Any]) -> Callable[..., R]:
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(function, name, getattr(model, name))
     return function
 
 
 class _FunctionClass(Protocol[R_co]):
-    @property
-    def forward(self) -> Callable[..., R_co]: ...
-    @property
-    def setup_context(self) -> object: ...
+    @staticmethod
+    def forward(*args: Any, **kwargs: Any) -> R_co: ...
+    @staticmethod
+    def setup_context(*args: Any, **kwargs: Any) -> object: ...
 
 
 class _ClassKeywords(TypedDict, total=False):
@@ -75,7 +75,7 @@ class _ClassKeywords(TypedDict, total=False):
 
 
 def from_function(
-    function: _FunctionClass[R], /, *examples: object, **keywords: Unpack[_ClassKeywords]
+    function: type[_FunctionClass[R]], /, *examples: object, **keywords: Unpack[_ClassKeywords]
 ) -> type[FunctionOp[R]]:
     """An op class that runs an unchanged `torch.autograd.Function`. Its `apply` takes what the Function's does.
 

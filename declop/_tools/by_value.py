@@ -58,7 +58,8 @@ def reduce_class(cls: Any) -> tuple[Any, ...]:
 
 def _add_annotation_names(cls: type, local: Mapping[str, Any], found: dict[str, object]) -> None:
     functions = [function for member in _members(cls).values() for function in functions_in(member)]
-    for owner in [cls, *functions]:
+    owners: list[Any] = [cls, *functions]
+    for owner in owners:
         module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
         _add_names_in(annotations_of(owner), local, getattr(inspect.unwrap(owner), "__globals__", module), found)
 

@@ -94,6 +94,7 @@ def stand_ins(names: Iterable[str]) -> dict[str, object]:
     base = _DocumentedMeta("Op", (), {"__module__": "declop", "apply": staticmethod(lambda: None)})
     higher_order = _DocumentedMeta("HigherOrderOp", (base,), {"__module__": "declop"})
     known = {**vars(_errors), **vars(_markers), "Op": base, "HigherOrderOp": higher_order, "kernel": _kernel}
+    known["spelling"] = _kernel()
     known |= {mark.value: _MarkerOfMocks(mark) for mark in _markers.Mark}
     mock = _mock("declop")
     return {name: known[name] if name in known else getattr(mock, name) for name in names}

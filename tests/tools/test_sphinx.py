@@ -43,6 +43,37 @@ class Twice(declop.HigherOrderOp):
         return fn(fn(x))
 
 
+class Total(Op, linear="x", gufunc="(n)->(n)"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.cumsum(-1)
+
+    @declop.kernel("cpu", numpy=True)
+    def on_arrays(self, x):
+        """With NumPy."""
+
+    @declop.spelling
+    def spelt(self, x):
+        """Another way."""
+        return torch.cumsum(x, -1)
+
+
+class Layered(Op):
+    def forward(self, x: Tensor, net: torch.nn.Module, work: declop.Scratch[Tensor]) -> declop.View[Tensor]:
+        return x
+
+
+class CubeFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x: Tensor) -> Tensor:
+        return x**3
+
+
+Cube = declop.from_function(CubeFunction, torch.ones(2))
+declop.kernel("xpu", of=Cube)(Cube.as_kernel(lambda ctx, x: x * x * x))
+fuser = declop.Fuser(Total, backend="eager")
+layer = declop.as_module(Total())
+
+
 @declop.kernel("xpu", of=Fill)
 def fill_xpu(op: Fill, x: Tensor, also=None) -> None:
     """Added from outside."""
@@ -77,6 +108,9 @@ def test_a_library_builds_its_docs(tmp_path, mocked):
         "__call__(x: Tensor, shift: float = 0.0) -> Tensor Divide x by its norm.",
         "Norm.apply(x: Tensor, shift: float = 0.0) -> Tensor Divide x by its norm.",
         "triton(x: Tensor, shift: float = 0.0) The kernel for a GPU.",
+        "on_arrays(x) With NumPy.",
+        "spelt(x) Another way.",
+        "Module, work: ",
         "__call__(fn, x: Tensor) -> Tensor",
         "fill_xpu(op: Fill, x: Tensor, also=None) -> None Added from outside.",
     ]:
