@@ -136,12 +136,12 @@ def class_for(qualname: str) -> type[Op] | None:
     return class_of(target) if target.schemas() else None
 
 
-def _update(cls: type, target: Target) -> list[str]:
+def _update(cls: Any, target: Target) -> list[str]:
     """Gives the attributes of the overloads. They are stored, since Dynamo does not always ask a metaclass."""
     schemas = target.schemas()
     text = "\n".join([f"The operator {target.qualname}.", "", *map(str, schemas.values())])
     if cls.__doc__ != text:
-        cls.__doc__ = text
+        cls.__doc__ = cls.apply.__doc__ = cls.forward.__doc__ = text
     if target.overload is not None:
         return []
     found = {names.attribute_name(overload): target._replace(overload=overload) for overload in schemas}
@@ -161,7 +161,6 @@ def _title(target: Target) -> str:
 def _make(target: Target) -> type[Op]:
     title, module = _title(target), f"declop.ops.{target.namespace}"
     apply, call = (_own_code(function, title, module) for function in _callers(target))
-    apply.__doc__ = call.__doc__ = f"Call {target.qualname} with the arguments of its schema."
     body = {
         "__module__": module,
         "__qualname__": title,

@@ -48,3 +48,11 @@ def test_without_a_docstring_of_forward_that_of_the_class_is_shown():
         str(inspect.signature(Total.apply)) == str(inspect.signature(Total())) == "(*xs: torch.Tensor) -> torch.Tensor"
     )
     assert Total.apply.__doc__ == "Add them up."
+
+
+def test_a_call_of_an_imported_op_shows_its_schemas():
+    from declop.ops.aten import Add
+
+    tensor, scalar = (str(overload._schema) for overload in (torch.ops.aten.add.Tensor, torch.ops.aten.add.Scalar))
+    assert tensor in Add.apply.__doc__ and scalar in Add().__call__.__doc__
+    assert tensor in Add.Tensor.apply.__doc__ and scalar not in Add.Tensor.apply.__doc__

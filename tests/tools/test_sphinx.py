@@ -65,6 +65,7 @@ class Layered(Op):
 class CubeFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x: Tensor) -> Tensor:
+        """Without this, Sphinx shows the docstring of Function.forward."""
         return x**3
 
 
