@@ -84,6 +84,15 @@ def model(options):
     line("`torch.compile` of the model", f"{times.typical('declop') / 1e6:.1f} s", ratio, "1.1x custom_op")
 
 
+def fusing(options):
+    from . import fusing
+
+    for backend in ("inductor", "aot_eager"):
+        times = fusing.compiling(options.compiles, options.layers, backend)
+        ratio = f"{times.ratio('declop', 'by hand'):.2f}x by hand ({times.typical('by hand') / 1e6:.1f})"
+        line(f"compiling with a `Fuser`, {backend}", f"{times.typical('declop') / 1e6:.1f} s", ratio, "1.2x by hand")
+
+
 def kernels(options):
     from . import kernels
 
@@ -99,7 +108,7 @@ def tuning(options):
 
 
 def main():
-    every = calls, kernels, gradients, unusual, loops, graphs, copies, definition, memory, tuning, model
+    every = calls, kernels, gradients, unusual, loops, graphs, copies, definition, memory, tuning, model, fusing
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

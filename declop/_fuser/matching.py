@@ -17,6 +17,7 @@ from .._torch import fx_graphs, tracing
 from . import terms
 from .terms import LEAF, Term
 
+_ACTIVATIONS = {"gelu", "relu", "leaky_relu", "elu", "mish", "hardswish", "softplus"}
 _MOST_FACTORS = 6
 _MOST_STEPS = 20_000
 """A search that takes longer gives up, so that no graph can stall a compile."""
@@ -118,6 +119,8 @@ class TermMatcher:
         """One op is added, left out, or replaced by another."""
         own, other = list(dict.fromkeys(ours.children)), list(dict.fromkeys(theirs.children))
         options: list[tuple[str, list[Term], list[Term]]] = []
+        if (first := _activation(ours)) and (second := _activation(theirs)):
+            options.append((f"{self.method} calls {first}, and the code {second}", own[:1], other[:1]))
         if len(other) == 1:
             options.append((f"the code also applies {theirs.op} to the result of {ours.op}", [ours], other))
         if len(own) == len(other) > 0:
@@ -194,6 +197,14 @@ def same_constant(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, float) and isinstance(theirs, float):
         return math.isclose(ours, theirs, rel_tol=1e-14)
     return tracing.surely(ours == theirs)
+
+
+def _activation(term: Term) -> str | None:
+    """Its name, if the term is an activation of its first operand. The normal form has written out `silu`."""
+    if term.op == "mul":
+        x, factor = term.operands
+        return "silu" if isinstance(factor, Term) and factor.op == "sigmoid" and factor.operands[0] is x else None
+    return term.op if term.op in _ACTIVATIONS else None
 
 
 def _is_variable(factor: object) -> bool:

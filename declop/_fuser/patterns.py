@@ -133,14 +133,14 @@ class _OutlineTracer:
         return True
 
     def guess_tensors(self, flat: Flat) -> None:
-        """For each rank of the first tensor, the first guess that works. One is repeated at another size and dtype."""
+        """For each rank of the first tensor, the first guess that works. One is repeated with other dtypes."""
         is_first = True
         for rank in (2, 3, 4, 1):
             for ranks, dtypes in itertools.islice(_guesses(len(tensors_in(flat)), rank), _MOST_GUESSES):
                 if self.attempt(flat, [([_SMALL] * count, dtype) for count, dtype in zip(ranks, dtypes)]):
-                    if is_first:
-                        halves = [torch.bfloat16 if dtype is torch.float32 else dtype for dtype in dtypes]
-                        self.attempt(flat, [([_LARGE] * count, dtype) for count, dtype in zip(ranks, halves)])
+                    for size, other in [(_LARGE, torch.bfloat16), (_SMALL, torch.complex64)] if is_first else ():
+                        others = [other if dtype is torch.float32 else dtype for dtype in dtypes]
+                        self.attempt(flat, [([size] * count, dtype) for count, dtype in zip(ranks, others)])
                     is_first = False
                     break
 

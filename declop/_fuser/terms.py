@@ -119,7 +119,7 @@ def normal_form(overload: Any, arguments: dict[str, Any], device: torch.device |
     values = list(arguments.values())
     if name in _CASTS and result.device == device:
         return cast(values[0], result.dtype)
-    if name in _SAME or "dropout" in name:  # A dropout that draws numbers never gets here.
+    if name in _SAME or name == "dropout":  # A dropout that draws numbers never gets here.
         return wrapped(values[0])
     if name in _RESHAPES:
         return Term("reshape", (values[0],), result.dtype, result.shape)

@@ -7,6 +7,7 @@ model has not asked for either. The tolerance is wide: this finds another functi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -22,6 +23,8 @@ from .patterns import Pattern
 
 _INDICES = {"index", "indices", "target", "targets", "offsets", "sorter", "one_hot"}
 """The names of the ops, or of their arguments, that take indices."""
+_PERIOD = 65521
+"""A prime, so that the rows of a tensor differ."""
 _GRADIENT_SIZE = 8
 """Large enough for a rule that clips to show."""
 
@@ -69,7 +72,7 @@ def _random_call(flat: Flat, tracked: Sequence[bool], is_positive: bool, has_ind
     def like(fake: Tensor) -> Tensor:
         sizes, strides = ([_hint(size) for size in each] for each in (fake.shape, fake.stride()))
         length = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides)) if all(sizes) else 0
-        values = _noise([length], fake.is_complex(), generator)
+        values = _noise([length], fake, generator)
         if autograd.is_inexact(fake):
             values = values.abs() / 4 + 0.05 if is_positive else values
         elif fake.dtype is torch.bool:
@@ -91,9 +94,11 @@ def _hint(number: int | torch.SymInt) -> int:
     return value
 
 
-def _noise(shape: Sequence[int], is_complex: bool, generator: torch.Generator) -> Tensor:
-    dtype = torch.complex64 if is_complex else torch.float32
-    return torch.randn(shape, dtype=dtype, device="cpu", generator=generator)
+def _noise(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
+    """The numbers repeat, since drawing a model's activations on the CPU would take seconds."""
+    count, dtype = math.prod(shape), torch.complex64 if like.is_complex() else torch.float32
+    drawn = torch.randn(min(count, _PERIOD), dtype=dtype, device="cpu", generator=generator)
+    return drawn.to(like.device).repeat(count // _PERIOD + 1)[:count].view(tuple(shape))
 
 
 def _observe(function: Callable[[Flat], Flat], flat: Flat, autocast: AutocastState) -> list[Tensor]:
@@ -105,7 +110,7 @@ def _observe(function: Callable[[Flat], Flat], flat: Flat, autocast: AutocastSta
     for seed, result in enumerate(results, 1):
         if result.requires_grad:
             outputs.append(result)
-            noise = _noise(result.shape, result.is_complex(), torch.Generator().manual_seed(seed))
+            noise = _noise(result.shape, result, torch.Generator().manual_seed(seed))
             weights.append((_GRADIENT_SIZE * noise).to(result))
     with autocasting(()):
         found = torch.autograd.grad(outputs, leaves, weights, allow_unused=True) if outputs and leaves else ()

@@ -6,6 +6,7 @@ from .loss import LinearCrossEntropy
 from .nms import NMS
 from .norm import AddRMSNorm
 from .quantize import Granularity, Quantize, Quantized
+from .rms_norm import RMSNorm
 from .rotary import Rotary
 from .swiglu import SwiGLU
 
@@ -19,6 +20,7 @@ __all__ = [
     "LinearCrossEntropy",
     "Quantize",
     "Quantized",
+    "RMSNorm",
     "Rotary",
     "SwiGLU",
 ]

@@ -8,8 +8,8 @@ import declop
 OPS = [cls for cls in vars(fusedops).values() if isinstance(cls, type) and issubclass(cls, declop.Op)]
 
 
-def test_the_library_has_eight_ops():
-    assert len(OPS) == 8
+def test_the_library_has_nine_ops():
+    assert len(OPS) == 9
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.__name__)

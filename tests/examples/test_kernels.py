@@ -13,6 +13,7 @@ from fusedops import (
     Granularity,
     LinearCrossEntropy,
     Quantize,
+    RMSNorm,
     Rotary,
     SwiGLU,
     backends,
@@ -43,6 +44,14 @@ def test_add_rms_norm(kernel, dtype, shape):
         assert_same_function(norm_in_place, norm_by_torch, *inputs)
         expected = norm_by_torch(*inputs)
         assert_close((AddRMSNorm(eps=0.01)(*inputs), inputs[1]), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(37,), (2, 3, 19), (0, 4)])
+def test_rms_norm(kernel, dtype, shape):
+    fused, plain = (lambda x, w: (RMSNorm(eps=0.01)(x, w),)), (lambda x, w: (F.rms_norm(x, w.shape, w, 0.01),))
+    with declop.use(RMSNorm, kernel):
+        assert_same_function(fused, plain, strided(*shape, dtype=dtype), strided(shape[-1], dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

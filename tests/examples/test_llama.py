@@ -7,6 +7,7 @@ from torch.testing import assert_close
 transformers = pytest.importorskip("transformers")
 
 import finetune  # noqa: E402
+import finetune_fuser  # noqa: E402
 import swap_layers  # noqa: E402
 import tune_kernels  # noqa: E402
 from fusedops import SwiGLU, llama  # noqa: E402
@@ -108,6 +109,12 @@ def test_the_exported_model_keeps_the_ops_at_any_length(model, tokens):
 def test_finetuning_and_generating_match(folder, capsys):
     assert finetune.main(finetune.parse(["--model", folder, "--length", "16", "--steps", "2", "--no-memory"]))
     assert "The tokens are the same." in capsys.readouterr().out
+
+
+def test_finetuning_through_a_fuser(folder, capsys):
+    arguments = ["--model", folder, "--length", "16", "--steps", "1", "--no-memory"]
+    assert finetune_fuser.main(finetune_fuser.parse(arguments))
+    assert "fusedops::rms_norm: 5 fused, 0 left alone" in capsys.readouterr().out
 
 
 def test_finetuning_notices_a_wrong_kernel(folder, monkeypatch):

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 import torch.nn.functional as F
-from fusedops import AddRMSNorm, Rotary, SwiGLU, backends
+from fusedops import AddRMSNorm, RMSNorm, Rotary, SwiGLU, backends
 from torch.testing import assert_close
 
 import declop
@@ -26,6 +26,7 @@ def compare_with_torch(device):
             for fused, plain, shapes in [
                 (norm_in_place, norm_by_torch, [(3, 7, 19), (3, 7, 19), (19,)]),
                 (norm_in_place, norm_by_torch, [(0, 4), (0, 4), (4,)]),
+                (lambda x, w: (RMSNorm.apply(x, w),), lambda x, w: (F.rms_norm(x, [19], w, 1e-6),), [(21, 19), (19,)]),
                 (rotary_pair(angles)[0], rotary_pair(angles.float())[1], [(2, 5, 3, 18), (2, 5, 1, 18)]),
                 (lambda g, u: (SwiGLU.apply(g, u),), lambda g, u: (F.silu(g) * u,), [(3, 700), (3, 700)]),
             ]:
@@ -71,10 +72,12 @@ def test_the_kernels_compile_for_a_gpu(monkeypatch, tmp_path):
     module.add_rms_norm(x, x, weight, 1e-6, x, rstd)
     for atomic in (False, True):
         module.add_rms_norm_backward(x, x, x, weight, rstd, atomic)
+    module.add_rms_norm(None, x, weight, 1e-6, x, rstd)
+    module.add_rms_norm_backward(x, None, x, weight, rstd, False)
     module.rotate(x, x[0, :, 0, :3], x[0, :, 0, :3])
     module.swiglu(x, x, x)
     module.swiglu_backward(x, x, x)
-    assert [binary[:4] for binary in binaries] == 6 * [b"\x7fELF"]
+    assert [binary[:4] for binary in binaries] == 8 * [b"\x7fELF"]
 
 
 @pytest.mark.cuda

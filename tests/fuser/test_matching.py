@@ -212,6 +212,15 @@ def test_casts(way):
     assert fuse(RMSNorm, norm, args, way, casts=True, **HALF)[0] == 1
 
 
+def test_complex_numbers():
+    class Correlate(Op):
+        def forward(self, x: Tensor, y: Tensor) -> Tensor:
+            return x.sin() * y.conj()
+
+    model = lambda x, w: (w.conj() * x.sin(), w * x.exp().sin())  # noqa: E731
+    assert fuse(Correlate, model, tensors(dtype=torch.complex64))[0] == 1
+
+
 def test_mixed_dtypes():
     args = [*tensors((3, 8), dtype=torch.bfloat16), *tensors((8,))]
     assert fuse(RMSNorm, llama, args, **HALF)[0] == 1

@@ -100,6 +100,13 @@ def test_across_a_boundary_or_under_a_transform(function):
     assert fuse(RMSNorm, function, backend="aot_eager")[0] == 0
 
 
+def test_only_dropout_itself_is_taken_for_a_copy():
+    def model(x, w):
+        return F.silu(x) * torch.ops.aten.native_dropout_backward(x.cos(), x > 0, 2.0)
+
+    assert fuse(SwiGLU, model)[0] == 1
+
+
 def test_a_later_write_matters_only_in_training():
     class Exp(Op):
         def forward(self, x: Tensor) -> Tensor:

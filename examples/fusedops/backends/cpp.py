@@ -17,6 +17,8 @@ TYPES = {torch.float32: "float", torch.float64: "double"}
 _PARAMETERS = {
     "add_rms_norm": "pppppssd",
     "add_rms_norm_backward": "pppppppss",
+    "rms_norm": "ppppssd",
+    "rms_norm_backward": "ppppppss",
     "rotate": "pppssss",
     "swiglu": "ppps",
     "swiglu_backward": "ppppps",
@@ -54,6 +56,16 @@ def add_rms_norm_backward(
     tensors = grad, grad_sum, total, weight, rstd, grad_x, grad_weight
     _run("add_rms_norm_backward", tensors, rstd.numel(), total.shape[-1])
     return grad_x, grad_x, grad_weight
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, rstd: Tensor) -> None:
+    _run("rms_norm", (x, weight, out, rstd), rstd.numel(), x.shape[-1], eps)
+
+
+def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    grads = torch.empty_like(x), torch.zeros_like(weight)
+    _run("rms_norm_backward", (grad, x, weight, rstd, *grads), rstd.numel(), x.shape[-1])
+    return grads
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:

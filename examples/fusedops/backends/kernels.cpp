@@ -44,7 +44,18 @@ void add_rms_norm(const T* x, T* residual, const T* weight, T* out, T* rstd, Siz
   }
 }
 
-template <class T>
+template <class T> void rms_norm(const T* x, const T* weight, T* out, T* rstd, Size rows, Size width, double eps) {
+  for (Size row = 0; row < rows; ++row, x += width, out += width) {
+    T squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (Size i = 0; i < width; ++i) squares += x[i] * x[i];
+    const T scale = rstd[row] = 1 / sqrt(squares / width + T(eps));
+    for (Size i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+  }
+}
+
+// Without kAdds, this is the backward pass of rms_norm, and `grad_sum` is not read.
+template <bool kAdds, class T>
 void add_rms_norm_backward(const T* grad, const T* grad_sum, const T* sum, const T* weight, const T* rstd, T* grad_x,
                            T* grad_weight, Size rows, Size width) {
   for (Size row = 0; row < rows; ++row, grad += width, grad_sum += width, sum += width, grad_x += width) {
@@ -56,7 +67,7 @@ void add_rms_norm_backward(const T* grad, const T* grad_sum, const T* sum, const
 #pragma omp simd
     for (Size i = 0; i < width; ++i) {
       const T normed = sum[i] * scale;
-      grad_x[i] = grad_sum[i] + scale * (grad[i] * weight[i] - normed * along);
+      grad_x[i] = (kAdds ? grad_sum[i] : 0) + scale * (grad[i] * weight[i] - normed * along);
       grad_weight[i] += grad[i] * normed;
     }
   }
@@ -160,7 +171,14 @@ template <class T> void suppress(const T* boxes, bool* keep, Size count, double 
   }                                                                                                                    \
   void add_rms_norm_backward_##T(const T* grad, const T* grad_sum, const T* sum, const T* weight, const T* rstd,       \
                                  T* grad_x, T* grad_weight, Size rows, Size width) {                                   \
-    add_rms_norm_backward(grad, grad_sum, sum, weight, rstd, grad_x, grad_weight, rows, width);                        \
+    add_rms_norm_backward<true>(grad, grad_sum, sum, weight, rstd, grad_x, grad_weight, rows, width);                  \
+  }                                                                                                                    \
+  void rms_norm_##T(const T* x, const T* weight, T* out, T* rstd, Size rows, Size width, double eps) {                 \
+    rms_norm(x, weight, out, rstd, rows, width, eps);                                                                  \
+  }                                                                                                                    \
+  void rms_norm_backward_##T(const T* grad, const T* x, const T* weight, const T* rstd, T* grad_x, T* grad_weight,     \
+                             Size rows, Size width) {                                                                  \
+    add_rms_norm_backward<false>(grad, grad, x, weight, rstd, grad_x, grad_weight, rows, width);                       \
   }                                                                                                                    \
   void rotate_##T(T* x, const T* cos, const T* sin, Size tokens, Size length, Size heads, Size half) {                 \
     rotate(x, cos, sin, tokens, length, heads, half);                                                                  \

@@ -17,13 +17,15 @@ def _load(pointers, mask):
 
 
 @triton.jit
-def _add_rms_norm(x, residual, weight, out, rstd, width, eps, BLOCK: tl.constexpr):
+def _add_rms_norm(x, residual, weight, out, rstd, width, eps, BLOCK: tl.constexpr, ADDS: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, inside = row * width + columns, columns < width
-    # The sum is rounded as it is stored, and the rounded value is what gets normalised.
-    stored = (_load(x + at, inside) + _load(residual + at, inside)).to(residual.dtype.element_ty)
-    tl.store(residual + at, stored, mask=inside)
-    total = stored.to(tl.float32)
+    total = _load(residual + at, inside)
+    if ADDS:
+        # The sum is rounded as it is stored, and the rounded value is what gets normalised.
+        stored = (_load(x + at, inside) + total).to(residual.dtype.element_ty)
+        tl.store(residual + at, stored, mask=inside)
+        total = stored.to(tl.float32)
     scale = 1 / tl.sqrt(tl.sum(total * total, axis=0) / width + eps)
     tl.store(rstd + row, scale)
     tl.store(out + at, total * scale * _load(weight + columns, inside), mask=inside)
@@ -32,7 +34,7 @@ def _add_rms_norm(x, residual, weight, out, rstd, width, eps, BLOCK: tl.constexp
 @triton.jit
 def _add_rms_norm_backward(
     grad, grad_sum, total, weight, rstd, grad_x, partial, rows, width,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, ATOMIC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, ATOMIC: tl.constexpr, ADDS: tl.constexpr,
 ):  # fmt: skip
     group, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     gain, grad_weight = _load(weight + columns, columns < width), tl.zeros([BLOCK], tl.float32)
@@ -42,7 +44,10 @@ def _add_rms_norm_backward(
         scale, incoming = _load(rstd + row, row < rows), _load(grad + at, inside)
         normed = _load(total + at, inside) * scale
         along = tl.sum(incoming * gain * normed, axis=0) / width
-        tl.store(grad_x + at, _load(grad_sum + at, inside) + scale * (incoming * gain - normed * along), mask=inside)
+        outgoing = scale * (incoming * gain - normed * along)
+        if ADDS:
+            outgoing += _load(grad_sum + at, inside)
+        tl.store(grad_x + at, outgoing, mask=inside)
         grad_weight += incoming * normed
     if ATOMIC:
         tl.atomic_add(partial + columns, grad_weight, mask=columns < width)
@@ -83,20 +88,23 @@ def _launch(kernel, programs: int, first: Tensor, *arguments: object) -> None:
         kernel[(programs,)](first, *arguments)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, rstd: Tensor) -> None:
-    width = x.shape[-1]
-    _launch(_add_rms_norm, rstd.numel(), x, residual, weight, out, rstd, width, eps, triton.next_power_of_2(width))
+def add_rms_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor, rstd: Tensor) -> None:
+    """Without x, `residual` is only read."""
+    width, adds = residual.shape[-1], x is not None
+    tensors = x if adds else residual, residual, weight, out, rstd
+    _launch(_add_rms_norm, rstd.numel(), *tensors, width, eps, triton.next_power_of_2(width), adds)
 
 
 def add_rms_norm_backward(
-    grad: Tensor, grad_sum: Tensor, total: Tensor, weight: Tensor, rstd: Tensor, atomic: bool
+    grad: Tensor, grad_sum: Tensor | None, total: Tensor, weight: Tensor, rstd: Tensor, atomic: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Without atomic additions, whose order varies, each program needs a row of its own for the weight's gradient."""
     rows, width = rstd.numel(), total.shape[-1]
     groups, block = triton.cdiv(rows, _ROWS), triton.next_power_of_2(width)
     grad_x, partial = torch.empty_like(total), rstd.new_zeros(1 if atomic else groups, width)
-    tensors = grad, grad_sum, total, weight, rstd, grad_x, partial
-    _launch(_add_rms_norm_backward, groups, *tensors, rows, width, _ROWS, block, atomic)
+    adds = grad_sum is not None
+    tensors = grad, grad_sum if adds else grad, total, weight, rstd, grad_x, partial
+    _launch(_add_rms_norm_backward, groups, *tensors, rows, width, _ROWS, block, atomic, adds)
     return grad_x, grad_x, partial.sum(0).to(weight.dtype)
 
 
