@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import declop
-from declop import ContractError, DeclopWarning, Mut, NoGrad, Op, WithResiduals
+from declop import ContractError, DeclopWarning, Mut, NoGrad, Op, View, WithResiduals
 
 from ..support import Passing
 from .tools import every_path, grad, leaf
@@ -156,6 +156,24 @@ def test_a_selective_checkpoint_that_saves_an_op_repeats_only_the_writes_that_it
     contexts = functools.partial(create_selective_checkpoint_contexts, saved)
     assert grad(checkpoint(region, x, use_reentrant=False, context_fn=contexts), x).tolist() == [28]
     assert calls == 1
+
+
+def test_a_selective_checkpoint_that_saves_an_op_takes_its_view_of_the_recomputed_tensor():
+    def plain(x):
+        return x.sin(), x[None]
+
+    class SineAndRow(Op):
+        def forward(self, x: Tensor) -> tuple[Tensor, View[Tensor]]:
+            return plain(x)
+
+    def region(function, x):
+        (sine, row), tangents = func.jvp(function, (torch.stack([x, 2 * x])[1],), (x.cos(),))
+        return sine * row + tangents[0] * tangents[1]
+
+    x = leaf(3.0, 0.5)
+    contexts = functools.partial(create_selective_checkpoint_contexts, [declop.info(SineAndRow).overload])
+    found = checkpoint(region, SineAndRow.apply, x, use_reentrant=False, context_fn=contexts)
+    assert_close(grad(found, x), grad(region(plain, x), x))
 
 
 def test_a_backward_kernel_may_use_torch_func_under_functionalize():
