@@ -136,6 +136,8 @@ def unwrapped(function: Any) -> Any:
 
 
 def place_of(function: object) -> Place:
+    """A generated function may have `_declop_stands_for`, the author's function that it calls."""
+    function = getattr(function, "_declop_stands_for", function)
     code = getattr(unwrapped(function), "__code__", None) if callable(function) else None
     return Place(code.co_filename, code.co_firstlineno) if code else Place("<unknown>", 0)
 

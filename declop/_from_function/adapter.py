@@ -261,7 +261,7 @@ class Adapter:
             return found
         except Exception as error:
             is_final = isinstance(error, DeclopError) or autograd.stops_recomputation(error)
-            if is_final or not transforms.active() or tracing.has_no_data(tensors):
+            if is_final or not (transforms.active() or torch.is_grad_enabled()) or tracing.has_no_data(tensors):
                 raise
         return plain_tensors.call(self.info.title, run, tensors)  # If it is wrong as well, it fails again there.
 
@@ -269,6 +269,8 @@ class Adapter:
         self, backward: Method, grads: list[Any], arguments: Sequence[Any], results: Sequence[Any], residuals: Residuals
     ) -> Sequence[Any]:
         layout = context.layout_of(residuals)
+        if not (torch.is_grad_enabled() or transforms.active()):
+            residuals = (list(map(_as_leaf, residuals[0])), *residuals[1:])
         attributes, saved, without_gradient, _ = context.unpack(residuals, arguments, results)
         ctx = _restored(layout, attributes, saved)
         grads = [
@@ -362,6 +364,11 @@ class Adapter:
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
+
+
+def _as_leaf(residual: Tensor) -> Tensor:
+    """A residual is an output of the op's node. To the Function it is a leaf, on which it may set `requires_grad`."""
+    return residual.detach() if residual.requires_grad and not autograd.has_tangent(residual) else residual
 
 
 def _resolved(tensor: Tensor) -> Tensor:

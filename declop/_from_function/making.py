@@ -19,7 +19,7 @@ from .._read.body import Statement
 from . import parameters, probing
 from .adapter import Adapter
 from .context import map_tensors
-from .methods import MethodWriter
+from .methods import MethodWriter, stands_for
 from .running import ForwardRun, FunctionInfo
 
 
@@ -54,6 +54,7 @@ class FunctionOp(Op, Generic[R_co], metaclass=_FunctionOpMeta, abstract=True):
 def _named_after(model: Callable[..., R], function: Callable[..., Any]) -> Callable[..., R]:
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(function, name, getattr(model, name))
+    stands_for(function, model)
     return function
 
 

@@ -73,11 +73,15 @@ class MethodWriter:
                 "backward"
             ]:
                 body[name] = self.backward(name, f"{function}.{info.backward_name}")
+                stands_for(body[name], getattr(info.cls, info.backward_name))
         if info.defines("jvp"):
             tangents = _sequence(f"{'*' if p.is_variadic else ''}tangents_.{p.name}" for p in adapter.parameters)
             body["jvp"] = self._rule(_JVP, "jvp", "jvp", method=f"{function}.jvp", tangents=tangents)
         if info.defines("vmap"):
             body["vmap"] = self._like_forward(_VMAP, "vmap", method=f"{function}.vmap")
+        for name in ("forward", "jvp", "vmap"):
+            if name in body:
+                stands_for(body[name], getattr(info.cls, name))
         if adapter.examples:
             body["samples"] = lambda self, device: [_copied(adapter.examples, device)]
         return body
@@ -126,6 +130,11 @@ class MethodWriter:
         lines = self.module.fill(template, name=name, adapter=self.adapter, all_needed=Needs(), **parts)
         function: types.FunctionType = self.module.define(name, lines)
         return function
+
+
+def stands_for(generated: Method, written: Method) -> None:
+    """Errors then quote the line of the author's function."""
+    vars(generated)["_declop_stands_for"] = written
 
 
 def _sequence(words: typing.Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Running a `backward` that `torch.func` cannot follow, such as one that calls NumPy or branches on data.
+"""Running a `backward` that `torch.func` or `create_graph=True` cannot follow, such as one that calls NumPy.
 
 Inside a transform every tensor is a wrapper with no memory of its own. torch takes the wrappers off for the `forward`
 of a Function, so the code runs as one. Under `vmap` it runs once for each sample. It has no derivative.
@@ -29,8 +29,8 @@ class _OnPlainTensors(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
         raise MissingRuleError(
-            f"{ctx.title}.backward is code that torch.func cannot follow, so it gives no higher derivative and no "
-            "tangent.\nWrite it in plain torch code; for tangents, write jvp."
+            f"{ctx.title}.backward is code that autograd or torch.func cannot follow, so it gives no higher "
+            "derivative and no tangent.\nWrite it in plain torch code; for tangents, write jvp."
         )
 
     jvp = backward

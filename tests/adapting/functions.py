@@ -297,6 +297,21 @@ class Recomputes(Function):
 
 
 @case(one)
+class Reversible(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x / 2)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            (half,) = ctx.saved_tensors
+            half.requires_grad = True
+            return torch.autograd.grad((2 * half).sin(), half, grad / 2)
+
+
+@case(one)
 class Once(Function):
     @staticmethod
     def forward(ctx, x):

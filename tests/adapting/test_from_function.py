@@ -547,4 +547,5 @@ def test_the_command_finds_faults_in_a_library_that_is_not_ported(tmp_path, monk
     assert main(["check", "unported_checks", "--only", "backward", "--device", "cpu", "-q"]) == 1
     output = capsys.readouterr().out
     assert "backward is not the derivative of forward" in output and "3 ops checked, 1 failed" in output
+    assert f"Reverses.backward (functions.py:{functions.Reverses.backward.__code__.co_firstlineno})" in output
     assert re.search(r"SavesResult\) +ok", output) and re.search(r"\.reverses\] +FAIL", output)
