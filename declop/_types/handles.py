@@ -60,9 +60,9 @@ def _pinned(value: object, path: str) -> str:
     return name
 
 
-def name_of(value: object, path: str) -> str:
+def name_of(value: object, path: str, is_compiled: bool = False) -> str:
     """The slot for an object. Unless a tracer may record it, the object stays only as long as this string does."""
-    return _pinned(value, path) if tracing.is_recording() else _token(value)
+    return _pinned(value, path) if is_compiled or tracing.is_recording() else _token(value)
 
 
 def named(slot: str) -> object:

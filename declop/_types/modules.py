@@ -106,7 +106,8 @@ def _template_name(given: tuple[tuple[nn.Module, ...], tuple[tuple[int, str, int
             f"{path} is an nn.Module, whose code an exported program cannot store as an argument.\n"
             "Write a HigherOrderOp, which traces the module, or pass its tensors as arguments."
         )
-    name = handles.name_of(ModuleTemplate(*given), path)
-    if compilers.current_compile() is not None:
+    is_compiled = compilers.current_compile() is not None
+    name = handles.name_of(ModuleTemplate(*given), path, is_compiled)
+    if is_compiled:
         compilers.recompile_unless(ModuleSnapshot(given[0]).holds, f"the attributes of {path}", name)
     return name
