@@ -67,8 +67,8 @@ def test_every_argument_is_described(name):
 
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if isinstance(value, type)])
 def test_every_method_has_a_docstring_that_names_its_arguments(name):
-    for method in (method for method in vars(PUBLIC[name]) if not method.startswith("_") and name != "Op"):
+    for method in (method for method in vars(PUBLIC[name]) if not method.startswith("_")):
         member = getattr(PUBLIC[name], method)
-        if is_python(member) or isinstance(member, property):
+        if (is_python(member) or isinstance(member, property)) and not issubclass(PUBLIC[name], declop.Op):
             assert member.__doc__, method
             assert set(arguments(member)) <= set(re.findall(r"\w+", member.__doc__)), method

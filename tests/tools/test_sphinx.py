@@ -91,6 +91,7 @@ INDEX = """
    :special-members: __call__
 
 .. automethod:: documented.Norm.apply
+   :no-index:
 """
 
 

@@ -62,7 +62,8 @@ for result in ("x + 1", "x + 2"):
 DEFAULT = Scale(by=5)
 
 def compiled(x):
-    return torch.compile(lambda x: Scale.apply(x), backend="aot_eager", fullgraph=True)(x)
+    cls = Scale  # Dynamo 2.11 would look for any global of a function like this in the worker's own __main__.
+    return torch.compile(lambda x: cls.apply(x), backend="aot_eager", fullgraph=True)(x)
 
 calls = [
     Scale.apply, Scale(by=3), lambda x: DEFAULT(x, Options(Sign.MINUS)), Heir(), Shifted.apply,
