@@ -55,7 +55,7 @@ def test_every_norm_and_silu_gate_is_fused(family, norms, gates, dtype):
 
 def test_an_exported_model_at_any_length():
     model, tokens, fuser = tiny("Qwen3").eval(), torch.randint(50, (2, 11)), Fuser(RMSNorm, SwiGLU)
-    shapes = {"input_ids": {1: torch.export.Dim("length", min=2, max=64)}, "use_cache": None}
+    shapes = {"input_ids": {1: torch.export.Dim.AUTO}, "use_cache": None}
     program = fuser.apply(torch.export.export(model, (tokens,), {"use_cache": False}, dynamic_shapes=shapes))
     assert list(fuser.counts.values()) == [5, 1], str(fuser)
     assert_close(program.module()(tokens[:, :7], use_cache=False).logits, model(tokens[:, :7]).logits)
