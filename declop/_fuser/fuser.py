@@ -105,7 +105,7 @@ class Fuser:
                 search.run()
             found += [(search.operator.qualname, attempt) for search in searches for attempt in search.attempts()]
             if graph.erased:
-                module.graph.lint()  # type: ignore[no-untyped-call]
+                module.graph.lint()
                 module.recompile()
         return found
 

@@ -76,8 +76,9 @@ class ModelGraph:
         elif not node.op.startswith("call_") or asks_for_sizes(node) or name_of(node) in _ASSERTIONS:
             pass
         elif node.target is operator.getitem and isinstance(value_of(node.all_input_nodes[0]), list | tuple):
-            if node.args[0] in self._several and isinstance(node.args[1], int):
-                found = self._several[node.args[0]][node.args[1]]
+            whole, index = node.args
+            if isinstance(whole, Node) and whole in self._several and isinstance(index, int):
+                found = self._several[whole][index]
         elif _writes_first_argument(node):
             self._note_write(node, node.all_input_nodes[:1])
         elif _is_torch_function(node) and _tensors(value):
@@ -89,10 +90,11 @@ class ModelGraph:
         if isinstance(found, tuple):
             self._several[node] = found
         elif self._is_plain(value):
-            is_read = isinstance(found, Term) and found.dtype == value.dtype
-            term = terms.leaf(value) if not is_read else terms.wrapped(found) if found.owner or found.node else found
-            self.terms[node], found = term, term if is_read else None
-            term.node = node
+            if isinstance(found, Term) and found.dtype == value.dtype:
+                found = term = terms.wrapped(found) if found.owner or found.node else found
+            else:
+                found, term = None, terms.leaf(value)
+            self.terms[node], term.node = term, node
         else:
             found = None
         if found is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -252,5 +252,7 @@ def _bindings(chain: Sequence[Term]) -> list[Term]:
     return [*outer[::-1], *distinct[len(outer) :]]
 
 
-def _summary(error: Any) -> str:
-    return escape_detection.summary(error.args[0] if error.args and isinstance(error.args[0], str) else error)
+def _summary(error: Exception) -> str:
+    """The errors of attrs' validators have further arguments after their message."""
+    has_message = error.args and isinstance(error.args[0], str)
+    return escape_detection.summary(Exception(error.args[0]) if has_message else error)

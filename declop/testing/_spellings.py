@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._compare.named import Inputs, Outputs
 from .._fuser import spellings
@@ -12,6 +12,7 @@ from ._errors import raised
 from ._report import Failed, Finding, Passed
 from ._trial import Trial
 
+_Call = Callable[[Inputs], Outputs]
 _CAUSE = "a Fuser puts the op in the place of code like this, so the two must agree"
 
 
@@ -29,7 +30,7 @@ def _difference(trial: Trial, method: Method) -> str | None:
         flat = trial.flat_of(inputs, trial.needs_patterns[0])
         return trial.outputs_of(trial.signature.unpack(spellings.run(trial.operator, method, flat), flat), flat)
 
-    pairs = [(trial.caller(trial.reference), spelled)]
+    pairs: list[tuple[_Call, _Call]] = [(trial.caller(trial.reference), spelled)]
     if trial.differentiable:
         chosen = trial.with_gradients.__contains__
         pairs.append((vjp_of(pairs[0][0], trial.differentiable, chosen), vjp_of(spelled, trial.differentiable, chosen)))
