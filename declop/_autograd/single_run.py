@@ -17,7 +17,7 @@ import torch
 from .._compile import saved_before_write
 from .._dispatch import escape_detection, first_calls, kernel_checks, kernels
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat, map_distinct, pick, tensors_in
+from .._lower.signature import Flat, pick, tensors_in
 from .._torch import autograd, keys, tracing, transforms
 from . import derived, impure_autograd, jvp, plain_code
 from .call_record import CallRecord
@@ -100,19 +100,8 @@ def _traced_without_recompute(operator: Operator, flat: Flat, is_dual: bool) -> 
 
 def run(operator: Operator, flat: Flat, is_dual: bool) -> Flat | None:
     """None if autograd cannot follow `forward`."""
-    slots = operator.signature.updated_buffers
-    buffers = pick(flat, slots)
-    if not (buffers and tracing.has_no_data(buffers)):
-        return _run(operator, flat, is_dual)
-    # A compiled backward pass would read a module's buffers again, and find them updated.
-    own = map_distinct(saved_before_write.snapshot, flat, slots)
-    returns = _run(operator, own, is_dual)
-    for buffer, new in zip(buffers, pick(own, slots)):
-        buffer.copy_(new)
-    return returns
-
-
-def _run(operator: Operator, flat: Flat, is_dual: bool) -> Flat | None:
+    for tensor in pick(flat, operator.signature.updated):
+        saved_before_write.hide_origin(tensor)
     definition, tensors = operator.definition, tensors_in(flat)
     if not (definition.is_random or definition.options.effects or definition.mutates or definition.options.recompute):
         is_traced = tracing.has_no_data(tensors) and not tensors[0].is_meta

@@ -91,6 +91,10 @@ def _copy(tensor: Tensor, *waited_for: object, is_fake: bool) -> Tensor:
     return tensor.clone()
 
 
+def _nothing(tensor: Tensor, *, is_fake: bool) -> None:
+    pass
+
+
 def _stack_handles(handles: list[Tensor], *, is_fake: bool) -> Tensor:
     return torch.stack(handles) if is_fake else kept_objects.stack(handles)
 
@@ -139,6 +143,7 @@ def define() -> list[library.Library]:
         _define(f"taped_backward(Tensor handle, Tensor[] grads, {_CALL}) -> Tensor[]", _taped_backward),
         _define(carried, _carried, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
         _define("snapshot(Tensor(a!) tensor) -> Tensor", _copy, torch.Tag.needs_exact_strides),
+        _define("hide_origin(Tensor(a!) tensor) -> ()", _nothing, torch.Tag.needs_exact_strides),
         in_order,
         stack_handles,
     ]

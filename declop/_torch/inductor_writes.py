@@ -28,6 +28,7 @@ def prepare(graph: Graph, overloads: Container[object], may_overlap: MayOverlap)
                 _unwrap(node)
             else:
                 _restore_offsets(node)
+                _copy_what_is_returned(node)
                 _copy_what_is_read(node, may_overlap)
     inductor_variants.choose(graph, may_overlap)
 
@@ -85,6 +86,39 @@ def _restore_offsets(node: Node) -> None:
 
     with T._inductor.virtualized.V.fake_mode:
         node.update_kwarg("_all_bases", list(map(restored, bases, traced)))
+
+
+def _base_of_result(node: Any) -> int | None:
+    """For a node that picks the new value of a base from a wrapper's results, the position of that base."""
+    wrapper = node.args[0] if node.target is operator.getitem else None
+    if wrapper is None or wrapper.target is not T.ops.higher_order.auto_functionalized_v2:
+        return None
+    position: int = node.args[1] - len(wrapper.meta["val"]) + len(wrapper.kwargs["_all_bases"])
+    return position if position >= 0 else None
+
+
+def _is_overwritten_later(result: Node) -> bool:
+    """Whether this new value would lie in an input of the graph, which is given yet another value at the end."""
+    source: Any = result
+    while (position := _base_of_result(source)) is not None:
+        source = source.args[0].kwargs["_all_bases"][position]
+    copies = (user for user in source.users if user.target is torch.ops.aten.copy_.default and user.args[0] is source)
+    return any(copy.args[1] is not result for copy in copies)
+
+
+def _copy_what_is_returned(node: Node) -> None:
+    """Inductor writes in place to an input even if the graph returns that value, or saves it for the backward pass,
+    and then writes to the input again."""
+    storage_of = T._inductor.fx_utils.get_node_storage
+    for result in list(node.users):
+        position = _base_of_result(result)
+        if position is None or not _is_overwritten_later(result):
+            continue
+        if storage_of(result) in map(storage_of, node.graph.output_node().all_input_nodes):
+            bases: Any = list(node.kwargs["_all_bases"])  # type: ignore[arg-type]
+            with T._inductor.virtualized.V.fake_mode:
+                bases[position] = _insert_before(node, torch.ops.aten.clone.default, bases[position])
+            node.update_kwarg("_all_bases", bases)
 
 
 def _copy_what_is_read(node: Node, may_overlap: MayOverlap) -> None:

@@ -59,6 +59,38 @@ def test_backward_sees_a_buffer_as_it_was_before_each_write(compiler):
     assert [level.tolist() for level in levels] == [[100, 200], [0, 30, 40], [50, 60]]
 
 
+class Once(Derived, recompute=False):
+    pass
+
+
+class Drawing(Derived, random=True):
+    def forward(self, x: Tensor, level: Mut[NoGrad[Tensor]]) -> Tensor:
+        return super().forward(x, level) + torch.rand(())
+
+
+@pytest.mark.parametrize("compiler", [compiled, inductor])
+def test_backward_of_a_forward_that_runs_once_sees_a_buffer_as_it_was(compiler):
+    def step(x, first, second):
+        return Once.apply(x, first) + Once.apply(x, first) + Drawing.apply(x, second[1:])
+
+    x, levels = torch.ones(2, requires_grad=True), [torch.tensor(v) for v in ([1.0, 2], [0.0, 3, 4])]
+    compiler(step)(x, *levels).sum().backward()
+    assert x.grad.tolist() == [1 + 10 + 3, 2 + 20 + 4]
+    assert [level.tolist() for level in levels] == [[100, 200], [0, 30, 40]]
+
+
+def test_inductor_returns_a_written_input_as_it_was_before_a_later_write():
+    def step(x):
+        Square.apply(x)
+        Square.apply(x)
+        before = x.clone()
+        x.add_(1)
+        return before
+
+    x = torch.tensor([2.0])
+    assert (inductor(step)(x).item(), x.item()) == (16, 17)
+
+
 def test_backward_sees_an_input_with_a_history_as_it_was():
     x = torch.tensor([2.0, 3.0], requires_grad=True)
     y = x * 1
