@@ -122,7 +122,8 @@ opened_here = _OpenedHere()
 
 def inherited() -> OpenBlocks | None:
     """On one of autograd's threads, the blocks of the thread that called `backward`."""
-    return thread_state.stashed(KEY)
+    blocks: OpenBlocks | None = thread_state.stashed(KEY)
+    return blocks
 
 
 def open_blocks() -> OpenBlocks:

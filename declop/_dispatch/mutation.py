@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_distinct, pick, tensors_in
-from .._torch import autograd, keys, memory, transforms
+from .._torch import autograd, keys, memory, tracing, transforms
 from . import aliasing, shared_results
 from .operator import Operator
 
@@ -28,7 +28,8 @@ def at_in_place(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
 
 def at_lazy_view(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     """Conjugate and negative views are resolved for the kernel, and what it writes is written through them."""
-    resolved = map_distinct(lambda tensor: tensor.resolve_conj().resolve_neg(), flat)
+    together = _resolved_together(operator, flat)
+    resolved = map_distinct(lambda t: together[id(t)] if id(t) in together else t.resolve_conj().resolve_neg(), flat)
     returns = operator.redispatch(key_set - keys.key_set("Conjugate", "Negative"), resolved)
     if operator.signature.views:
         returns = shared_results.through_lazy_views(operator, flat, resolved, returns)
@@ -36,6 +37,23 @@ def at_lazy_view(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
         if view is not plain:
             view.copy_(plain)
     return returns
+
+
+def _resolved_together(operator: Operator, flat: Flat) -> dict[int, Tensor]:
+    """By `id`, views of one resolved copy for arguments that overlap a written one, so that they see its writes."""
+    found: dict[int, Tensor] = {}
+    distinct, written = {id(t): t for t in tensors_in(flat)}.values(), pick(flat, operator.signature.updated)
+    for storage in set(map(memory.storage_identity, written)) - {None}:
+        group = [tensor for tensor in distinct if memory.storage_identity(tensor) == storage]
+        is_written = [any(tensor is other for other in written) for tensor in group]
+        if not any(t.is_conj() or t.is_neg() for t in group) or aliasing.find_overlap(group, is_written) is None:
+            continue
+        if len({(t.dtype, t.is_conj(), t.is_neg()) for t in group}) > 1 or tracing.has_no_data(group):
+            refuse_overlap(operator, flat, [True] * len(written), "resolve a conjugate or negative view")
+        length = group[0].untyped_storage().nbytes() // group[0].itemsize
+        whole = group[0].as_strided([length], [1], 0).resolve_conj().resolve_neg()
+        found |= {id(t): whole.as_strided(t.shape, t.stride(), t.storage_offset()) for t in group}
+    return found
 
 
 def tracked(operator: Operator, flat: Flat, is_dual: bool) -> list[bool]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -85,8 +84,10 @@ def _has_derivative(tensor: Tensor, depth: int, outer: int) -> bool:
         return len(transforms.kinds()) <= depth or higher_order.level_of(tensor) <= max(depth, outer)
     if tensor.requires_grad:
         return True
-    with autograd.modes(False, True) if autograd.in_dual_level() else contextlib.nullcontext():
-        return autograd.in_dual_level() and autograd.unpack_dual(tensor)[1] is not None
+    if not autograd.in_dual_level():
+        return False
+    with transforms.cleared(), autograd.modes(False, True):  # A `func.grad` inside the function would hide the tangent.
+        return autograd.has_tangent(tensor)
 
 
 class WatchedFunction:

@@ -117,6 +117,25 @@ def test_writes_to_two_views_of_one_cache(path):
 
 
 @every_path
+def test_a_kernel_sees_its_write_through_another_conjugate_or_negative_view(path):
+    def plain(x, y):
+        x.mul_(2j if x.is_complex() else 2)
+        return y + 1
+
+    class WriteThenRead(Op):
+        def forward(self, x: Mut[Tensor], y: Tensor) -> Tensor:
+            return plain(x, y)
+
+    with path():
+        for view in (Tensor.conj, lambda base: base.conj().imag):
+            own, other = (torch.tensor([1 + 2j, 3 - 1j, 5j, 7 + 1j]) for _ in range(2))
+            assert_close(WriteThenRead.apply(view(own)[1:3], view(own)[2:]), plain(view(other)[1:3], view(other)[2:]))
+            assert_close(own, other)
+        with pytest.raises(ContractError, match="conjugate or negative view when x and y overlap"):
+            WriteThenRead.apply(own, own.conj())
+
+
+@every_path
 def test_a_saved_argument_may_lie_beside_a_written_one_but_not_on_it(path):
     class Step(Op):
         def forward(self, state: Mut[NoGrad[Tensor]], factor: NoGrad[Tensor], x: Tensor) -> Tensor:

@@ -193,6 +193,24 @@ def test_written_jvp_and_vmap_refuse_what_they_cannot_see():
         Linear.apply(forward_ad.make_dual(weight, weight.clone()).mul, x)
 
 
+def test_a_tangent_reaches_a_closed_over_tensor_that_only_an_inner_grad_uses():
+    def tangent(call):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(weight, weight.cos())
+            return forward_ad.unpack_dual(call(torch.func.grad(lambda z: (z.sin() * dual).sum()), x)).tangent
+
+    class Written(Base):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(x)
+
+        def backward(self, grad, fn, x):
+            return torch.func.vjp(fn, x)[1](grad)[0]
+
+    x, weight = torch.randn(3), torch.randn(3)
+    for op in (Written, Call, OnCpu):
+        assert_close(tangent(op.apply), x.cos() * weight.cos())
+
+
 def test_a_kernel_for_a_mode():
     class Counting(TorchDispatchMode):
         calls = 0

@@ -72,7 +72,8 @@ def scratch(body, name):
         def forward(self, x: Tensor, y: Tensor, work: Scratch[Tensor]) -> body.annotation:
             return body.fn(work.zero_().add_(x) * 1, y)
 
-    return with_workspace(Workspace, body)
+    # A second run of forward gets a workspace that is batched if any argument is, and so cannot branch on it.
+    return Pair(Workspace, lambda x, y, work: body.fn(x + y.new_zeros(()), y), with_workspace(Workspace, body).call)
 
 
 @kind()
