@@ -15,7 +15,7 @@ from torch import Tensor
 from .._dispatch import aliasing, first_calls, numerics, synchronization
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
-from .._torch import keys, tracing, transforms
+from .._torch import keys, patches, tracing, transforms
 from . import derived, serialized_backward
 from .call_record import CallRecord
 from .function import Gradients
@@ -81,4 +81,6 @@ def in_graph(helper: str, record: CallRecord, saved: Sequence[Tensor], grads: Gr
     """The gradients from `declop::<helper>`, an op that runs a backward pass where a compiler does not look."""
     came, saved, sizes, text = serialized_backward.serialize(record, saved, grads)
     came, saved = ([t if transforms.is_legacy_batched(t) else t.detach() for t in group] for group in (came, saved))
-    return list(getattr(torch.ops.declop, helper).default(came, saved, sizes, text, record.operator.qualname))
+    overload = getattr(torch.ops.declop, helper).default
+    patches.never_merge(overload)  # Drawing random numbers and changing state are among the reasons to run eagerly.
+    return list(overload(came, saved, sizes, text, record.operator.qualname))

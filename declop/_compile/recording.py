@@ -31,9 +31,8 @@ def note_call(operator: Operator, flat: Flat, returns: Flat) -> None:
         overlapping_arguments.guard_inputs(operator, flat)
     if operator.definition.options.effects:
         patches.keep_effects_in_control_flow(operator.overload)
-    forward = operator.forward_op
-    if forward is not None and (forward.definition.is_random or forward.definition.options.effects):
-        patches.never_merge(operator.overload)  # A backward kernel may draw, or have effects, as its op does.
+    if operator.forward_op is not None:
+        patches.never_merge(operator.overload)  # A backward kernel may draw, or have effects, though forward does not.
 
 
 def may_give_placeholders(operator: Operator) -> bool:

@@ -255,3 +255,19 @@ def test_a_variable_that_is_rebound_between_forward_and_backward():
     result = torch.compile(Late(), backend="aot_eager", fullgraph=True)(x)
     factor = 9.0
     assert torch.autograd.grad(result, x)[0] == 9
+
+
+@pytest.mark.parametrize("method", ["backward", "backward_cpu"])
+def test_equal_backward_passes_that_run_eagerly_each_draw(method):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.round()
+
+    def backward(self, grad):
+        return torch.from_numpy(grad.numpy()) * torch.rand(grad.shape)
+
+    op, x = type(Op)("Noisy", (Op,), {"forward": forward, method: backward}), torch.ones(3, requires_grad=True)
+    result = compiled(lambda x: op.apply(x) + op.apply(x))(x)
+    torch.manual_seed(0)
+    (found,) = torch.autograd.grad(result.sum(), x)
+    torch.manual_seed(0)
+    torch.testing.assert_close(found, torch.rand(3) + torch.rand(3))
