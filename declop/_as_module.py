@@ -32,6 +32,18 @@ class OpModule(nn.Module, Generic[R_co]):
         self._positions = positions
         """For each argument that is held, in order, its place in `forward`. None if it is keyword-only."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`norm.eps = 0.1` works on torch's own layers, so it must not pass here without effect."""
+        if name != "training" and name not in vars(self).get("_positions", (name,)):
+            definition = current_operator(self.op).definition
+            problem = f"Setting {name} on this module would not change its calls of {definition.title}"
+            if any(field.name == name for field in definition.fields):
+                remedy = f"module.op = attrs.evolve(module.op, {name}=...)"
+                raise ArgumentError(f"{problem}, since that is a field of the op.\nWrite {remedy}.")
+            if any(parameter.name == name for parameter in definition.parameters) and not hasattr(self, name):
+                raise ArgumentError(f"{problem}, since it does not hold that argument.\nPass {name}= to as_module.")
+        super().__setattr__(name, value)
+
     def forward(self, *args: object, **kwargs: object) -> R_co:
         values, by_name = list(args), {}
         for name, position in self._positions.items():

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import attrs
 import pytest
 import torch
 from torch import Tensor, func, nn
@@ -151,3 +152,13 @@ def test_a_class_cannot_be_both(bases):
         class Both(*bases):
             def forward(self, x: Tensor) -> Tensor:
                 return x
+
+
+def test_an_assignment_takes_effect_or_raises():
+    layer, x = as_module(Norm(), weight=torch.ones(4)), torch.randn(4)
+    with pytest.raises(ArgumentError, match=r"attrs\.evolve\(module\.op, eps="):
+        layer.eps = 0.5
+    with pytest.raises(ArgumentError, match="Pass weight= to as_module"):
+        as_module(Norm()).weight = nn.Parameter(torch.ones(4))
+    layer.op, layer.weight, layer.note = attrs.evolve(layer.op, eps=0.5), 2 * layer.weight, "any other name"
+    assert_close(layer(x), 2 * torch.rms_norm(x, [4], eps=0.5))
