@@ -13,7 +13,7 @@ from torch import Tensor
 from .._autograd.attach_derivative import attach_derivative, refusing, to_front
 from .._autograd.call_record import cloned
 from .._autograd.function import may_differentiate
-from .._dispatch.escape_detection import LeftTorch
+from .._dispatch.escape_detection import LeftTorch, summary
 from .._dispatch.operator import Operator
 from .._errors import ContractError, DeclopError, MissingRuleError
 from .._lower.signature import Flat
@@ -187,6 +187,11 @@ class Adapter:
                     "later calls write.\nKeep a clone, or use ctx.save_for_backward."
                 )
             attributes.append(("container", tuple, packer.pack(name), pack(name, value)))
+        if self.behaviour.draws_numbers and (packer.tensors or packer.objects) and autograd.is_recomputing():
+            raise ContractError(
+                f"{title}.forward draws from a generator that a checkpoint does not rewind, so backward would find "
+                "another draw on ctx than forward used.\nDraw from torch's generator, or do without the checkpoint."
+            )
         saved = pack("saved_tensors", tuple(ctx.to_save))
         shapes = [
             (tuple(result.shape), result.dtype, result.device)
@@ -200,7 +205,7 @@ class Adapter:
         contents = "container", tuple, ("container", dict, *attributes), saved, without_gradient, for_jvp
         copies = {id(value) for index, value in enumerate(run.arguments) if self._is_copy(index, value)}
         copied = tuple(name for name, value in vars(ctx).items() if id(value) in copies and type(value) is not tuple)
-        layout = Layout(tuple(needs), bool(ctx.materialize_grads), contents, copied)
+        layout = Layout(tuple(needs), bool(ctx.materialize_grads), contents, copied, run.repeated)
         return packer.residuals(layout)
 
     def _known(self, run: ForwardRun, rule: str) -> dict[int, context.Place]:
@@ -261,8 +266,14 @@ class Adapter:
             return found
         except Exception as error:
             is_final = isinstance(error, DeclopError) or autograd.stops_recomputation(error)
-            if is_final or not (transforms.active() or torch.is_grad_enabled()) or tracing.has_no_data(tensors):
+            is_wrapped = transforms.active() or any(map(transforms.is_legacy_batched, tensors))
+            if is_final or not (is_wrapped or torch.is_grad_enabled()) or tracing.has_no_data(tensors):
                 raise
+            if "Functionalize" in transforms.kinds():
+                raise MissingRuleError(
+                    f"{self.info.title}.backward fails under torch.func.functionalize, where tensors have no memory "
+                    f"of their own ({summary(error)}).\nWrite it in plain torch code, or take the gradient outside."
+                ) from error
         return plain_tensors.call(self.info.title, run, tensors)  # If it is wrong as well, it fails again there.
 
     def _run_backward(
@@ -276,6 +287,10 @@ class Adapter:
         grads = [
             grad if isinstance(grad, Tensor) and meta is None else None for grad, meta in zip(grads, without_gradient)
         ]
+        for at, last in layout.repeated:  # To torch they are one tensor, whose gradient arrives in its last place.
+            grad, other = grads[at], grads[last]
+            if grad is not None:
+                grads[at], grads[last] = torch.zeros_like(grad), grad if other is None else grad + other
         if layout.materialize_grads:
             grads = [
                 grad if meta is None else torch.zeros(meta[0], dtype=meta[1], device=meta[2])

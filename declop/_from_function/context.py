@@ -100,6 +100,8 @@ class Layout(NamedTuple):
     """Of the attributes, the saved tensors, and the shape, dtype and device of each result that has no gradient."""
     copied: tuple[str, ...]
     """The attributes that hold the op's copy of a container that the caller passed."""
+    repeated: tuple[tuple[int, int], ...]
+    """Each position of a result that is returned again later, with the last position of that tensor."""
 
 
 _layouts: dict[int, Layout] = {}

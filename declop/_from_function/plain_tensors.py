@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._dispatch import random_state
 from .._errors import ContractError, MissingRuleError
+from .._torch import transforms
 from .running import Method
 
 
@@ -54,12 +55,25 @@ class _OnPlainTensors(torch.autograd.Function):
         return stacked, tuple(None if value is None else 0 for value in stacked)
 
 
+_apply: Method = _OnPlainTensors.apply
+
+
 def _stack(grads: Sequence[Tensor | None]) -> Tensor | None:
     some = next((grad for grad in grads if grad is not None), None)
     return None if some is None else torch.stack([torch.zeros_like(some) if grad is None else grad for grad in grads])
 
 
+def _for_each_legacy_sample(title: str, function: Method, tensors: Sequence[Tensor]) -> Sequence[Any]:
+    """`is_grads_batched` uses an older vmap, whose wrappers torch leaves on for a Function."""
+    level = transforms.LegacyVmapLevel()
+    pairs = list(map(level.unbatch, tensors))
+    size = max(len(x) for x, dim in pairs if dim is not None)
+    samples = [_apply(title, function, *(x if dim is None else x[index] for x, dim in pairs)) for index in range(size)]
+    return [None if grad is None else level.batch(grad) for grad in map(_stack, zip(*samples))]
+
+
 def call(title: str, function: Method, tensors: Sequence[Tensor]) -> Sequence[Any]:
-    apply: Method = _OnPlainTensors.apply
-    found: Sequence[Any] = apply(title, function, *tensors)
+    if any(map(transforms.is_legacy_batched, tensors)):
+        return _for_each_legacy_sample(title, function, tensors)
+    found: Sequence[Any] = _apply(title, function, *tensors)
     return found

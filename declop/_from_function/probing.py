@@ -43,13 +43,17 @@ class Behaviour:
     saved_arguments: frozenset[int] | None = None
     saves_result: bool = False
     is_random: bool = False
+    draws_numbers: bool = False
+    """It draws from a generator of Python's or NumPy's."""
     changes_state: bool = False
     reuses_tensors: bool = False
     """A tensor that it returns or saves outlives the call, as one from a cache does."""
     keeps_objects: bool = False
-    """It puts an object on `ctx` that cannot be taken apart, or a number that may come from data."""
+    """It puts an object on `ctx` that cannot be taken apart, or a number that may come from data or a draw."""
     backward_writes: bool = False
     """`backward` writes to a gradient or to a saved tensor."""
+    backward_updates: str | None = None
+    """Describes one of those that looks like state: it outlives the call, and gets no gradient."""
 
 
 def probe(info: FunctionInfo, examples: Sequence[Any]) -> tuple[Behaviour, ForwardRun]:
@@ -79,8 +83,8 @@ def probe(info: FunctionInfo, examples: Sequence[Any]) -> tuple[Behaviour, Forwa
         generators = random_state.current(tensors)
         with extra_runs.undone(*roots) as state:
             second = run()
-            changes_state, is_random = state.has_stored() or state.has_written(), state.undo_draws()
-        is_random |= generators != random_state.current(tensors)
+            changes_state, draws_numbers = state.has_stored() or state.has_written(), state.undo_draws()
+        is_random = draws_numbers or generators != random_state.current(tensors)
         if info.reads_requires_grad and not (is_random or changes_state):
             _refuse_other_values(info, second, run(needs_gradients=False))
         written = _written(second, examples) - set(second.dirty.values())
@@ -94,12 +98,13 @@ def probe(info: FunctionInfo, examples: Sequence[Any]) -> tuple[Behaviour, Forwa
             saved_arguments=positions_of(kept, second.arguments) - written - set(second.dirty.values()),
             saves_result=bool(positions_of(kept, second.results) - _returned_arguments(second)),
             is_random=is_random,
+            draws_numbers=draws_numbers,
             changes_state=changes_state,
             reuses_tensors=bool(_sharing(kept + tensors_of(results), _kept(first) + tensors_of(first.results))),
         )
-        if _keeps_objects(second, reads_data=not _READS_DATA.isdisjoint(watcher.called)):
+        if _keeps_objects(second, reads_data=draws_numbers or not _READS_DATA.isdisjoint(watcher.called)):
             behaviour = attrs.evolve(behaviour, keeps_objects=True, views=frozenset())
-        gradients, backward_writes = _try_backward(info, first)
+        gradients, overwritten = _try_backward(info, first)
         changed = frozenset(index for index, value in enumerate(examples) if has_changed(value, contents[index]))
     if any(tensor.is_leaf and tensor.grad is not None for tensor in tensors_of(first.arguments)):
         raise DefinitionError(
@@ -113,7 +118,20 @@ def probe(info: FunctionInfo, examples: Sequence[Any]) -> tuple[Behaviour, Forwa
                 "not call ctx.mark_dirty.\nAn op cannot hide such a write from autograd. Mark the tensor and return "
                 "it, or write to a copy."
             )
-    return attrs.evolve(behaviour, backward_writes=backward_writes, changed_containers=changed), second
+    updates = _state_among(overwritten, first, gradients, kept)
+    behaviour = attrs.evolve(behaviour, backward_writes=bool(overwritten), backward_updates=updates)
+    return attrs.evolve(behaviour, changed_containers=changed), second
+
+
+def _state_among(
+    overwritten: Sequence[Tensor], run: ForwardRun, gradients: Sequence[object], kept_by_other_run: Sequence[Tensor]
+) -> str | None:
+    """An argument that gets a gradient is overwritten to save memory, and nobody reads it afterwards."""
+    for index, argument in enumerate(run.arguments):
+        has_gradient = index < len(gradients) and gradients[index] is not None
+        if not has_gradient and _sharing(overwritten, tensors_of(argument)):
+            return f"its argument {index}"
+    return "a tensor that outlives the call" if _sharing(overwritten, kept_by_other_run) else None
 
 
 def with_decision(info: FunctionInfo, behaviour: Behaviour, effects: bool | None) -> Behaviour:
@@ -123,6 +141,12 @@ def with_decision(info: FunctionInfo, behaviour: Behaviour, effects: bool | None
             f"from_function: {info.title}.forward changes state outside its arguments and ctx, and a compiler may "
             "drop, merge or reorder the calls of an op.\nPass effects=True to keep them in order, or effects=False if "
             "nothing depends on that state."
+        )
+    if behaviour.backward_updates and effects is not False:
+        raise DefinitionError(
+            f"from_function: {info.title}.backward writes to {behaviour.backward_updates}, but the backward pass of "
+            "an op gets a copy, so the write would be lost.\nPass effects=False if nothing reads that tensor "
+            "afterwards. Otherwise keep it outside ctx, as an attribute of an object that is an argument."
         )
     return attrs.evolve(behaviour, changes_state=behaviour.changes_state or bool(effects))
 
@@ -174,8 +198,8 @@ def _refuse_other_values(info: FunctionInfo, with_gradients: ForwardRun, without
         )
 
 
-def _try_backward(info: FunctionInfo, run: ForwardRun) -> tuple[Sequence[object], bool]:
-    """The gradients, and whether it wrote to what it got. If it fails, it will do so again when it is really used."""
+def _try_backward(info: FunctionInfo, run: ForwardRun) -> tuple[Sequence[object], list[Tensor]]:
+    """The gradients, and the tensors that it got and wrote to. If it fails, it will do so again when it is used."""
     grads = [_some_gradient(result) if isinstance(result, Tensor) else None for result in run.results]
     given = tensors_of(grads) + _kept(run)
     versions, before = versions_of(given), [tensor.detach().clone() for tensor in given]
@@ -187,7 +211,8 @@ def _try_backward(info: FunctionInfo, run: ForwardRun) -> tuple[Sequence[object]
         gradients = info.run_backward(getattr(info.cls, info.backward_name), run.ctx, grads)
     for parameter, grad in parameters.items():
         parameter.grad = grad
-    return gradients, versions != versions_of(given) or not all(map(_is_unchanged, given, before))
+    states = zip(given, before, versions, versions_of(given))
+    return gradients, [now for now, copy, old, new in states if old != new or not _is_unchanged(now, copy)]
 
 
 def _some_gradient(result: Tensor) -> Tensor:

@@ -61,6 +61,17 @@ class ForwardRun:
         }
 
     @property
+    def repeated(self) -> tuple[tuple[int, int], ...]:
+        """See `Layout.repeated`. torch makes a new view each time that an argument is returned, so those differ."""
+        own = [
+            (at, id(result))
+            for at, result in enumerate(self.results)
+            if isinstance(result, Tensor) and not any(result is argument for argument in self.arguments)
+        ]
+        last = {identity: at for at, identity in own}
+        return tuple((at, last[identity]) for at, identity in own if at != last[identity])
+
+    @property
     def non_differentiable(self) -> frozenset[int]:
         return positions_of((x for x in self.ctx.non_differentiable if autograd.is_inexact(x)), self.results)
 

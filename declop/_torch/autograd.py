@@ -164,6 +164,12 @@ def may_be_replaying() -> bool:
     return C._current_graph_task_id() != -1 and C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
+def is_recomputing() -> bool:
+    """Whether a checkpoint that is not reentrant is running its function again, for the tensors that it saves."""
+    hooks = C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook.")
+
+
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

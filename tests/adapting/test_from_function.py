@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, func, nn
 from torch.autograd import Function, forward_ad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import declop
 from declop import ArgumentError, ContractError, DefinitionError, MissingRuleError, from_function
@@ -549,3 +550,130 @@ def test_the_command_finds_faults_in_a_library_that_is_not_ported(tmp_path, monk
     assert "backward is not the derivative of forward" in output and "3 ops checked, 1 failed" in output
     assert f"Reverses.backward (functions.py:{functions.Reverses.backward.__code__.co_firstlineno})" in output
     assert re.search(r"SavesResult\) +ok", output) and re.search(r"\.reverses\] +FAIL", output)
+
+
+def twice_and_compiled(op, function):
+    """Two equal calls, which get equal gradients, so that a compiler might merge both passes."""
+    compiled = torch.compile(lambda x: op.apply(x) + op.apply(x), backend="aot_eager", fullgraph=True)
+    return compiled, lambda x: function.apply(x) + function.apply(x)
+
+
+@pytest.mark.parametrize("noise", [lambda: random.random(), lambda: torch.rand(()).item()], ids=["python", "torch"])
+@pytest.mark.parametrize("kept", [1, object()], ids=["backward", "backward kernel"])
+def test_each_compiled_backward_pass_draws_and_changes_state(noise, kept):
+    log = []
+
+    def forward(ctx, x):
+        ctx.kept = kept
+        return 2 * x
+
+    def backward(ctx, grad):
+        log.append(noise())
+        return grad * log[-1]
+
+    function, x, found = function_of(forward, backward), floats(3), []
+    compiled, plain = twice_and_compiled(from_function(function, x), function)
+    compiled(x).sum().backward()
+    for call in (compiled, plain):
+        log.clear(), random.seed(0), torch.manual_seed(0)
+        found.append((torch.autograd.grad(call(x).sum(), x), list(log)))
+    assert_close(*found)
+
+
+def test_a_number_that_python_draws_reaches_a_compiled_backward_pass():
+    def forward(ctx, x):
+        ctx.gain = random.random()
+        return x * ctx.gain
+
+    function, x, found = function_of(forward, lambda ctx, grad: grad * ctx.gain), floats(3), []
+    compiled, plain = twice_and_compiled(from_function(function, x), function)
+    compiled(x)
+    for call in (compiled, plain):
+        random.seed(0)
+        found.append(step("", with_copies(call), [x]))
+    assert_close(*found)
+
+
+def test_a_draw_that_a_checkpoint_cannot_repeat_is_refused():
+    def forward(ctx, x):
+        ctx.gain = torch.full_like(x, random.random())
+        return x * ctx.gain
+
+    x = floats(3)
+    op = from_function(function_of(forward, lambda ctx, grad: grad * ctx.gain), x)
+    with torch.autograd.graph.save_on_cpu():
+        result = op.apply(x)
+    assert_close(torch.autograd.grad(result.sum(), x)[0], result / x)
+    with pytest.raises(ContractError, match="a checkpoint does not rewind"):
+        checkpoint(op.apply, x, use_reentrant=False).sum().backward()
+
+
+@pytest.mark.parametrize("returns", [lambda x, y: (y, y), lambda x, y: (x, x), lambda x, y: (y, y.contiguous())])
+def test_a_tensor_that_is_returned_twice(returns):
+    function = function_of(lambda ctx, x: returns(x, 2 * x), lambda ctx, first, second: first + 3 * second)
+    op = from_function(function, floats(2, 3))
+    for call in (op.apply, torch.compile(op.apply, backend="aot_eager", fullgraph=True)):
+        for x in (floats(2, 3), floats(3, 2).T):
+            assert_close(step("", call, [x]), step("", function.apply, [x]))
+
+
+@pytest.mark.parametrize("where", ["its argument 1", "a tensor that outlives the call"])
+def test_state_that_backward_updates_through_ctx_is_refused(where):
+    outside = torch.zeros(3)
+
+    def forward(ctx, x, history):
+        ctx.history = history[:] if "argument" in where else outside
+        return 2 * x
+
+    function = function_of(forward, lambda ctx, grad: (ctx.history.copy_(grad) * 2, None))
+    x, history = floats(3), torch.zeros(3)
+    with pytest.raises(DefinitionError, match=f"backward writes to {where}.*\n.*effects=False"):
+        from_function(function, x, history)
+    op = from_function(function, x, history, effects=False)
+    assert_close(torch.autograd.grad(op.apply(x, history).sum(), x)[0], torch.full_like(x, 2))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_backward_may_update_the_buffer_of_an_argument(backend):
+    def forward(ctx, x, owner):
+        ctx.owner = owner
+        return 2 * x
+
+    function = function_of(forward, lambda ctx, grad: (ctx.owner.total.add_(grad) * 2, None))
+    x, owner = floats(3), nn.Module()
+    owner.total = nn.Buffer(torch.zeros_like(x))
+    op = from_function(function, x, owner)
+    call = torch.compile(lambda x: op.apply(x, owner), backend=backend, fullgraph=True, disable=backend is None)
+    for count in (1, 2, 3):
+        assert_close(torch.autograd.grad(call(x).sum(), x)[0], torch.full_like(x, 2 * count))
+
+
+def test_compiled_code_follows_a_closure_variable_of_backward():
+    function, x = function_of(lambda ctx, x: 2 * x, lambda ctx, grad: slope * grad), floats(3)
+    slope = 1.0
+    compiled = torch.compile(from_function(function, x).apply, backend="aot_eager", fullgraph=True)
+    for slope in (2.0, 3.0):
+        assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], torch.full_like(x, slope))
+
+
+def test_a_backward_in_numpy_with_batched_or_functional_gradients():
+    function = function_of(lambda ctx, x: 2 * x, lambda ctx, grad: torch.from_numpy(2 * grad.detach().numpy()))
+    x = floats(3)
+    op = from_function(function, x)
+    grads = floats(4, 3).detach()
+    assert_close(torch.autograd.grad(op.apply(x), x, grads, is_grads_batched=True)[0], 2 * grads)
+    with pytest.raises(MissingRuleError, match=r"Made\.backward fails under torch\.func\.functionalize"):
+        func.functionalize(func.grad(lambda x: op.apply(x).sum()))(x)
+
+
+def test_a_subclass_with_a_spelling_can_be_fused():
+    function = function_of(lambda ctx, x: 2 * x, lambda ctx, grad: 2 * grad)
+
+    class Spelled(from_function(function, floats(3))):
+        @declop.spelling
+        def plain(self, x, *, autocast):
+            return 2 * x
+
+    fuser, x = declop.Fuser(Spelled, backend="aot_eager"), floats(3)
+    assert_close(step("", torch.compile(lambda x: [x * 2], backend=fuser), [x]), step("", lambda x: [x * 2], [x]))
+    assert list(fuser.counts.values()) == [1]

@@ -64,6 +64,7 @@ def may_refuse(case):
         kind.refuses(modes(case))
         or (kind.writes and case.sharing in ("same", "aliased") and (modes(case) != "" or functional))
         or (kind.writes and "checkpoint_selective" in steps)
+        or (case.kind == "opaque_function" and "functionalize" in steps and modes(case) != "")
         or (kind.runs_once and case.body == "unused_argument" and only_y)  # no result is differentiable
         or (kind.random and not kind.runs_once and batches and compiles(case))
     )
