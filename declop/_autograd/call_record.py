@@ -166,10 +166,10 @@ class CallRecord:
 
             slots = module_rules.slots_for(self.operator, rule, self.values, [*self.plan.inputs, *self.plan.outputs])
             values = attrs.evolve(self, values=slots)._values_for(rule, grads)
-            module_rules.record_calls(self.operator, rule, values)
-        else:
-            values = self._values_for(rule, grads)
+            return module_rules.run(self.operator, rule, values, lambda: self._call(rule, values, leading, grads))
+        return self._call(rule, self._values_for(rule, grads), leading, grads)
 
+    def _call(self, rule: Rule, values: Sequence[Any], leading: Sequence[object], grads: CallRecord | None) -> Any:
         def run(like: Sequence[Tensor]) -> Any:
             own = [cloned(v, like) if want.name in rule.overwrites else v for want, v in zip(rule.parameters, values)]
             first = [cloned(value, like) for value in leading] if "" in rule.overwrites else leading

@@ -6,8 +6,9 @@ returned. So a module may assign a new tensor to a buffer, and an exception leav
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from .._torch import autograd, tracing
 from .._torch import modules as internals
 from .._types import tree
 from .._types.kind import describe
+from .._types.module_template import held_tensors
 
 _warned: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -36,8 +38,46 @@ def submodules(signature: Signature, values: list[Any]) -> Iterator[tuple[str, n
                     yield from root.named_modules(prefix=argument.parameter.name)
 
 
-def run(signature: Signature, method: str, flat: Flat, call: Callable[..., Any]) -> Any:
-    """`call` takes the arguments of `forward`."""
+@contextlib.contextmanager
+def repeated(where: str, modules: Sequence[tuple[str, nn.Module]]) -> Iterator[None]:
+    """Around code that calls modules again for a derivative. It reports what that cannot make up for."""
+    parameters = [
+        (f"{path}.{name}", parameter, tracing.version_of(parameter))
+        for path, module in modules
+        for name, parameter in vars(module)[internals.PARAMETERS].items()
+        if parameter is not None and parameter.requires_grad
+    ]
+    held = _held_with_history(modules)
+    yield
+    for path, parameter, version in parameters:
+        if tracing.version_of(parameter) != version:
+            raise ContractError(
+                f"{where} has written to the parameter {path}, and the backward pass would repeat that write.\n"
+                "Update the parameter before you call the op. Mut[nn.Module] covers only buffers."
+            )
+    for tensor, (path, module) in _held_with_history(modules).items():
+        if tensor not in held:
+            warn(
+                place_of(type(module).forward),
+                f"{where} keeps a tensor with a history in {path}, but no gradient flows back through that.\n"
+                "Return it from the op if a loss uses it, or else detach it.",
+            )
+            break
+
+
+def _held_with_history(modules: Sequence[tuple[str, nn.Module]]) -> dict[Tensor, tuple[str, nn.Module]]:
+    return {
+        tensor: (f"{path}.{name}", module)
+        for path, module in modules
+        for name, value in vars(module).items()
+        if name not in internals.BOOKKEEPING
+        for tensor in held_tensors(value)
+        if tensor.grad_fn is not None
+    }
+
+
+def run(signature: Signature, method: str, flat: Flat, call: Callable[..., Any], recomputes: bool) -> Any:
+    """`call` takes the arguments of `forward`. If the op `recomputes`, a run in grad mode is one for a derivative."""
     own, where = with_cloned_buffers(signature, flat), f"{signature.title}.{method}"
     values = [argument.rebuild(own) for argument in signature.arguments]
     originals = dict(zip(map(id, pick(own, signature.updated_buffers)), pick(flat, signature.updated_buffers)))
@@ -49,7 +89,8 @@ def run(signature: Signature, method: str, flat: Flat, call: Callable[..., Any])
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
     ]
     args, kwargs = signature.spread(values)
-    result = call(*args, **kwargs)
+    with repeated(where, modules) if recomputes and torch.is_grad_enabled() else contextlib.nullcontext():
+        result = call(*args, **kwargs)
     writes: dict[Tensor, Tensor] = {}
     for path, module, name, buffer, version in buffers:
         new = getattr(module, name, None)

@@ -99,7 +99,9 @@ class Operator:
             from . import module_calls
 
             call = functools.partial(self.call_method, self.function_of(method), flat, *leading, **extra)
-            return module_calls.run(signature, method.name, flat, call)
+            options = self.definition.options
+            recomputes = options.recompute and not (options.random or options.effects)
+            return module_calls.run(signature, method.name, flat, call, recomputes)
         args, kwargs = signature.rebuild(flat)
         return self.call_method(self.function_of(method), flat, *leading, *args, **kwargs, **extra)
 

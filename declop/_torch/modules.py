@@ -8,8 +8,12 @@ from torch import nn
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 MEMBERS = (PARAMETERS, BUFFERS, CHILDREN)
+CALLS = ("_call_impl", "forward")
+"""The methods that call a module, with its hooks and without."""
 CONTAINERS = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
 """The dicts and sets that every module has. Those that are not `MEMBERS` are mostly for hooks."""
+BOOKKEEPING = CONTAINERS | {"_flat_weights", "_flat_weight_refs"}
+"""Those, and the lists in which a recurrent layer repeats its parameters."""
 
 
 def eager_attributes(module: nn.Module) -> dict[str, Any]:
@@ -30,5 +34,5 @@ def own_state(module: nn.Module) -> dict[str, object]:
     """A module's attributes and the names of its members, without what torch computes again for each call."""
     attributes = vars(module)
     members = {name: True for key in MEMBERS for name, member in attributes[key].items() if member is not None}
-    names = attributes.keys() - CONTAINERS - {"_flat_weights", "_flat_weight_refs"}
+    names = attributes.keys() - BOOKKEEPING
     return members | {name: attributes[name] for name in sorted(names) if not is_recomputed(module, name)}

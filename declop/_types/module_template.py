@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from .._torch import modules as internals
@@ -39,14 +38,22 @@ class Placeholder:
         self.group, self.index = group, index
 
 
-class GradEnabled(NamedTuple):
-    """In place of a copy's `forward`, it lets autograd follow each call. A copy of that copy does without."""
+class WrappedCall(NamedTuple):
+    """In place of a method of a copy, it passes each call through `wrapper`. A copy of that copy does without."""
 
-    forward: Callable[..., Any]
+    method: Callable[..., Any]
+    wrapper: Callable[[Callable[[], Any], object], Any]
+    """It takes the call, and the arguments that the call will pass."""
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        with torch.enable_grad():
-            return self.forward(*args, **kwargs)
+        return self.wrapper(functools.partial(self.method, *args, **kwargs), (args, kwargs))
+
+
+class _Contents(NamedTuple):
+    """What a list, a dict or a helper object held at one time. An item that holds others is a `_Contents` too."""
+
+    value: Any
+    items: dict[Any, Any]
 
 
 class _Submodule(NamedTuple):
@@ -54,6 +61,7 @@ class _Submodule(NamedTuple):
     attributes: dict[str, Any]
     linked: list[str]
     """The attributes that hold a `Placeholder`."""
+    contents: dict[str, _Contents]
 
 
 class ModuleTemplate(Description):
@@ -76,12 +84,15 @@ class ModuleTemplate(Description):
         self._submodules = []
         for module, state in zip(modules, states):
             linked = [name for name in internals.MEMBERS if state[name]]
+            contents = {}
             for name, value in state.items():
                 if type(value) not in _ATOMS and not (name in internals.CONTAINERS and not value):
                     state[name] = _replaced(value, as_member)
                     if name not in linked and (state[name] is not value or type(value) is Placeholder):
                         linked.append(name)
-            self._submodules.append(_Submodule(type(module), state, linked))
+                    if name not in internals.CONTAINERS and type(found := _contents(state[name])) is _Contents:
+                        contents[name] = found
+            self._submodules.append(_Submodule(type(module), state, linked, contents))
 
     def build(self, tensors: Sequence[Sequence[Tensor]]) -> nn.Module:
         """A new module that has these three groups of tensors."""
@@ -91,20 +102,73 @@ class ModuleTemplate(Description):
         def resolved(value: object) -> object:
             return groups[value.group][value.index] if type(value) is Placeholder else None
 
-        for module, (_, attributes, linked) in zip(copies, self._submodules):
+        for module, (_, attributes, linked, contents) in zip(copies, self._submodules):
             state = vars(module)
             state.update(attributes)
             state.update({name: attributes[name].copy() for name in internals.CONTAINERS if name in attributes})
-            state.update({name: _replaced(attributes[name], resolved) for name in linked})
+            state.update({name: _as_it_was(each) for name, each in contents.items()})
+            state.update({name: _replaced(state[name], resolved) for name in linked})
         return copies[0]
+
+    def has_same_contents(self) -> bool:
+        """Whether the module's lists, dicts and helper objects still hold what `build` puts in them."""
+        return all(_as_it_was(each) is each.value for module in self._submodules for each in module.contents.values())
 
 
 def _state(module: nn.Module) -> dict[str, Any]:
     state = internals.eager_attributes(module)
     state.update({name: state[name].copy() for name in internals.CONTAINERS if name in state})
-    if type(state.get("forward")) is GradEnabled:
-        state["forward"] = state["forward"].forward
+    state.update({name: state[name].method for name in internals.CALLS if type(state.get(name)) is WrappedCall})
     return state
+
+
+def _items(value: Any) -> dict[Any, Any] | None:
+    """What a small container or a helper object holds now, by position, key or name."""
+    if isinstance(value, list | tuple | dict):
+        if len(value) > _MAX_ITEMS:
+            return None
+        return dict(value.items() if isinstance(value, dict) else enumerate(value))
+    return dict(vars(value)) if _is_helper(value) and hasattr(value, "__dict__") else None
+
+
+def _contents(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """A `_Contents`, or the value itself if nothing in it is watched for changes."""
+    items = _items(value) if depth and type(value) not in _ATOMS else None
+    if items is None:
+        return value
+    items = {key: _contents(item, depth - 1) for key, item in items.items()}
+    is_fixed = isinstance(value, tuple) and _Contents not in map(type, items.values())
+    return value if is_fixed else _Contents(value, items)
+
+
+def _as_it_was(contents: Any) -> Any:
+    """The value itself unless it has changed, so the first run of a method can fill a cache and a second one cannot."""
+    if type(contents) is not _Contents:
+        return contents
+    value, now = contents.value, _items(contents.value)
+    items = {key: _as_it_was(item) for key, item in contents.items.items()}
+    if now is not None and list(now) == list(items) and all(map(_is_same, now.values(), items.values())):
+        return value
+    if isinstance(value, tuple):
+        return _with_parts(value, list(items.values()))
+    old = copy.copy(value)
+    if isinstance(old, list):
+        old[:] = items.values()
+    else:
+        home = old if isinstance(old, dict) else vars(old)
+        home.clear()
+        home.update(items)
+    return old
+
+
+def held_tensors(value: object, depth: int = _MAX_DEPTH) -> list[Tensor]:
+    """The tensors in an attribute's lists, dicts and helper objects."""
+    items = _items(value) if depth and type(value) not in _ATOMS else None
+    return [
+        tensor
+        for item in (items or {}).values()
+        for tensor in ([item] if isinstance(item, Tensor) else held_tensors(item, depth - 1))
+    ]
 
 
 def _replaced(value: Any, replacement: Callable[[object], object], depth: int = _MAX_DEPTH) -> Any:
@@ -132,9 +196,12 @@ def _parts(value: Any) -> Sequence[object]:
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, types.FunctionType):
         return [*map(_content, value.__closure__ or ()), *(value.__defaults__ or ())]
+    return list(getattr(value, "__dict__", {}).values()) if _is_helper(value) else ()
+
+
+def _is_helper(value: object) -> bool:
     is_authors = type(value).__module__.partition(".")[0] not in _LIBRARIES or type(value) is types.SimpleNamespace
-    is_helper = is_authors and not isinstance(value, Tensor | nn.Module | type)
-    return list(getattr(value, "__dict__", {}).values()) if is_helper else ()
+    return is_authors and not isinstance(value, Tensor | nn.Module | type)
 
 
 def _content(cell: types.CellType) -> object:

@@ -107,7 +107,9 @@ def _template_name(given: tuple[tuple[nn.Module, ...], tuple[tuple[int, str, int
             "Write a HigherOrderOp, which traces the module, or pass its tensors as arguments."
         )
     is_compiled = compilers.current_compile() is not None
-    name = handles.name_of(ModuleTemplate(*given), path, is_compiled)
+    template = ModuleTemplate(*given)
+    name = handles.name_of(template, path, is_compiled)
     if is_compiled:
-        compilers.recompile_unless(ModuleSnapshot(given[0]).holds, f"the attributes of {path}", name)
+        holds = ModuleSnapshot(given[0]).holds
+        compilers.recompile_unless(lambda: holds() and template.has_same_contents(), f"the attributes of {path}", name)
     return name
