@@ -286,7 +286,7 @@ class ReachedState:
             self._add_container(attributes, inherited - slots)
             if slots:
                 self._namespaces.append((value, slots, set()))
-            own = ("__wrapped__", "_declop_stands_for", "_parameters", "_buffers", "_modules")
+            own = ("__wrapped__", "_declop_calls", "_parameters", "_buffers", "_modules")
             self._pending += [kind, *(attributes.get(name) for name in own)]
 
     def _add_container(self, container: Any, inherited: Iterable[str] = ()) -> None:

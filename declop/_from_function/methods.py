@@ -129,6 +129,7 @@ class MethodWriter:
     def _define(self, template: str, name: str, **parts: object) -> types.FunctionType:
         lines = self.module.fill(template, name=name, adapter=self.adapter, all_needed=Needs(), **parts)
         function: types.FunctionType = self.module.define(name, lines)
+        vars(function)["_declop_calls"] = self.adapter.info.methods  # so that a graph is guarded on their closures
         return function
 
 

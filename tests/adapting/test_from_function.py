@@ -648,9 +648,16 @@ def test_backward_may_update_the_buffer_of_an_argument(backend):
         assert_close(torch.autograd.grad(call(x).sum(), x)[0], torch.full_like(x, 2 * count))
 
 
-def test_compiled_code_follows_a_closure_variable_of_backward():
-    function, x = function_of(lambda ctx, x: 2 * x, lambda ctx, grad: slope * grad), floats(3)
-    slope = 1.0
+@pytest.mark.parametrize("reader", ["backward", "setup_context"])
+def test_compiled_code_follows_a_closure_variable(reader):
+    def setup_context(ctx, inputs, output):
+        ctx.slope = slope
+
+    slope, x = 1.0, floats(3)
+    if reader == "backward":
+        function = function_of(lambda ctx, x: 2 * x, lambda ctx, grad: slope * grad)
+    else:
+        function = function_of(lambda x: 2 * x, lambda ctx, grad: ctx.slope * grad, setup_context=setup_context)
     compiled = torch.compile(from_function(function, x).apply, backend="aot_eager", fullgraph=True)
     for slope in (2.0, 3.0):
         assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], torch.full_like(x, slope))
