@@ -5,8 +5,10 @@ import types
 import pytest
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from declop import ContractError, DeclopWarning, Op, WithResiduals
 
@@ -201,3 +203,30 @@ def test_compiled_code_follows_a_change_at_the_end_of_a_long_list():
     for scale in (2.0, 3.0):
         ours.net.scales[-1] = theirs.net.scales[-1] = scale
         assert_close(step(ours, x), step(theirs, x))
+
+
+@pytest.mark.parametrize("op", [ByAutograd, ByKernel])
+def test_forward_mode_inside_a_checkpoint(op):
+    """The rule then runs inside the region, and its own graph must not make the checkpoint run that again."""
+
+    def found(model):
+        def tangent(x):
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent
+
+        result = checkpoint(tangent, x, use_reentrant=False)
+        return result, torch.autograd.grad(result.sin().sum(), [x, model.net[0].weight])
+
+    x = batch().requires_grad_()
+    assert_close(*map(found, models(op, mlp())))
+
+
+def test_backward_may_use_a_checkpoint_of_its_own():
+    class Checkpoints(Derived):
+        def backward(self, grad, x, net):
+            with torch.enable_grad():
+                checkpoint(plain, x, net, use_reentrant=False).backward(grad)
+            return x.grad, {name: each.grad for name, each in net.named_parameters()}
+
+    x = batch()
+    assert_close(*(step(model, x) for model in models(Checkpoints, mlp())))
