@@ -44,7 +44,7 @@ def _claim_write(overload: Any, tensor: Tensor) -> Any:
     with torch.no_grad():
         # torch passes a conjugate or negative view only to those ops that return what they write.
         is_lazy = tensor.is_conj() or tensor.is_neg()
-        source = tensor.clone() if is_lazy or inductor_writes.is_view_of_offset_base(tensor) else tensor
+        source = tensor.clone() if is_lazy or inductor_writes.has_unusable_base(tensor) else tensor
         result = overload(source)
         if source is not tensor:
             tensor.copy_(source)

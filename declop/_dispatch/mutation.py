@@ -36,6 +36,10 @@ def at_lazy_view(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     for view, plain in zip(*(pick(slots, operator.signature.mutable) for slots in (flat, resolved))):
         if view is not plain:
             view.copy_(plain)
+            if tracing.has_no_data([view]):
+                from .._torch import inductor_writes
+
+                inductor_writes.note_lazy_write(view)
     return returns
 
 

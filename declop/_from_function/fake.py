@@ -7,7 +7,7 @@ specialized to their sizes. That guess is safe, since a graph compares each of t
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -62,7 +62,7 @@ def fake(
 
 def _probe_late(adapter: Adapter, arguments: Sequence[Any]) -> None:
     """With no examples, nothing is known yet of two things that matter only in a graph."""
-    described = list(map(_described, arguments))
+    described = [_described(value, tracing.hint) for value in arguments]  # This must not specialize the graph.
     try:
         with tracing.real_tensors():
             found = probing.probe(adapter.info, [_made_up(value, None) for value in described])[0]
@@ -113,17 +113,22 @@ def _from_real_tensors(
 class _Described:
     """A fake tensor's properties, which can be read only while its mode is on."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.dtype = tuple(map(int, tensor.shape)), tensor.dtype
+    def __init__(self, tensor: Tensor, number: Callable[[Any], Any]) -> None:
+        self.shape, self.dtype = tuple(map(number, tensor.shape)), tensor.dtype
         self.device = torch.device("cpu") if tensor.device.type == "meta" else tensor.device
 
 
-def _described(value: Any) -> Any:
+def _specialized(number: Any) -> Any:
+    return _PLAIN.get(type(number), int)(number)
+
+
+def _described(value: Any, number: Callable[[Any], Any] = _specialized) -> Any:
+    """`number` makes a plain number of a size, or of a symbolic one."""
     if type(value) in (list, tuple) and value:
-        return type(value)(map(_described, value))
+        return type(value)(_described(item, number) for item in value)
     if isinstance(value, Tensor):
-        return _Described(value)
-    return _PLAIN[type(value)](value) if type(value) in _PLAIN else value
+        return _Described(value, number)
+    return number(value) if type(value) in _PLAIN else value
 
 
 def _made_up(value: Any, example: object) -> Any:

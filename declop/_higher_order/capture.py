@@ -15,7 +15,7 @@ from .._dispatch.operator import Operator
 from .._dispatch.serialized_call import Template, from_template, to_template
 from .._errors import DeclopError
 from .._lower.signature import Flat, map_slots, tensors_in
-from .._torch import autograd, higher_order, keys, memory, tracing
+from .._torch import autograd, higher_order, keys, tracing
 from . import calls
 from .calls import TracedCall
 from .closure import Closure
@@ -73,7 +73,7 @@ def explore(operator: Operator, stub: FunctionStub, operands: Flat) -> None:
 
 
 def check_unwritten(operator: Operator, tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
-    if [memory.version(tensor) for tensor in tensors] != list(versions):
+    if [tracing.version_of(tensor) for tensor in tensors] != list(versions):
         reason = f"{operator.definition.parameters[0].name} writes to an argument, or to a tensor that it closes over"
         raise operator.missing("cannot be traced", reason, "Return the new value, and write it outside the op")
 
@@ -84,12 +84,12 @@ def capture(operator: Operator, function: Function, operands: Flat) -> tuple[lis
     versions: dict[int, int] = {}
 
     def meet(tensor: Tensor) -> Tensor:
-        versions.setdefault(id(tensor), memory.version(tensor))
+        versions.setdefault(id(tensor), tracing.version_of(tensor))
         return closed.setdefault(id(tensor), tensor)
 
     def learn(unknown: UntracedCall) -> TracedCall:
         outputs: list[Tensor] = []
-        before = [memory.version(tensor) for tensor in unknown.inputs]
+        before = [tracing.version_of(tensor) for tensor in unknown.inputs]
         result = FreeTensorMode(meet).call(function, *from_template(unknown.arguments, list(unknown.inputs)))
         check_unwritten(operator, [*unknown.inputs, *closed.values()], [*before, *versions.values()])
         return TracedCall(unknown.arguments, unknown.inputs, to_template(result, outputs), outputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -160,10 +161,22 @@ def _unwrap(node: Node) -> None:
             node.meta["unbacked_bindings"] = {s: path[1:] for s, path in node.meta["unbacked_bindings"].items()}
 
 
-def is_view_of_offset_base(tensor: Tensor) -> bool:
-    """The wrapper would write to the wrong part of such a view: it takes its base to start where the storage does."""
+_written_lazily: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def note_lazy_write(view: Tensor) -> None:
+    """After a write through a conjugate or negative view, a graph holds its base as one, unknown to the fake."""
+    if compilers.is_functional(view):
+        _written_lazily.add(view.untyped_storage())
+
+
+def has_unusable_base(tensor: Tensor) -> bool:
+    """The wrapper takes a view again from its base. It would write to the wrong part if that does not start where the
+    storage does, and it fails on a base that is a conjugate or negative view."""
     base = T._higher_order_ops.auto_functionalize.get_base(tensor) if compilers.is_functional(tensor) else None
-    return base is not None and not tracing.surely(base.storage_offset() == 0)
+    if base is None:
+        return False
+    return base.untyped_storage() in _written_lazily or not tracing.surely(base.storage_offset() == 0)
 
 
 def storage_offset(tensor: object) -> object:

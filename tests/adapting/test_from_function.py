@@ -36,6 +36,21 @@ def made(name):
     return function, from_function(function, *arguments(3)), arguments
 
 
+def test_an_annotated_function_without_examples_exports_with_dynamic_shapes():
+    class Double(Function):
+        @staticmethod
+        def forward(ctx, x: Tensor) -> Tensor:
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    op, sizes = from_function(Double), ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(Caller(op.apply), (torch.ones(3),), dynamic_shapes=[sizes])
+    assert program.module()(torch.ones(5)).tolist() == [2] * 5
+
+
 def function_of(forward, backward, name="Made", **others):
     methods = {"forward": forward, "backward": backward, **others}
     return type(name, (Function,), {key: staticmethod(method) for key, method in methods.items()})

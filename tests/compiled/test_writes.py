@@ -79,6 +79,17 @@ def test_backward_of_a_forward_that_runs_once_sees_a_buffer_as_it_was(compiler):
     assert [level.tolist() for level in levels] == [[100, 200], [0, 30, 40]]
 
 
+def test_two_writes_through_one_conjugate_view():
+    def step(x):
+        view = (x * 1j).conj()
+        Square.apply(view[0])
+        Square.apply(view[1])
+        return view + 1
+
+    x = torch.randn(2, 2, dtype=torch.cfloat)
+    assert_close(compiled(step)(x), (x * 1j).conj().square() + 1)
+
+
 def test_inductor_returns_a_written_input_as_it_was_before_a_later_write():
     def step(x):
         Square.apply(x)

@@ -195,6 +195,15 @@ def test_a_selective_checkpoint_that_saves_an_op_takes_its_view_of_the_recompute
     assert_close(grad(found, x), grad(region(plain, x), x))
 
 
+def test_the_gradient_from_vjp_has_a_history_only_if_an_input_has_one():
+    def gradient(x):
+        return func.vjp(Correlate.apply, x, x.cos())[1](torch.ones(4))[0]
+
+    x = torch.arange(4.0)
+    assert not gradient(x).requires_grad
+    assert gradient(x.requires_grad_()).requires_grad
+
+
 def test_a_backward_kernel_may_use_torch_func_under_functionalize():
     def plain(x):
         return func.grad(lambda z: z.sin().sum())(x)

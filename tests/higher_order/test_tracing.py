@@ -12,7 +12,7 @@ import declop
 from declop import MissingRuleError
 
 from ..support import Module
-from .ops import ORACLES, Base, Call, Repeat, Scan, assert_trains_alike, nodes_of, pair
+from .ops import ORACLES, Base, Call, OnCpu, Repeat, Scan, assert_trains_alike, nodes_of, pair
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tripled.backward is not the derivative:declop.DeclopWarning")
 
@@ -82,6 +82,15 @@ def test_export_keeps_the_subgraph_and_trains(name, strict):
     program = torch.export.export(model, (torch.randn(8, 3),), dynamic_shapes=[rows], strict=strict)
     assert "linear" in subgraph_code(program.graph_module, declop.info(model.op).qualname.partition("::")[2])
     assert_trains_alike(program.module(), reference, 11)
+
+
+def test_export_in_inference_mode():
+    def call(x, weight):
+        return OnCpu.apply(lambda t: t.sin() * weight, x)
+
+    with torch.inference_mode():
+        x, weight = torch.randn(3), torch.randn(3)
+        assert_close(torch.export.export(Module(call), (x, weight)).module()(x, weight), x.sin() * weight)
 
 
 def test_an_exported_program_is_stored_and_decomposed():
