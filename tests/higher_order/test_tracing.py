@@ -90,7 +90,7 @@ def test_export_in_inference_mode():
 
     with torch.inference_mode():
         x, weight = torch.randn(3), torch.randn(3)
-        assert_close(torch.export.export(Module(call), (x, weight)).module()(x, weight), x.sin() * weight)
+        assert_close(torch.export.export(Module(call), (x, weight)).module()(x, weight), call(x, weight))
 
 
 def test_an_exported_program_is_stored_and_decomposed():
