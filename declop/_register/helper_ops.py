@@ -112,6 +112,18 @@ def _loop_over_backward(make_level: Callable[[], Any], key_set: keys.KeySet, *ar
     return vmap.loop_over_backward(make_level(), *args)
 
 
+@tracing.skip_dynamo
+def _backward_at_transforms(torch_kernel: library.Handler, key_set: keys.KeySet, *args: Any) -> Any:
+    """torch's own `functionalize` gives the tensors in a list of results no level."""
+    level = transforms.TransformLevel()
+    if level.kind != "Functionalize":
+        return torch_kernel(key_set, *args)
+    grads, saved = (list(map(level.unwrap, tensors)) for tensors in args[:2])
+    with level.lowered():
+        found = torch.ops.declop.opaque_backward.default(grads, saved, *args[2:])
+    return list(map(level.wrap, found))
+
+
 def _define(schema: str, function: Callable[..., Any], *tags: torch.Tag) -> library.Library:
     """With no tags, the op stays out of CUDA graphs, since it runs the author's Python."""
     own = library.Library("declop::" + schema.partition("(")[0], __file__, 0)
@@ -135,6 +147,8 @@ def define() -> list[library.Library]:
     opaque = _define(f"opaque_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _opaque_backward)
     for key, level in (("FuncTorchBatched", transforms.TransformLevel), ("Batched", transforms.LegacyVmapLevel)):
         opaque.implement(key, functools.partial(_loop_over_backward, level))
+    torch_kernel = library.current_handler("declop::opaque_backward", keys.TRANSFORMS)
+    opaque.implement(keys.TRANSFORMS, functools.partial(_backward_at_transforms, torch_kernel))
     return [
         _define("missing_rule(Tensor grad, str message) -> Tensor", _missing_rule, torch.Tag.needs_exact_strides),
         _define(f"derived_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]", _derived_backward),

@@ -127,6 +127,14 @@ def test_autograd_of_every_order_and_batched(op):
     assert_close(*map(found, models(op, mlp())))
 
 
+def test_a_rule_that_runs_autograd_under_functionalize():
+    def gradients(model):
+        return func.functionalize(func.vmap(func.grad(lambda x: model(x).sum())))(x)
+
+    x = batch()
+    assert_close(*map(gradients, models(ByAutograd, mlp())))
+
+
 def test_a_rule_that_runs_autograd_has_no_silent_second_derivative():
     class Surrogate(ByAutograd, surrogate=True):
         pass
