@@ -81,6 +81,8 @@ class Region:
             if node in self.result_nodes:
                 if any(positions[user] < positions[self.before] for user in users):
                     return f"the result of {name_of(node)} is used before all the op's arguments are computed"
+                if any(name_of(user) == "register_hook" for user in users) and not self.nodes.isdisjoint(node.users):
+                    return f"a hook on the result of {name_of(node)} would miss the gradient from the other results"
                 continue
             own = [term for term in self.terms if term.owner is node]
             if not all(ends.intersection(term.viewed()) or self._is_constant(term) for term in own):

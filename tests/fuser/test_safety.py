@@ -346,3 +346,22 @@ def test_an_op_that_is_gone():
     declop.unregister(Gone)
     with pytest.raises(declop.DeclopError, match="Gone"):
         exported(fuser, norm, tensors())
+
+
+class SumAndSine(Op, namespace="fusing"):
+    def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + y
+        return total.sin(), total
+
+
+@pytest.mark.parametrize("hooked", [0, 1])
+def test_a_hook_on_a_result_gets_its_whole_gradient(hooked):
+    def model(x, y):
+        total = x + y
+        results = total.sin(), total
+        results[hooked].register_hook(lambda grad: 5 * grad)
+        return results[0] * results[1]
+
+    fuser, args = Fuser(SumAndSine, backend="aot_eager"), tensors((3,), (3,))
+    torch.compiler.reset()
+    torch.testing.assert_close(observe(torch.compile(model, backend=fuser), args), observe(model, args))
