@@ -20,7 +20,7 @@ class FrozenOpError(DeclopError, attrs.exceptions.FrozenInstanceError):
 
 
 def make_fields(cls: Any) -> None:
-    """That gives instances equality, hashing and a repr."""
+    """attrs also gives instances their equality and repr."""
     annotations = dict(annotations_of(cls))
     inherited = {field.name: field for base in cls.__mro__[:0:-1] for field in vars(base).get("__attrs_attrs__", ())}
     for name, value in list(vars(cls).items()):
@@ -42,8 +42,13 @@ def make_fields(cls: Any) -> None:
         cls.__repr__.__globals__.pop("__name__", None)
 
 
+def required_fields(cls: Any) -> list[str]:
+    """The keywords that the constructor cannot do without."""
+    return [field.alias for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]
+
+
+# It takes the place of attrs' function of this name, by which frozen classes are recognised.
 def _frozen_setattrs(op: Any, name: str, value: object) -> NoReturn:
-    """It takes the place of attrs' function of this name, by which frozen classes are recognised."""
     from ._read.function_habits import why_frozen
 
     raise FrozenOpError(why_frozen(type(op), name))

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Generic, NoReturn, TypeAlias, TypeV
 
 import torch
 
+from ._errors import DefinitionError
+
 _T = TypeVar("_T")
 _Result_co = TypeVar("_Result_co", covariant=True)
 _Residuals_co = TypeVar("_Residuals_co", covariant=True)
@@ -144,7 +146,7 @@ class WithResiduals(Generic[_Result_co, _Residuals_co]):
 
     Args:
         result: What the call returns.
-        residuals: What `backward` gets by naming a parameter `residuals`.
+        residuals: What `backward` gets by naming a parameter `residuals`. Put several values in a tuple.
     """
 
     __module__ = "declop"
@@ -165,6 +167,15 @@ class WithResiduals(Generic[_Result_co, _Residuals_co]):
             self.result = result
             self.residuals = residuals
 
+        def __class_getitem__(cls, types):
+            if isinstance(types, tuple) and len(types) > 2:
+                raise DefinitionError(
+                    f"WithResiduals takes two types, the result's and the residuals', but got {len(types)}.\n"
+                    "Put several in a tuple: annotate WithResiduals[Tensor, tuple[Tensor, Tensor]], and return "
+                    "WithResiduals(y, (mean, scale))."
+                )
+            return super().__class_getitem__(types)
+
     def __repr__(self) -> str:
         return f"WithResiduals({self.result!r}, {self.residuals!r})"
 
@@ -177,6 +188,12 @@ class ByArgument(Generic[_T]):
 
     def __getattr__(self, name: str) -> _T:
         raise AttributeError(f"{type(self).__name__} has no {name!r}. The arguments are: {', '.join(self.__dict__)}.")
+
+    if not TYPE_CHECKING:  # so that type checkers refuse an index too
+
+        def __getitem__(self, index):
+            title, first = type(self).__name__, next(iter(self.__dict__), "x")
+            raise TypeError(f"{title} is no tuple or dict. Write an argument's name, as in {title.lower()}.{first}.")
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is read-only.")

@@ -1,4 +1,8 @@
-"""The metaclass, which runs a class statement through the five steps."""
+"""The metaclass, which turns a class statement into an op.
+
+It makes the fields (`_fields`), reads the body (`_read`), infers the schema (`_lower`), registers the op (`_register`),
+and gives the class its `__init__`, `__call__` and `apply` (`_codegen/install.py`).
+"""
 
 from __future__ import annotations
 
@@ -23,13 +27,11 @@ from ._markers import WithResiduals
 from ._read import function_habits
 from ._read import keywords as class_keywords
 from ._read.body import Statement, read_class
-from ._read.inheritance import is_method_name
-from ._read.spelling import check_spelling
+from ._read.check_names import check_names
 from ._read.statement import Locals, statement_frame
 from ._register import reassignment, registration
 from ._tools import callers, signatures
 from ._torch import tracing
-from ._types.lazy_annotations import annotations_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -72,8 +74,7 @@ class OpMeta(abc.ABCMeta):
         cls._declop_locals = Locals(frame, cls.__qualname__)
         cls._declop_header = ClassHeader(ours, Place(frame.f_code.co_filename, frame.f_lineno))
         if any(isinstance(base, OpMeta) for base in bases):
-            check_spelling(cls)
-            _check_field_names(cls)
+            check_names(cls)
             make_fields(cls)
             function_habits.warn_of_leftovers(cls)
             cls._declop_define()
@@ -163,12 +164,6 @@ def _check_keywords(name: str, bases: tuple[type, ...], unknown: Mapping[str, ob
         known = class_keywords.KEYWORDS
         hint = " Mark written arguments with Mut[...]." if key == "mutates_args" else suggest(key, known)
         raise DefinitionError(f"{name}: {key}= is not a class keyword.{hint}\nThey are: {', '.join(sorted(known))}.")
-
-
-def _check_field_names(cls: type) -> None:
-    for name, annotation in annotations_of(cls).items():
-        if (is_method_name(name) or name == "apply") and "ClassVar" not in str(annotation):
-            raise DefinitionError(f"{cls.__name__}: a field cannot be called {name}, which names a method. Rename it.")
 
 
 def _define(cls: OpMeta, keywords: Mapping[str, Any], place: Place) -> None:

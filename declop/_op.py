@@ -121,7 +121,12 @@ def operator_of(op: object) -> Operator:
     """The registered op behind a class or an instance."""
     cls = op if isinstance(op, type) else type(op)
     if not isinstance(cls, OpMeta):
-        raise ArgumentError(f"Expected a subclass of declop.Op, or an instance of one, but got {op!r}.")
+        problem = f"Expected a subclass of declop.Op, or an instance of one, but got {op!r}."
+        if issubclass(cls, torch.autograd.Function):
+            problem += f"\nPort it, or make an op of it with declop.from_function({cls.__name__}, *examples)."
+        elif getattr(op, "__name__", None) == "apply":
+            problem += "\nPass the class itself, without .apply."
+        raise ArgumentError(problem)
     target = vars(cls).get("_declop_target")
     if target is not None:
         raise ArgumentError(

@@ -37,6 +37,12 @@ def test_each_layer_imports_only_those_beneath_it():
     assert len(pairs) > 500 and upward == []
 
 
+def test_the_page_names_every_package():
+    page = (ROOT / "docs" / "internals.md").read_text(encoding="utf-8")
+    packages = {module.split(".")[0] for module in MODULES if "." in module}
+    assert "_torch" in packages and [package for package in packages if f"`{package}`" not in page] == []
+
+
 def test_a_class_name_means_one_thing():
     nodes = (node for tree in MODULES.values() for node in tree.body if isinstance(node, ast.ClassDef))
     counts = collections.Counter(node.name.lstrip("_") for node in nodes)

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 
 from .._calls.calls import Calls
 from .._explain.report import table
+from .._fields import required_fields
 from .._op import Op, operator_of
 from ..testing import CHECKS, CheckError, Report
 from ..testing._checking import Examination, selected
-from ..testing._samples import required_fields
 from ..testing._trial import Settings
 from . import loading
 

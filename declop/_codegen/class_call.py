@@ -12,6 +12,7 @@ from .._dispatch import fast_path
 from .._dispatch.operator import Operator
 from .._dispatch.shared_results import ResidualUse
 from .._errors import ArgumentError
+from .._fields import required_fields
 from .._read.definition import Parameter, Style
 from .._torch import guards
 from .._types.kind import all_of
@@ -149,8 +150,7 @@ def _casting(operator: Operator, module: Module) -> str | None:
 
 def _default_instance(operator: Operator, module: Module) -> str:
     fields = attrs.fields(operator.cls)
-    required = [field.alias for field in fields if field.init and field.default is attrs.NOTHING]
-    if required:
+    if required := required_fields(operator.cls):
         return f"{module.name(_needs_fields)}({operator.title!r}, {required!r})"
     if any(isinstance(field.default, attrs.Factory) for field in fields):  # type: ignore[arg-type]
         return f"{module.name(operator.cls)}()"

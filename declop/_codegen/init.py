@@ -12,6 +12,7 @@ import attrs
 
 from .._dispatch.operator import Operator
 from .._errors import ArgumentError
+from .._fields import required_fields
 from .._types import lazy_annotations
 from .source import Module, indented
 
@@ -59,7 +60,7 @@ def generate_init(operator: Operator, module: Module) -> Any:
     if hasattr(cls, "__attrs_post_init__"):
         body.append("_d_op.__attrs_post_init__()")
     # Python's own error for a missing field would come first, and hide the one about a call of the class.
-    required = [field.alias for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]
+    required = required_fields(cls)
     is_wrong = " or ".join(["_d_arguments", *(f"{local} is {name(attrs.NOTHING)}" for local in required)])
     values = ", ".join(f"{local!r}: {local}" for local in required)
     refusal = [f"if {is_wrong}:", f"    {name(_refuse)}({name(cls)}, {name(bool)}(_d_arguments), {{{values}}})"]

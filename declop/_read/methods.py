@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from .._errors import DefinitionError, place_of
+from .._errors import DefinitionError, place_of, unwrapped
 from .._torch import tracing
 from .._types import lazy_annotations
 from .._types.annotations import Site, UnknownType
@@ -56,7 +56,10 @@ def as_function(title: str, name: str, member: Any) -> Function:
 def signature_of(title: str, name: str, function: Function) -> inspect.Signature:
     try:
         return lazy_annotations.signature(function)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        if inspect.isfunction(unwrapped(function)):  # from Python 3.14 on, its annotations are evaluated only now
+            problem = f"{title}.{name} ({place_of(function)}) has an annotation that cannot be evaluated"
+            raise DefinitionError(f"{problem}.\n{error}") from error
         remedy = "Wrap it in a method that names its parameters."
         raise DefinitionError(f"{title}.{name} has no signature. {remedy}") from None
 

@@ -105,10 +105,12 @@ class RuleReader:
             hint = (
                 "new_x and grad_x exist only for a Mut argument x; the result's gradient is one parameter, the first."
             )
+        hint = hint or suggest(parameter, offered).strip() or "Rename or remove it; fields are attributes of self."
+        if name not in ("save", "jvp") and sum(column.is_tensor for column in self.result.columns) > 1:
+            hint += " The gradients of all the results arrive together in the first parameter, so unpack that."
         return DefinitionError(
             f"{self.title}.{name} ({place_of(function)}) names {parameter!r}, which is nothing that declop can pass.\n"
-            f"  It may name: {', '.join(offered)}\n"
-            f"{hint or suggest(parameter, offered).strip() or 'Rename or remove it; fields are attributes of self.'}"
+            f"  It may name: {', '.join(offered)}\n{hint}"
         )
 
 

@@ -101,7 +101,10 @@ class Examination:
             with isolated(()):
                 trial = Trial(self.operator, *_samples.bind(self.subject, self.operator, sample), settings)
         except (TypeError, ValueError) as error:
-            raise self._no_samples(f"{which} does not fit: {error}", "Give the arguments of forward") from error
+            remedy = "Give the arguments of forward"
+            if self.given and len(sample.args) == 1 and type(sample.args[0]) in (tuple, list):  # as gradcheck wants
+                remedy += f" one by one, as in check({self.operator.title}, *args)"
+            raise self._no_samples(f"{which} does not fit: {error}", remedy) from error
         if any(tensor.is_meta for tensor in trial.inputs.values()):
             raise self._no_samples(f"{which} has a meta tensor, which holds no values", "Use a real device")
         with isolated(trial.devices, trial.generators):

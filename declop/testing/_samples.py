@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from .._dispatch.operator import Operator
+from .._fields import required_fields
 from .._lower.signature import Flat
 from .._op import Op
 from ._state import seed_devices
@@ -54,10 +55,6 @@ class Sample:
 def devices_here() -> list[torch.device]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return [torch.device("cpu"), *([] if accelerator is None else [accelerator])]
-
-
-def required_fields(cls: type[Op]) -> list[str]:
-    return [field.alias for field in attrs.fields(cls) if field.init and field.default is attrs.NOTHING]
 
 
 def _owner(subject: Op | type[Op]) -> Op:

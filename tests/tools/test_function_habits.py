@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.amp import custom_bwd, custom_fwd
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from declop import DeclopWarning, DefinitionError, MissingRuleError, Mut, Op
+from declop import ArgumentError, DeclopWarning, DefinitionError, MissingRuleError, Mut, Op, WithResiduals
+from declop.testing import CheckError, check
 
 X = torch.ones(2)
 
@@ -55,6 +56,52 @@ def test_an_argument_may_be_called_ctx():
             def forward(self, ctx: Tensor) -> Tensor: ...
 
             def cpu(self, context): ...
+
+
+def test_a_leftover_setup_context():
+    with pytest.raises(DefinitionError, match=r"Remove it: .*`def backward\(self, grad, x\)`"):
+
+        class Scale(Op):
+            def forward(self, x: Tensor) -> Tensor: ...
+
+            @staticmethod
+            def setup_context(ctx, inputs, output): ...
+
+
+def test_a_gradient_parameter_for_each_result():
+    with pytest.raises(DefinitionError, match=r"(?s)names 'second'.*together in the first parameter"):
+
+        class Split(Op):
+            def forward(self, x: Tensor) -> tuple[Tensor, Tensor]: ...
+
+            def backward(self, first, second): ...
+
+    with pytest.raises(DefinitionError, match=r"(?s)names 'second'.*attributes of self.$"):
+
+        class Scale(Op):
+            def forward(self, x: Tensor) -> Tensor: ...
+
+            def backward(self, first, second): ...
+
+
+def test_residuals_listed_as_for_save_for_backward():
+    with pytest.raises(DefinitionError, match=r"WithResiduals\[Tensor, tuple\[Tensor, Tensor\]\]"):
+
+        class Norm(Op):
+            def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor, Tensor]: ...
+
+
+@pytest.mark.parametrize("ask", [lambda needs: needs[0], lambda needs: needs["value"], any])
+def test_needs_taken_for_needs_input_grad(ask):
+    class Scale(Op):
+        def forward(self, value: Tensor) -> Tensor:
+            return value * 2
+
+        def backward(self, grad, needs):
+            return grad * 2 if ask(needs) else None
+
+    with pytest.raises(TypeError, match=r"as in needs\.value"):
+        Scale.apply(leaf()).sum().backward()
 
 
 def test_storing_on_self():
@@ -152,6 +199,17 @@ def test_a_field_passed_to_apply(scale):
         assert scale.apply(X).tolist() == [2, 2]
     for graph in (make_fx(scale.apply)(X), torch.fx.symbolic_trace(scale.apply)):
         assert len(graph.graph.find_nodes(op="placeholder")) == 1 and graph(X).tolist() == [2, 2]
+
+
+def test_check_called_like_gradcheck(scale):
+    class Old(torch.autograd.Function): ...
+
+    with pytest.raises(ArgumentError, match=r"without \.apply"):
+        check(scale.apply, X)
+    with pytest.raises(ArgumentError, match=r"declop\.from_function\(Old, "):
+        check(Old, X)
+    with pytest.raises(CheckError, match=r"check\(Scale, \*args\)"):
+        check(scale, (X,))
 
 
 WRITES = r"(?s)Shift.* writes to its argument x, which is not marked Mut.*`x = x \+ 1`.*Mut\[\.\.\.\]"

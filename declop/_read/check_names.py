@@ -1,4 +1,4 @@
-"""Refusing misnamed methods, such as `bakward` or `forward_cuda`, which would silently be taken for helpers."""
+"""Refusing reserved names in a class body, and slips such as `bakward`, which would silently be taken for helpers."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import functools
 
 from .._errors import DefinitionError, place_of
 from .._torch import keys
+from .._types.lazy_annotations import annotations_of
 from .code import functions_in, names_in
 from .inheritance import RULES, is_method_name
 from .marks import marks_of
 
 _ABSTRACT = ("abstract_impl", "impl_abstract", "abstract_eval")
 _FROM_ELSEWHERE = {
-    "backward's own parameters (what it names is saved), or save": ("setup_context",),
-    "save": ("save_for_backward",),
+    "save": ("save_for_backward", "setup_context"),
     "backward": ("vjp", "bwd"),
     "forward": ("fwd", "forward_native"),
     "cuda": ("gpu", "forward_gpu", "forward_hip"),
@@ -23,10 +23,14 @@ _FROM_ELSEWHERE = {
     "samples": ("sample_inputs",),
 }
 """What to write in declop, and the names that other libraries have for it."""
+_SETUP_CONTEXT = "Remove it: an argument is saved when backward names it, as in `def backward(self, grad, x)`."
 _TAKEN = {
     "apply": "declop makes it. Write forward",
     "__call__": "declop makes it. Write forward",
-    "__init__": "declop makes it from the fields. Use attrs validators, converters or __attrs_post_init__",
+    "__init__": (
+        "declop makes it from the fields.\nDeclare each setting as an annotated attribute, such as `dim: int = -1`. "
+        "To check or convert one, use attrs validators, converters or __attrs_post_init__"
+    ),
 }
 _KNOWN = (*RULES, *keys.METHOD_KEYS, *(f"backward_{name}" for name in keys.METHOD_KEYS))
 
@@ -58,7 +62,18 @@ def _meant(name: str) -> str | None:
     return lower if lower in _KNOWN else next((known for known in _KNOWN if _one_slip(lower, known)), None)
 
 
-def check_spelling(cls: type) -> None:
+def check_names(cls: type) -> None:
+    _check_method_names(cls)
+    _check_field_names(cls)
+
+
+def _check_field_names(cls: type) -> None:
+    for name, annotation in annotations_of(cls).items():
+        if (is_method_name(name) or name == "apply") and "ClassVar" not in str(annotation):
+            raise DefinitionError(f"{cls.__name__}: a field cannot be called {name}, which names a method. Rename it.")
+
+
+def _check_method_names(cls: type) -> None:
     for name, reason in _TAKEN.items():
         if name in vars(cls):
             raise DefinitionError(f"{cls.__name__}.{name} ({place_of(vars(cls)[name])}) is reserved: {reason}.")
@@ -69,7 +84,8 @@ def check_spelling(cls: type) -> None:
         meant = function and _meant(name)
         if meant and not _is_used(cls, name):
             problem = f"{cls.__name__}.{name} ({place_of(function)}) is no method that declop knows"
-            remedy = f"Did you mean {meant}? If it is your own helper, begin its name with _."
+            advice = _SETUP_CONTEXT if name == "setup_context" else f"Did you mean {meant}?"
+            remedy = f"{advice} If it is your own helper, begin its name with _."
             raise DefinitionError(f"{problem}, and nothing calls it.\n{remedy}")
 
 
