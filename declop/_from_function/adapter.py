@@ -267,12 +267,14 @@ class Adapter:
         except Exception as error:
             is_final = isinstance(error, DeclopError) or autograd.stops_recomputation(error)
             is_wrapped = transforms.active() or any(map(transforms.is_legacy_batched, tensors))
-            if is_final or not (is_wrapped or torch.is_grad_enabled()) or tracing.has_no_data(tensors):
+            is_traced = tracing.has_no_data(tensors)
+            if is_final or not (is_wrapped or torch.is_grad_enabled()) or (is_traced and not transforms.active()):
                 raise
-            if "Functionalize" in transforms.kinds():
+            if is_traced or "Functionalize" in transforms.kinds():
+                where = "a compiled torch.func transform" if is_traced else "torch.func.functionalize"
                 raise MissingRuleError(
-                    f"{self.info.title}.backward fails under torch.func.functionalize, where tensors have no memory "
-                    f"of their own ({summary(error)}).\nWrite it in plain torch code, or take the gradient outside."
+                    f"{self.info.title}.backward fails under {where}, where tensors have no memory of their own "
+                    f"({summary(error)}).\nWrite it in plain torch code, or take the gradient outside."
                 ) from error
         return plain_tensors.call(self.info.title, run, tensors)  # If it is wrong as well, it fails again there.
 

@@ -59,12 +59,13 @@ def may_refuse(case):
     kind, steps = KINDS[case.kind], names(case.uses)
     batches = any(name.startswith("vmap") or name == "jacfwd" for name in steps)
     functional = compiles(case) or "functionalize" in steps
+    is_wrapped = "functionalize" in steps or (compiles(case) and any(USES[name].transform for name in steps))
     only_y = any(step.endswith(":y") and USES[name].mode for step, name in zip(case.uses, steps))
     return (
         kind.refuses(modes(case))
         or (kind.writes and case.sharing in ("same", "aliased") and (modes(case) != "" or functional))
         or (kind.writes and "checkpoint_selective" in steps)
-        or (case.kind == "opaque_function" and "functionalize" in steps and modes(case) != "")
+        or (case.kind == "opaque_function" and is_wrapped and modes(case) != "")
         or (kind.runs_once and case.body == "unused_argument" and only_y)  # no result is differentiable
         or (kind.random and not kind.runs_once and batches and compiles(case))
     )
