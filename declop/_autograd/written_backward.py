@@ -21,7 +21,7 @@ from .._dispatch import (
 from .._lower.signature import map_slots
 from .._read.code import may_fall_off_its_end
 from .._read.definition import BackwardKernel, Function, Rule, Source
-from .._torch import autograd, guards, keys, tracing
+from .._torch import autograd, guards, keys, tracing, transforms
 from .._types.kind import Arity
 from .._types.leaves import Nothing
 from . import deferred, requires_grad, serialized_backward
@@ -79,8 +79,11 @@ def run(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradient
         return list(operator.backward_op.call(serialized_backward.serialize(record, saved, grads))[0])
     if runs_autograd(operator, rule):
         return _run_hidden(record, rule, saved, grads)
+    # Under `functionalize`, NumPy would read memory that is not the tensor's, with no error.
+    is_functionalized = transforms.active() and "Functionalize" in transforms.kinds()
     try:
-        return run_rule(record, rule, saved, grads)
+        with escape_detection.watching() if is_functionalized else contextlib.nullcontext():
+            return run_rule(record, rule, saved, grads)
     except (RuntimeError, TypeError) as error:
         if not escape_detection.is_untraceable(error):
             raise

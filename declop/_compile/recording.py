@@ -33,6 +33,9 @@ def note_call(operator: Operator, flat: Flat, returns: Flat) -> None:
         patches.keep_effects_in_control_flow(operator.overload)
     if operator.forward_op is not None:
         patches.never_merge(operator.overload)  # A backward kernel may draw, or have effects, though forward does not.
+    elif len(returns) > 1 or any(isinstance(value, list) for value in returns):
+        # Two results of the graph would become one tensor. Only for an op with one result does torch prevent that.
+        patches.never_merge(operator.overload)
 
 
 def may_give_placeholders(operator: Operator) -> bool:

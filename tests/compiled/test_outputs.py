@@ -251,3 +251,20 @@ def test_an_exported_program_trains_an_op_whose_residuals_follow_needs():
     module = torch.export.export(declop.as_module(Square()), (x,)).module()
     for _ in range(4):  # The first calls take the general rules, and the others generated code.
         assert_close(torch.autograd.grad(module(x).sum(), x)[0], 2 * x)
+
+
+def test_equal_calls_of_an_op_with_several_results_give_tensors_of_their_own():
+    class Both(Op):
+        def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+            return x.sin(), x.cos()
+
+        def backward(self, grad, result):
+            return grad[0] * result[1] - grad[1] * result[0]
+
+    def twice(x):
+        return [torch.utils.checkpoint.checkpoint(Both.apply, x, use_reentrant=False)[0] for _ in range(2)]
+
+    x = torch.randn(3, requires_grad=True)
+    first, second = torch.compile(twice, backend="aot_eager", fullgraph=True)(x)
+    assert first.data_ptr() != second.data_ptr()
+    torch.testing.assert_close(torch.autograd.grad((first + second).sum(), x)[0], 2 * x.cos())

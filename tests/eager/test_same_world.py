@@ -204,6 +204,18 @@ def test_the_gradient_from_vjp_has_a_history_only_if_an_input_has_one():
     assert gradient(x.requires_grad_()).requires_grad
 
 
+def test_a_backward_that_calls_numpy_gets_no_garbage_under_functionalize():
+    class Double(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return 2 * x
+
+        def backward(self, grad):
+            return torch.from_numpy(2 * grad.numpy())
+
+    with pytest.raises(declop.MissingRuleError, match="Name it backward_cpu"):
+        func.functionalize(lambda x: func.vjp(Double.apply, x)[1](x + 1))(torch.ones(3))
+
+
 def test_a_backward_kernel_may_use_torch_func_under_functionalize():
     def plain(x):
         return func.grad(lambda z: z.sin().sum())(x)
