@@ -94,7 +94,9 @@ class ClassFunctions:
         self.module = Module(cls._declop.qualname if cls._declop else cls.__name__)
         self.module.globals.update(_d_class=cls, _d_prepare=_d_prepare, is_dynamo_compiling=is_dynamo_compiling)
         self.installed = {name: self._stub(name) for name in _STUBS}
-        signatures.describe(cls, cls._declop and cls._declop.definition.forward.function, *self.installed.values())
+        forward = cls._declop and cls._declop.definition.forward
+        init, call, apply = self.installed.values()
+        signatures.describe(cls, forward and forward.function, init, call, apply, forward and forward.signature)
         self.kept: set[str] = set()
         """The stubs that Dynamo has seen. They stay: it may trace a frame twice and must find the same code, and
         a later change would make it compile again."""

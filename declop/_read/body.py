@@ -88,7 +88,9 @@ class _Reader:
             parameters = tuple(read(p, site) for read, p in zip(readers, written) if p not in needs)
         if needs and needs[0].kind is not Style.KEYWORD_ONLY:
             raise DefinitionError(f"{self.title}.forward ({place}): write needs as `*, needs: Needs = Needs()`.")
-        return Template(self.title, Method("forward", function, place, bool(needs)), parameters)
+        return Template(
+            self.title, Method("forward", function, place, bool(needs), signature=self.signature), parameters
+        )
 
     def marks(self, name: str, member: Member) -> tuple[KernelMark, ...]:
         """A method that is named after a device needs no mark."""

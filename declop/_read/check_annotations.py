@@ -21,7 +21,6 @@ from .._types.records import members_with_grads
 from .._types.site import Site
 from . import code
 from .definition import Definition, Kernel, Method, Rule, Source, Style
-from .methods import signature_of
 
 _STARRED = (Style.VAR_POSITIONAL, Style.VAR_KEYWORD)
 _BY_ARGUMENT = "it has one attribute for each argument of forward"
@@ -43,7 +42,8 @@ def check(definition: Definition, member: Kernel | Method | Rule, site: Site) ->
     """Warn of the first annotation of a kernel or a rule that cannot be right."""
     method = member.method if isinstance(member, Kernel) else member
     written = annotations_of(method.function)
-    if not written or (isinstance(member, Kernel) and written == annotations_of(definition.forward.function)):
+    is_like_forward = not isinstance(member, Rule) and member is not definition.flops
+    if not written or (is_like_forward and written == annotations_of(definition.forward.function)):
         return
     plain = ANY if isinstance(member, Kernel) and member.declared.numpy else PLAIN  # a number may become a tensor
     for expected in _of_rule(definition, member) if isinstance(member, Rule) else _of_method(definition, member):
@@ -92,8 +92,7 @@ def _of_method(definition: Definition, member: Kernel | Method) -> Iterator[_Exp
 def _of_rule(definition: Definition, rule: Rule) -> Iterator[_Expected]:
     is_backward = rule.name not in ("save", "jvp")
     has_result = not isinstance(definition.result, Nothing)
-    if rule.name == "jvp" or (is_backward and has_result):
-        first = list(signature_of(definition.title, rule.name, rule.function).parameters)[1]
+    if first := rule.first:
         if is_backward:
             remedy = f"The gradient has the structure of the result. {_CORRECT}"
             yield _Expected(first, _like_result(definition), "forward returns `{}`", remedy=remedy)

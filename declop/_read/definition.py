@@ -45,6 +45,8 @@ class Method:
     takes_needs: bool = False
     takes_mode: bool = False
     takes_out: bool = False
+    signature: inspect.Signature | None = None
+    """Only `forward` has it, for `help`."""
 
 
 @attrs.frozen
@@ -112,6 +114,8 @@ class Rule:
     """For a higher-order op, the slots whose gradients it takes from `forward`. It is told first which need one."""
     kernels: tuple[BackwardKernel, ...] = ()
     """Where it stands for several backward kernels, or for one with conditions: those, in the order of priority."""
+    first: str = ""
+    """The name of the parameter that gets the gradient or the tangents, if there is one."""
 
     def takes(self, source: Source, argument: int = -1) -> bool:
         return any(want.source is source and want.argument == argument for want in self.parameters)

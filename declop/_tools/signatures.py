@@ -27,14 +27,17 @@ def of_fields(cls: Any) -> list[inspect.Parameter]:
     ]
 
 
-def describe(cls: Any, forward: Any, init: Any, call: Any, apply: Any) -> None:
-    """Give a class's `__init__`, `__call__` and `apply` the signatures that their callers see."""
+def describe(cls: Any, forward: Any, init: Any, call: Any, apply: Any, known: inspect.Signature | None = None) -> None:
+    """Give a class's `__init__`, `__call__` and `apply` the signatures that their callers see.
+
+    `known` is the signature of `forward`, if that has been read already.
+    """
     fields = of_fields(cls)
     if all(field.name != "self" for field in fields):
         init.__signature__ = inspect.Signature([_SELF, *fields])
     if forward is None:
         return
-    signature = lazy_annotations.signature(forward)
+    signature = known or lazy_annotations.signature(forward)
     parameters = [parameter for parameter in signature.parameters.values() if not _is_needs(parameter)]
     result = _without_residuals(signature.return_annotation, forward)
     if len(parameters) < len(signature.parameters) or result is not signature.return_annotation:

@@ -55,7 +55,7 @@ _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 def overlap(one: Form, other: Form) -> bool:
     """Whether some value may have both forms. A list and a tuple can stand for each other."""
-    if one.sort is Sort.ANY or other.sort is Sort.ANY:
+    if one is other or one.sort is Sort.ANY or other.sort is Sort.ANY:
         return True
     for first, second in ((one, other), (other, one)):
         if first.sort is Sort.UNION:
@@ -90,6 +90,8 @@ def of_kind(kind: Kind, gradient: bool = False) -> Form:
 
 def of_annotation(annotation: Any, site: Site, plain: Form = PLAIN) -> Form:
     """`plain` is what a number or a string counts as."""
+    if annotation is Tensor:
+        return TENSOR
     try:
         annotation, site = peel(annotation, site)
         cls, arguments = get_origin(annotation) or annotation, get_args(annotation)

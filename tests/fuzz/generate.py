@@ -107,9 +107,10 @@ def _fits(kind, outside, name, inside):
         )  # torch hands out what it saved only once
     if name == "autocast":
         # It acts on the backward pass of plain code, and the expected values are computed without it. What a rule
-        # computes is plain code to the next derivative.
+        # computes is plain code to the next derivative, and so is a `forward` that `vmap` has batched.
         modes = "".join(USES[inner].mode for inner in reversed(inside))
-        return "r" not in (modes if kind.runs_once else modes[1:])
+        first = next((inner for inner in reversed(inside) if USES[inner].mode or inner.startswith("vmap")), "")
+        return "r" not in (modes if kind.runs_once or first.startswith("vmap") else modes[1:])
     return passes > 0 or not USES[name].for_backward
 
 
