@@ -185,6 +185,9 @@ class Comparison:
         with discarding("torch.func lacks a derivative of the body for these strides"):
             results, pull_back = func.vjp(function, *viewed)
             pull_back(results)
+        if "f" in modes(self.case):  # The backward of `eig`, say, cannot be transposed, since it checks its gradient.
+            with discarding("torch's backward of the body refuses some gradients"):
+                pull_back(patterns(results, 0))
         if len(modes(self.case)) > 1 and "f" in modes(self.case):
             self.check_nested_derivatives()
         if modes(self.case) and any(name.startswith("vmap") for name in names(self.case.uses)):
