@@ -46,7 +46,8 @@ def _with_grads(record: CallRecord, rule: Rule, grads: Gradients) -> tuple[list[
     else:
         first = [] if isinstance(signature.result.kind, Nothing) else [in_result_structure(with_grads, rule.width)]
     if rule.derived_slots:
-        first.insert(0, [meta.requires_grad for meta in record.metas(rule.derived_slots)])
+        wanted = [meta.requires_grad for meta in record.metas(rule.derived_slots)]
+        first.insert(0, (wanted, [grad is not None for grad in grads]))
     return first, with_grads
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -40,11 +40,12 @@ def _backward(definition: Definition, rule: Rule, operator: Callable[[], Operato
         RuleParameter(f"_declop_{i}", Style.KEYWORD_ONLY, Source.ARGUMENT, i) for i in range(len(definition.parameters))
     ]
 
-    def function(op: object, closed: list[bool], grad: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def function(op: object, flags: Sequence[list[bool]], grad: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        closed, came = flags  # which closed-over tensors need a gradient, and which results have one
         values, needs = [kwargs.pop(want.name) for want in extra], kwargs.pop(_NEEDS.name)
         signature = operator().signature
         flat = signature.flatten(op, values)
-        found: dict[str, Any] = {first: _derive(operator(), flat, grad, closed) if any(closed) else None}
+        found: dict[str, Any] = {first: _derive(operator(), flat, grad, closed, came) if any(closed) else None}
         operands = [argument for argument in signature.arguments[1:] if argument.parameter.kind.differentiable]
         if not any(getattr(needs, operand.parameter.name) for operand in operands):
             return found
@@ -60,7 +61,7 @@ def _backward(definition: Definition, rule: Rule, operator: Callable[[], Operato
     return attrs.evolve(rule, function=function, parameters=(*rule.parameters, *extra, _NEEDS), derived_slots=(1,))
 
 
-def _derive(operator: Operator, flat: Flat, grad: Any, closed: list[bool]) -> list[Tensor | None]:
+def _derive(operator: Operator, flat: Flat, grad: Any, closed: list[bool], came: list[bool]) -> list[Tensor | None]:
     signature, name = operator.signature, operator.definition.parameters[0].name
     purpose = derived.Purpose(f"has no gradient for the tensors that {name} closes over", _REMEDY)
     lists = [column for column in signature.result.columns if column.differentiable and column.arity is Arity.MANY]
@@ -68,7 +69,9 @@ def _derive(operator: Operator, flat: Flat, grad: Any, closed: list[bool]) -> li
         raise purpose.error(operator, "its result holds tensors in several lists")
     tensors, count = tensors_in(flat), len(closed)
     wanted = closed + [False] * (len(tensors) - count)
-    grads = [leaf for leaf in tree.leaves(grad) if isinstance(leaf, Tensor) and autograd.is_inexact(leaf)]
+    filled = [leaf for leaf in tree.leaves(grad) if isinstance(leaf, Tensor) and autograd.is_inexact(leaf)]
+    # The zeros for an unused result would give NaN where its derivative is infinite.
+    grads = [each if flag or not any(came[: len(filled)]) else None for each, flag in zip(filled, came)]
     return list(
         derived.ForwardAsFunction(operator, map_slots(TensorMeta.of, flat), purpose).vjp(tensors, wanted, grads)[:count]
     )

@@ -111,7 +111,8 @@ class Rule:
     overwrites: frozenset[str] = frozenset()
     """Its other parameters that are annotated `Mut`, with "" for the first. It gets copies of those."""
     derived_slots: tuple[int, ...] = ()
-    """For a higher-order op, the slots whose gradients it takes from `forward`. It is told first which need one."""
+    """For a higher-order op, the slots whose gradients it takes from `forward`. It is told first which need one,
+    and which results have a gradient."""
     kernels: tuple[BackwardKernel, ...] = ()
     """Where it stands for several backward kernels, or for one with conditions: those, in the order of priority."""
     first: str = ""

@@ -211,6 +211,18 @@ def test_a_tangent_reaches_a_closed_over_tensor_that_only_an_inner_grad_uses():
         assert_close(tangent(op.apply), x.cos() * weight.cos())
 
 
+@pytest.mark.parametrize("rule", ["backward", "backward_cpu"])
+def test_an_unused_result_gives_a_closed_over_tensor_no_nan(rule):
+    class Both(Base, abstract=True):
+        def forward(self, fn, x: Tensor) -> tuple[Tensor, Tensor]:
+            return fn(x)
+
+    body = {rule: lambda self, grad: 2 * grad[0], "__qualname__": "<locals>.Written"}
+    x, weight = torch.ones(2), torch.zeros(2, requires_grad=True)
+    used, _ = type(Both)("Written", (Both,), body).apply(lambda t: (2 * t + 3 * weight, weight.sqrt()), x)
+    assert torch.autograd.grad(used.sum(), weight)[0].tolist() == [3, 3]
+
+
 def test_a_kernel_for_a_mode():
     class Counting(TorchDispatchMode):
         calls = 0
