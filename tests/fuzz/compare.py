@@ -18,7 +18,7 @@ from .arguments import ENTRIES, PATHS, VIEWS, with_arguments
 from .bodies import FORMULAS, Discard, differentiable, discarding, transposed_vjp, tupled
 from .case import Outcome
 from .kinds import KINDS
-from .uses import USES, grad, names, nest, patterns
+from .uses import USES, grad, loss, names, nest, patterns
 
 # Relative to the largest entry of a tensor, or to 1. A step in bfloat16 is off by 4e-3, and one in float32 by 6e-8.
 TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4}
@@ -155,6 +155,8 @@ class Comparison:
             nudged = [[t * (1 + steps * w.real) for t, w in zip(pair, patterns(pair, 0))] for pair in self.body.inputs]
             if differ(self.run_plain(case, nudged), expected, self.tolerance / 4):
                 raise Discard("rounding errors are as large as the tolerance")
+            if case.dtype == "float32":
+                self.check_single_precision(expected)
             if case.body not in FORMULAS:
                 self.check_derivatives_of_body()
             if "functionalize" in case.uses and modes(case) and not self.kind.forward_only:
@@ -166,6 +168,19 @@ class Comparison:
             if compiles(case) and differ(self.run_plain(case, compiled=True), expected, self.tolerance):
                 raise Discard("plain torch disagrees with itself when compiled")
         return Outcome("compared")
+
+    def check_single_precision(self, expected):
+        """Terms that cancel lose the same digits however the inputs are nudged, but not in float64."""
+        if all(x.dim() == 0 for x in self.body.inputs[0]) and any(t.dtype is torch.float64 for t in expected.values()):
+            raise Discard("torch gives a float32 scalar a float64 tangent")
+        try:
+            exact = self.run_plain(self.case, [[tensor.double() for tensor in pair] for pair in self.body.inputs])
+        except Discard:  # the sample holds other float32 tensors
+            return
+        results = {label: tensor for label, tensor in expected.items() if "result" in label}
+        rounded = {label: exact[label].to(tensor.dtype) for label, tensor in results.items()}
+        if not self.kind.random and differ(results, rounded, self.tolerance):
+            raise Discard("rounding errors are as large as the tolerance")
 
     def check_rules_can_be_functionalized(self):
         """The written rules take derivatives of the body, and torch cannot functionalize some of those."""
@@ -188,6 +203,7 @@ class Comparison:
         if "f" in modes(self.case):  # The backward of `eig`, say, cannot be transposed, since it checks its gradient.
             with discarding("torch's backward of the body refuses some gradients"):
                 pull_back(patterns(results, 0))
+        self.check_gradients_ignore_grad_mode()
         if len(modes(self.case)) > 1 and "f" in modes(self.case):
             self.check_nested_derivatives()
         if modes(self.case) and any(name.startswith("vmap") for name in names(self.case.uses)):
@@ -201,6 +217,19 @@ class Comparison:
                 if differ(dict(enumerate(tupled(reverse))), dict(enumerate(tupled(forward))), self.tolerance):
                     raise Discard("torch's forward and reverse derivatives of the body differ")
             function = grad(function, "error")
+
+    def check_gradients_ignore_grad_mode(self):
+        """torch takes the gradients of `native_group_norm`'s statistics into account only with `create_graph=True`."""
+
+        def gradients(create_graph):
+            leaves = [tensor.clone().requires_grad_() for tensor in self.body.inputs[0]]
+            total = loss(self.body.floating(*leaves)) + 0 * loss(leaves)
+            return dict(enumerate(torch.autograd.grad(total, leaves, create_graph=create_graph)))
+
+        with discarding("torch lacks a derivative of the body"):
+            first, second = gradients(True), gradients(False)
+        if modes(self.case) and differ(first, second, self.tolerance):
+            raise Discard("torch's gradient of the body depends on create_graph")
 
     def check_batched_gradients(self):
         """For some bodies, such as `select_scatter`, torch's gradient of `vmap` is not that of a loop."""
