@@ -18,7 +18,7 @@ from .arguments import ENTRIES, PATHS, VIEWS, with_arguments
 from .bodies import FORMULAS, Discard, differentiable, discarding, transposed_vjp, tupled
 from .case import Outcome
 from .kinds import KINDS
-from .uses import USES, grad, loss, names, nest, patterns
+from .uses import USES, grad, names, nest, patterns
 
 # Relative to the largest entry of a tensor, or to 1. A step in bfloat16 is off by 4e-3, and one in float32 by 6e-8.
 TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4}
@@ -203,7 +203,8 @@ class Comparison:
         if "f" in modes(self.case):  # The backward of `eig`, say, cannot be transposed, since it checks its gradient.
             with discarding("torch's backward of the body refuses some gradients"):
                 pull_back(patterns(results, 0))
-        self.check_gradients_ignore_grad_mode()
+        if modes(self.case):
+            self.check_gradients_add_up()
         if len(modes(self.case)) > 1 and "f" in modes(self.case):
             self.check_nested_derivatives()
         if modes(self.case) and any(name.startswith("vmap") for name in names(self.case.uses)):
@@ -218,18 +219,16 @@ class Comparison:
                     raise Discard("torch's forward and reverse derivatives of the body differ")
             function = grad(function, "error")
 
-    def check_gradients_ignore_grad_mode(self):
-        """torch takes the gradients of `native_group_norm`'s statistics into account only with `create_graph=True`."""
+    def check_gradients_add_up(self):
+        """torch drops the gradients of `native_group_norm`'s statistics unless its first result has one too."""
 
-        def gradients(create_graph):
-            leaves = [tensor.clone().requires_grad_() for tensor in self.body.inputs[0]]
-            total = loss(self.body.floating(*leaves)) + 0 * loss(leaves)
-            return dict(enumerate(torch.autograd.grad(total, leaves, create_graph=create_graph)))
+        def apart(x, y):
+            return tuple(self.body.floating(x, y)[index] for index in range(sum(self.body.has_gradient)))
 
         with discarding("torch lacks a derivative of the body"):
-            first, second = gradients(True), gradients(False)
-        if modes(self.case) and differ(first, second, self.tolerance):
-            raise Discard("torch's gradient of the body depends on create_graph")
+            first, second = (grad(each, "error")(*self.body.inputs[0]) for each in (self.body.floating, apart))
+        if differ(dict(enumerate(first)), dict(enumerate(second)), self.tolerance):
+            raise Discard("torch's gradients of the body's results do not add up")
 
     def check_batched_gradients(self):
         """For some bodies, such as `select_scatter`, torch's gradient of `vmap` is not that of a loop."""
