@@ -265,7 +265,8 @@ def test_equal_backward_passes_that_run_eagerly_each_draw(method):
     def backward(self, grad):
         return torch.from_numpy(grad.numpy()) * torch.rand(grad.shape)
 
-    op, x = type(Op)("Noisy", (Op,), {"forward": forward, method: backward}), torch.ones(3, requires_grad=True)
+    body = {"forward": forward, method: backward, "__qualname__": "<locals>.Noisy"}
+    op, x = type(Op)("Noisy", (Op,), body), torch.ones(3, requires_grad=True)
     result = compiled(lambda x: op.apply(x) + op.apply(x))(x)
     torch.manual_seed(0)
     (found,) = torch.autograd.grad(result.sum(), x)
