@@ -21,7 +21,7 @@ from .._types.leaves import Nothing, TensorKind
 from .._types.records import Tuple
 from .._types.scope import Scope
 from .._types.unions import Union
-from . import backward_kernels, check_annotations, code
+from . import backward_kernels, code
 from .definition import Definition, Function, Identity, Method, Options, Parameter, Source, Style
 from .inheritance import Member, is_method_name, methods_of
 from .marks import KernelMark, marks_of
@@ -158,6 +158,8 @@ class _Reader:
         rules += [definition.jvp, *(kernel.method for kernel in definition.own_backward_kernels)]
         for name, member in {**kernels, **{rule.name: rule for rule in rules if rule}}.items():
             if self.members[name].owner not in self.statement.concrete:
+                from . import check_annotations
+
                 check_annotations.check(definition, member, self.site_of(name))
 
     def optional(self, template: Template, name: str, *leading: str) -> Method | None:

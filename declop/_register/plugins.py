@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .._dispatch.operator import Operator
 from .._errors import DefinitionError
-from .._read import backward_kernels, check_annotations, inheritance
+from .._read import backward_kernels, inheritance
 from .._read.definition import BackwardKernel, Definition, Function, Kernel
 from .._read.marks import KernelMark
 from .._read.methods import Template, as_function, check_ties, rank_of
@@ -48,6 +48,8 @@ def read(operator: Operator, function: Function, mark: KernelMark) -> Plugin:
         as_function(operator.title, name, function)
     site = Site("", Scope(scope))
     kernel = _kernel(operator.definition, name, function, mark, site)
+    from .._read import check_annotations
+
     check_annotations.check(operator.definition, kernel if isinstance(kernel, Kernel) else kernel.method, site)
     qualname = getattr(function, "__qualname__", f"<{id(function)}>")
     return Plugin(kernel, getattr(function, "__module__", ""), qualname, scope.get("__spec__"))
