@@ -28,7 +28,9 @@ def awkward(tensor):
 
 
 def require_fake(body):
-    with discarding("numpy=True needs a fake"), FakeTensorMode(allow_non_fake_inputs=True) as mode:
+    """While a dual level is open, torch fails an assertion on fake tensors in a few more ops."""
+    level = torch.autograd.forward_ad.dual_level()
+    with discarding("numpy=True needs a fake"), level, FakeTensorMode(allow_non_fake_inputs=True) as mode:
         body.fn(*map(mode.from_tensor, body.inputs[0]))
 
 
