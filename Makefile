@@ -42,6 +42,7 @@ $(VENV)/.library: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable . numpy
 	touch $@
 
+# The tests import few of these packages' modules, so compiling them all would waste time.
 $(VENV)/.tools: $(VENV)/.library
-	$(BIN)/python -m pip install --quiet --editable ".[test]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test]"
 	touch $@
