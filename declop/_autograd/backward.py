@@ -123,19 +123,19 @@ class Backward:
         return deferred.in_graph("derived_backward", self.record, saved, grads)
 
     def _written(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
-        is_kernel, tensors = is_opaque_rule(self.operator, rule), [*saved, *present]
+        is_known_opaque, tensors = is_opaque_rule(self.operator, rule), [*saved, *present]
         is_traced = type(present[0]) is not Tensor and deferred.can_wait(present)
-        if is_traced and not (is_kernel or autograd.in_dual_level() or sharding.concerns(tensors)):
+        if is_traced and not (is_known_opaque or autograd.in_dual_level() or sharding.concerns(tensors)):
             return self._traced(rule, saved, grads)
         if not may_differentiate(tensors):
-            is_plain = is_kernel or type(present[0]) is Tensor
+            is_plain = is_known_opaque or type(present[0]) is Tensor
             return self._run(rule, saved, grads) if is_plain else self._run_watched(rule, saved, grads)[0]
         if self.operator.definition.options.linear is not None:
             from . import linear
 
             if linear.can_attach(self.record):
-                return self._with_linear_derivative(rule, saved, grads, is_kernel)
-        if is_kernel or (self.record.takes_untracked and self._forward_can_stand_in()):
+                return self._with_linear_derivative(rule, saved, grads, is_known_opaque)
+        if is_known_opaque or (self.record.takes_untracked and self._forward_can_stand_in()):
             return self._with_other_derivative(rule, saved, grads, tensors)
         try:
             found, is_opaque = self._run_watched(rule, saved, grads)
@@ -156,14 +156,14 @@ class Backward:
             with opaque_backward.trial_trace(self.record, rule.function, tensors):
                 return self._run_watched(rule, saved, grads)[0]
         except escape_detection.LeftTorch as error:
-            if not opaque_backward.is_possible(self.record):
+            if not deferred.fits_in_graph(self.record):
                 reason, remedy = (
                     f"backward cannot be traced ({error})",
                     "Name the values that it needs in place of `saved`",
                 )
                 raise self.operator.missing("cannot be differentiated here", reason, remedy) from error
         except Exception as error:
-            if not (opaque_backward.may_avoid(error) and opaque_backward.is_possible(self.record)):
+            if not (opaque_backward.may_avoid(error) and deferred.fits_in_graph(self.record)):
                 raise
         return deferred.in_graph("opaque_backward", self.record, saved, grads)
 
@@ -222,12 +222,12 @@ class Backward:
         return attach_derivative(values, self._differentiable(len(saved), grads, is_opaque), tensors)
 
     def _with_linear_derivative(
-        self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, is_kernel: bool
+        self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, is_known_opaque: bool
     ) -> Gradients:
         from . import linear
 
         with autograd.modes(False, False):
-            if is_kernel:
+            if is_known_opaque:
                 found, is_opaque = self._run(rule, saved, grads, is_last=False), False
             else:
                 found, is_opaque = self._run_watched(rule, saved, grads)

@@ -77,6 +77,11 @@ def times_one_plus(tensors: Sequence[Tensor], zero: Tensor | None) -> list[Tenso
     return [tensor if zero is None else tensor * (1 + zero.to(tensor.device, tensor.dtype)) for tensor in tensors]
 
 
+def fits_in_graph(record: CallRecord) -> bool:
+    """Whether `in_graph` can take this call. A graph cannot carry what `save` returns, unless that is annotated."""
+    return not (record.plan.takes_saved and record.operator.definition.saved is None)
+
+
 def in_graph(helper: str, record: CallRecord, saved: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
     """The gradients from `declop::<helper>`, an op that runs a backward pass where a compiler does not look."""
     came, saved, sizes, text = serialized_backward.serialize(record, saved, grads)

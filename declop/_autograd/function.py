@@ -128,7 +128,8 @@ def vjp(function: TensorFunction, tensors: Sequence[Tensor], wanted: Sequence[bo
                 chosen = [_own_edge(tensor) for tensor in chosen]
                 outputs = of_chosen(*chosen)
             found = autograd.gradients(outputs, chosen, present)
-            # As when the function that `func.vjp` returns is called: grad mode is on, but no history was wanted.
+            # The function that `func.vjp` returns runs in grad mode even if nothing requires a gradient. The gradients
+            # would then have a history that leads only to the leaves made above.
             is_constant = torch.is_grad_enabled() and not may_differentiate([*tensors, *present])
             if is_constant and not autograd.leaves_behind(outputs, chosen):
                 found = [None if grad is None else grad.detach() for grad in found]

@@ -102,14 +102,14 @@ class _WrittenDerivative:
         except ContractError:
             raise
         except RuntimeError as error:  # The rule is opaque, or torch's double backward of one of its ops is faulty.
-            if not (self.record.plan.can_rerun or isinstance(error, MissingRuleError)):
+            if self.record.plan.can_rerun:
+                return self._from_agreeing_forward(derived.FORWARD)
+            if not isinstance(error, MissingRuleError):
                 raise
-            if not self.record.plan.can_rerun:
-                reason = f"{self.rule.name} cannot be transposed"
-                if name := self.operator.definition.options.linear:
-                    reason += f", and linear={name!r} does not help where another argument has a tangent"
-                raise derived.FORWARD.error(self.operator, reason) from error
-            return self._from_agreeing_forward(derived.FORWARD)
+            reason = f"{self.rule.name} cannot be transposed"
+            if name := self.operator.definition.options.linear:
+                reason += f", and linear={name!r} does not help where another argument has a tangent"
+            raise derived.FORWARD.error(self.operator, reason) from error
         if any(probe is None for probe in probes):  # backward says nothing of the new value of some argument
             others = _or_zeros(_from_forward(self.call, derived.FORWARD), self.outputs)
             return [other if probe is None else own for probe, own, other in zip(probes, found, others)]

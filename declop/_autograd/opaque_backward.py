@@ -40,11 +40,6 @@ def why_untraceable(record: CallRecord, rule: Rule) -> MissingRuleError | None:
     )
 
 
-def is_possible(record: CallRecord) -> bool:
-    """A graph cannot carry whatever `save` may return, unless that is annotated."""
-    return not (record.plan.takes_saved and record.operator.definition.saved is None)
-
-
 def may_avoid(error: Exception) -> bool:
     """Whether eager mode may be free of this error from a trace. If it is not, the opaque op raises it again."""
     return isinstance(error, MissingRuleError) or not isinstance(error, DeclopError | Warning)
@@ -56,7 +51,8 @@ def trial_trace(record: CallRecord, function: object, tensors: Sequence[Tensor])
     from .._dispatch import reached_state, traced_methods, unfaithful_traces
 
     # Where no opaque op can take over, a mere doubt would turn code that works into an error.
-    has_choice = is_possible(record) and not any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
+    has_subclass = any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
+    has_choice = deferred.fits_in_graph(record) and not has_subclass
     values = [item for value in record.values for item in (value if isinstance(value, list | tuple) else [value])]
     sizes = [size for value in (*values, *tensors) if isinstance(value, Tensor | TensorMeta) for size in _shape(value)]
     is_symbolic = any(isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) for value in values + sizes)

@@ -100,7 +100,7 @@ def _run_hidden(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: 
     with autograd.modes(False, False):
         if guards.are_plain([*saved, *(grad for grad in grads if grad is not None)]):
             return run_rule(record, rule, saved, grads)
-        if record.plan.takes_saved and record.operator.definition.saved is None:
+        if not deferred.fits_in_graph(record):
             reason = "backward runs autograd on a module, and takes `saved`, whose type is unknown"
             raise record.operator.missing("cannot be differentiated here", reason, "Annotate the result of save")
         return deferred.in_graph("opaque_backward", record, saved, grads)

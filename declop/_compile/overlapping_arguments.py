@@ -52,8 +52,8 @@ def layout_of(operator: Operator, flat: Flat) -> list[Any] | None:
     for index, (tensor, _) in enumerate(tensors):
         groups.setdefault(memory.storage_identity(tensor) or id(tensor), []).append(index)
     copied = [group for group in groups.values() if any(tensors[index][1] for index in group)]
-    is_misplaced = any(map(inductor_writes.has_unusable_base, pick(flat, mutable)))
-    if not is_misplaced and not any(_overlaps([tensors[index] for index in group]) for group in copied):
+    has_unusable_base = any(map(inductor_writes.has_unusable_base, pick(flat, mutable)))
+    if not has_unusable_base and not any(_overlaps([tensors[index] for index in group]) for group in copied):
         return None
     return [[[at, tensors[at][0].storage_offset(), tensors[at][0].stride()] for at in group] for group in copied]
 

@@ -34,7 +34,8 @@ def note_call(operator: Operator, flat: Flat, returns: Flat) -> None:
     if operator.forward_op is not None:
         patches.never_merge(operator.overload)  # A backward kernel may draw, or have effects, though forward does not.
     elif len(returns) > 1 or any(isinstance(value, list) for value in returns):
-        # Two results of the graph would become one tensor. Only for an op with one result does torch prevent that.
+        # If two equal calls were merged, two outputs of the graph could become one tensor. torch prevents that only
+        # for an op that returns a single tensor.
         patches.never_merge(operator.overload)
 
 

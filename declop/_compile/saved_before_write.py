@@ -35,6 +35,7 @@ def hide_origin(tensor: Tensor) -> None:
 
 
 def _may_be_read_again(tensor: Tensor) -> bool:
+    """Whether a compiler might make the backward pass read this tensor from the graph's input, after the write."""
     is_parameter = compilers.is_parameter(tensor)  # Nothing may write to one.
     return compilers.is_functional(tensor) and not is_parameter and compilers.may_look_inside_ops()
 

@@ -45,7 +45,7 @@ def _torch_is_as_expected() -> bool:
 
 
 def may_generate_kernels(operator: Operator) -> bool:
-    """An existing op has kernels that declop does not know. Only the general rules debug, or see to modules."""
+    """An existing op has kernels that declop does not know. Debug checks and modules need the general rules."""
     needs_general_rules = operator.definition.identity.existing or DEBUG or operator.signature.in_modules
     return not needs_general_rules and _torch_is_as_expected()
 

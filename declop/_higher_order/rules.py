@@ -70,8 +70,9 @@ def _derive(operator: Operator, flat: Flat, grad: Any, closed: list[bool], came:
     tensors, count = tensors_in(flat), len(closed)
     wanted = closed + [False] * (len(tensors) - count)
     filled = [leaf for leaf in tree.leaves(grad) if isinstance(leaf, Tensor) and autograd.is_inexact(leaf)]
-    # The zeros for an unused result would give NaN where its derivative is infinite.
-    grads = [each if flag or not any(came[: len(filled)]) else None for each, flag in zip(filled, came)]
+    # The zeros for an unused result would give NaN where its derivative is infinite. If all are unused, they stay.
+    all_unused = not any(came[: len(filled)])
+    grads = [each if is_used or all_unused else None for each, is_used in zip(filled, came)]
     return list(
         derived.ForwardAsFunction(operator, map_slots(TensorMeta.of, flat), purpose).vjp(tensors, wanted, grads)[:count]
     )

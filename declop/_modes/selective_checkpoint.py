@@ -37,6 +37,7 @@ def concerns(operator: Operator) -> bool:
 
 
 def _storages(operator: Operator, flat: Flat) -> list[object]:
+    """Those that the op writes to or, if it writes nothing, those that it may view. A write must not be repeated."""
     tensors = pick(flat, operator.signature.mutable) if operator.signature.mutable else tensors_in(flat)
     return [tensor.untyped_storage() for tensor in tensors if guards.is_plain(tensor) and checking.has_storage(tensor)]
 

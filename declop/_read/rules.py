@@ -88,9 +88,9 @@ class RuleReader:
             with contextlib.suppress(UnknownType):
                 annotation = peel(first.annotation, site)[0]
                 width = len(get_args(annotation)) if get_origin(annotation) is tuple else None
-        leader = list(signature.parameters)[1] if len(leading) > 1 else ""
+        first_name = list(signature.parameters)[1] if len(leading) > 1 else ""
         place = place_of(function)
-        return Rule(name, function, place, tuple(wants), consumes, width, frozenset(overwrites), first=leader)
+        return Rule(name, function, place, tuple(wants), consumes, width, frozenset(overwrites), first=first_name)
 
     def _check_first(self, name: str, function: Function, first: str, known: Collection[str]) -> None:
         if first in known and not first.startswith("grad"):

@@ -60,7 +60,10 @@ class Entry:
         self._modes_without_rule: set[type] = set()
 
     def _rule_in_python(self, kind: type) -> library.Handler | None:
-        """Every call under a mode asks. A Tensor subclass is not remembered, since it may get a strategy later."""
+        """torch asks this on every call under a mode, so the modes that need no rule are remembered.
+
+        Tensor subclasses are not, since a DTensor strategy may be registered later.
+        """
         without_rule = self._modes_without_rule
         if kind in without_rule:
             return None

@@ -114,7 +114,7 @@ def _loop_over_backward(make_level: Callable[[], Any], key_set: keys.KeySet, *ar
 
 @tracing.skip_dynamo
 def _backward_at_transforms(torch_kernel: library.Handler, key_set: keys.KeySet, *args: Any) -> Any:
-    """torch's own `functionalize` gives the tensors in a list of results no level."""
+    """Under `functionalize`, wrap the results here: torch's fallback does not set the level of tensors in a list."""
     level = transforms.TransformLevel()
     if level.kind != "Functionalize":
         return torch_kernel(key_set, *args)

@@ -165,7 +165,10 @@ _written_lazily: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def note_lazy_write(view: Tensor) -> None:
-    """After a write through a conjugate or negative view, a graph holds its base as one, unknown to the fake."""
+    """Remember a traced write through a conjugate or negative view, for `has_unusable_base`.
+
+    After such a write the base is itself a conjugate or negative view in the graph, though its fake tensor is not.
+    """
     if compilers.is_functional(view):
         _written_lazily.add(view.untyped_storage())
 
