@@ -203,8 +203,8 @@ def cloned(value: Any, like: Sequence[Tensor] = ()) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         copy = leaf.clone()
-        for tensor in batched:
-            copy = copy + tensor.new_zeros((), dtype=copy.dtype, device=copy.device)
+        for tensor in batched:  # Unlike adding a zero, this batches the copy's tangent too.
+            copy = copy.where(tensor.new_ones((), dtype=torch.bool, device=copy.device), copy)
         return copy
 
     return tree.map_leaves(clone, value)

@@ -236,6 +236,11 @@ def test_nobody_else_sees_what_backward_overwrites(path):
         assert torch.autograd.gradcheck(Square.apply, x, check_forward_ad=True, check_batched_grad=True)
     assert weights.tolist() == [1, 1, 1] and x.tolist() == [1, 2, 3]
 
+    # Here x is batched at one level and its tangent at another, and `mul_` needs the tangent batched at both.
+    slope = func.grad(lambda x: Square.apply(x).sum())
+    hessians = func.vmap(lambda x: func.jacfwd(lambda step: slope(x + step))(torch.zeros(3)))(torch.rand(2, 3))
+    torch.testing.assert_close(hessians, 2 * torch.eye(3).expand(2, 3, 3))
+
 
 def test_an_undeclared_write_in_backward_is_reported():
     class Twice(Op):
