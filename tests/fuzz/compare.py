@@ -107,11 +107,11 @@ class Comparison:
                 return Outcome("failed", f"DeclopWarning: {generalize(str(warning.message))}", str(warning.message))
         return Outcome("compared")
 
-    def run(self, case, function, inputs):
+    def run(self, case, function, inputs, with_loops=False):
         """For each pair of inputs: the results, the inputs afterwards, and the next random number."""
         call = self.pair.call
         innermost = with_arguments(case, lambda x, y: call(function, x, y), self.kind.writes)
-        program = nest(case.uses, innermost, "same" if self.kind.random else "error")
+        program = nest(case.uses, innermost, "same" if self.kind.random else "error", with_loops)
         observed = {}
         for run, pair in enumerate(inputs, 1):
             torch.manual_seed(case.seed + run)
@@ -158,6 +158,7 @@ class Comparison:
             if case.dtype == "float32":
                 self.check_single_precision(expected)
             if case.body not in FORMULAS:
+                self.check_vmap_of_body()
                 self.check_derivatives_of_body()
             if "functionalize" in case.uses and modes(case) and not self.kind.forward_only:
                 self.check_rules_can_be_functionalized()
@@ -192,6 +193,16 @@ class Comparison:
         with discarding("torch cannot functionalize a derivative of the body"):
             innermost = with_arguments(self.case, with_derivatives, False)
             nest(self.case.uses, innermost, "same")(*(tensor.clone() for tensor in self.body.inputs[0]))
+
+    def check_vmap_of_body(self):
+        """For some bodies, such as `index_fill` with only its value batched, torch's `vmap` is not a loop."""
+        steps = [step for step, name in zip(self.case.uses, names(self.case.uses)) if _changes_values(name)]
+        case, inputs = replace(self.case, uses=tuple(steps)), self.body.inputs
+        if any(step.startswith("vmap") for step in steps) and not self.kind.random:
+            with discarding("plain torch raises"):
+                batched, looped = (self.run(case, self.pair.plain, inputs, with_loops) for with_loops in (False, True))
+            if differ(batched, looped, self.tolerance):
+                raise Discard("torch's vmap differs from a loop")
 
     def check_derivatives_of_body(self):
         """declop may get one mode from the other. At a kink, or off the domain of `cholesky`, torch's modes differ."""

@@ -48,11 +48,12 @@ def names(steps):
     return [step.partition(":")[0] for step in steps]
 
 
-def nest(steps, function, randomness):
-    """Put a function of (x, y) inside the uses, the first of which is the outermost."""
+def nest(steps, function, randomness, with_loops=False):
+    """Put a function of (x, y) inside the uses, the first of which is the outermost. Loops may stand in for `vmap`."""
     for step in reversed(steps):
         name, _, argument = step.partition(":")
-        function = _apply(USES[name].wrap, argument, function, randomness)
+        wrap = _loop if with_loops and name.startswith("vmap") else USES[name].wrap
+        function = _apply(wrap, argument, function, randomness)
     return function
 
 
@@ -221,12 +222,20 @@ def duals_batched(fn, randomness):
 # Batching.
 
 
+def _samples(args):
+    return args, [a * 0.9375 for a in args]
+
+
 def _vmap(fn, randomness, dim):
     def run(*args):
-        batches = [torch.stack([a, a * 0.9375], dim) for a in args]
+        batches = [torch.stack(pair, dim) for pair in zip(*_samples(args))]
         return torch.vmap(fn, in_dims=dim, randomness=randomness)(*batches)
 
     return run
+
+
+def _loop(fn, randomness):
+    return lambda *args: tuple(map(torch.stack, zip(*(fn(*sample) for sample in _samples(args)))))
 
 
 @use(weight=3, selective=True, transform=True, traceable=True)
