@@ -228,15 +228,18 @@ def _compare_jvp(
     tangents = [chosen[id(tensors[meta])] if meta.requires_grad else meta.zeros() for meta in inputs]
     theirs = numerics.dot(expected, [tangent for meta, tangent in zip(inputs, tangents) if meta.requires_grad])
     found = written_jvp.run(record, rule, saved, tangents)
-    return _differ(numerics.dot(grads, found), theirs, grads, found, _tolerance(record))
+    return _differ(record, grads, found, theirs, grads)
 
 
-def _differ(first: Tensor, second: Tensor, left: Gradients, right: Gradients, tolerance: float) -> Tensor | bool:
-    """Of two inner products, the first of which is that of `left` and `right`."""
+def _differ(record: CallRecord, left: Gradients, right: Gradients, expected: Tensor, grads: Gradients) -> Tensor | bool:
+    """Whether the inner product of `left` and `right` is not the `expected` one.
+
+    A derivative that is zero in theory is rounding error in practice, on the scale of the fixed gradients `grads`.
+    """
+    product, tolerance = numerics.dot(left, right), _tolerance(record)
     terms = numerics.norm(a * b for a, b in zip(left, right) if a is not None and b is not None)
-    present = tensors_in(left)
-    floor = min(tolerance**3, 16 * numerics.epsilon([*present, *tensors_in(right)])) * numerics.norm(present)
-    differs: Tensor | bool = abs(first - second) > tolerance * (abs(first) + terms) + floor
+    floor = min(tolerance**3, 16 * numerics.epsilon(tensors_in([*left, *right]))) * numerics.norm(tensors_in(grads))
+    differs: Tensor | bool = abs(product - expected) > tolerance * (abs(product) + terms) + floor
     return differs
 
 
@@ -251,7 +254,7 @@ def check_tangents(
         saved, tangents, found = tensors[: len(saved)], tensors[len(saved) : -len(found)], tensors[-len(found) :]
         grads = output_probes(record, _probe_size(record.operator, rule.function))
         ours = written_backward.as_function_of_grads(record, rule, saved, grads)(*tensors_in(grads))
-        fails = _differ(numerics.dot(grads, found), numerics.dot(ours, tangents), grads, found, _tolerance(record))
+        fails = _differ(record, grads, found, numerics.dot(ours, tangents), grads)
         return _require(record, fails, _disagrees(record, rule, derived.FORWARD))
 
 
@@ -269,9 +272,7 @@ def check_linear(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> Ten
         function = written_backward.as_function_of_grads(record, rule, tensors, probes)
         transposed = vjp(function, grads, [True] * len(grads), tangents)
         opposite = function(*(-grad for grad in grads))
-        fails = _differ(
-            numerics.dot(tangents, opposite), -numerics.dot(transposed, grads), tangents, opposite, _tolerance(record)
-        )
+        fails = _differ(record, tangents, opposite, -numerics.dot(transposed, grads), grads)
         reason = f"{rule.name} is not linear in its gradient, in a way that autograd sees, so it cannot be transposed"
         error = derived.FORWARD.error(record.operator, reason)
         if not (record.operator.definition.options.surrogate or tracing.has_no_data(tensors_in([fails]))):

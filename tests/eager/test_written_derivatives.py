@@ -154,6 +154,19 @@ def test_a_rule_that_is_not_linear_has_no_transpose(change, surrogate):
         func.jacfwd(Clip.apply)(torch.ones(8))
 
 
+def test_a_gradient_that_is_all_rounding_error_is_still_linear():
+    class Softmax(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return through_numpy(lambda x: np.exp(x * x) / np.exp(x * x).sum(), x)
+
+        def backward(self, grad, x):
+            result = (x * x).softmax(0)
+            return 2 * x * result * (grad - (grad * result).sum())
+
+    x = torch.tensor([-4.827, -7.5824, -0.6047, -1.5412, -1.9719], dtype=torch.float64)
+    assert_close(func.jvp(Softmax.apply, (x,), (x,)), func.jvp(lambda x: (x * x).softmax(0), (x,), (x,)))
+
+
 def test_a_rule_that_hides_from_autograd_gives_no_zero_tangent():
     class Hidden(Op):
         def forward(self, x: Tensor) -> Tensor:
