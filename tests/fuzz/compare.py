@@ -146,6 +146,7 @@ class Comparison:
     def check_oracle(self):
         with contextlib.suppress(declop.DefinitionError), self.defined():
             case, expected = self.case, self.run_plain(self.case)
+            self.run_plain(replace(case, uses=()))  # Under torch.func, `quantile` does not check its arguments.
             if case.warm_up:
                 with discarding("plain torch raises while warming up"):
                     self.run(self.warm_up, self.pair.plain, self.body.inputs[:1])
