@@ -21,7 +21,7 @@ from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensor
 from .._torch import autograd, keys, memory, tracing, transforms
 from .call_record import CallRecord, TensorMeta
 from .function import Gradients, vjp
-from .plan import why_not_rerun
+from .plan import linear_slots, why_not_rerun
 from .rerun_checks import FirstRun
 
 
@@ -198,10 +198,11 @@ class ForwardAsFunction:
         is_constant = False
 
         # A tensor that was passed for several arguments stays one tensor, and the first of them gets its gradient.
-        first: dict[tuple[int, bool], int] = {}
-        places = [
-            first.setdefault((id(tensor), want), index) for index, (tensor, want) in enumerate(zip(tensors, wanted))
-        ]
+        # A `linear=` argument is kept apart, since its gradient and the others' are differentiated in different ways.
+        linear = set(pick(self.metas, linear_slots(self.operator), TensorMeta))
+        is_linear = [meta in linear for meta in pick(self.metas, self.operator.signature.with_values, TensorMeta)]
+        first: dict[tuple[int, bool, bool], int] = {}
+        places = [first.setdefault(key, index) for index, key in enumerate(zip(map(id, tensors), wanted, is_linear))]
         distinct = [want and place == index for index, (want, place) in enumerate(zip(wanted, places))]
 
         def run(*tracked: Tensor) -> list[Tensor]:

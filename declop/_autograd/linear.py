@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import mutation
-from .._dispatch.operator import Operator, cached_per_operator
+from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._read.definition import Rule
@@ -30,16 +30,9 @@ from . import derived
 from .attach_derivative import LinearMap, attach_derivative
 from .call_record import CallRecord, TensorMeta
 from .function import Gradients, TensorFunction
+from .plan import linear_slots
 
 _Replay: TypeAlias = Callable[[CallRecord, Sequence[Tensor], Gradients], Gradients]
-
-
-@cached_per_operator
-def slots_of(operator: Operator) -> list[int]:
-    """The slots in which the op is linear."""
-    signature, name = operator.signature, operator.definition.options.linear
-    argument = next(each for each in signature.arguments if each.parameter.name == name)
-    return [slot for slot in argument.slots if slot in signature.differentiable]
 
 
 def _call(operator: Operator, flat: Flat) -> list[Tensor]:
@@ -53,7 +46,7 @@ def _call(operator: Operator, flat: Flat) -> list[Tensor]:
 
 def jvp(call: CallRecord, tangents: Gradients) -> Gradients | None:
     """The outputs' tangents, given those of the inputs. None if another argument than the linear one has any."""
-    slots, inputs = slots_of(call.operator), call.plan.inputs
+    slots, inputs = linear_slots(call.operator), call.plan.inputs
     indices = fill(call.flat, range(len(tangents)), inputs)
     own = pick(indices, slots, int)
     if sum(tangents[index] is not None for index in own) < len(tensors_in(tangents)):
@@ -67,7 +60,7 @@ def jvp(call: CallRecord, tangents: Gradients) -> Gradients | None:
 
 
 def _linear_metas(record: CallRecord) -> list[TensorMeta]:
-    return record.metas(slots_of(record.operator))
+    return record.metas(linear_slots(record.operator))
 
 
 def _other_metas(record: CallRecord) -> list[TensorMeta]:

@@ -162,3 +162,11 @@ def may_save_new_values(operator: Operator) -> bool:
     """Whether the plan of any backend does."""
     rules = filter(None, [operator.definition.backward, *operator.definition.backward_kernels.values()])
     return any(plan_for(operator, rule).saves_new_values for rule in rules)
+
+
+@cached_per_operator
+def linear_slots(operator: Operator) -> list[int]:
+    """The slots in which `linear=` says that the op is linear."""
+    signature, name = operator.signature, operator.definition.options.linear
+    arguments = (each for each in signature.arguments if each.parameter.name == name)
+    return [slot for argument in arguments for slot in argument.slots if slot in signature.differentiable]

@@ -197,6 +197,14 @@ def test_what_linearity_does_not_give_comes_from_forward_or_raises(steps):
     assert_close(nested(steps, WithBody.apply)(x, w), nested(steps, plain)(x, w))
 
 
+@pytest.mark.parametrize("steps", DERIVATIVES, ids=label)
+def test_one_tensor_for_the_linear_argument_and_another(steps):
+    x, w = inputs()
+    assert_close(
+        nested(steps, lambda x, w: WithBody.apply(x, x) * w)(x, w), nested(steps, lambda x, w: plain(x, x) * w)(x, w)
+    )
+
+
 @pytest.mark.parametrize("steps", [(along_w, grad_x), (grad_w, grad_w)], ids=label)
 def test_a_residual_is_not_taken_for_a_constant(steps):
     with pytest.raises(MissingRuleError, match="has no higher derivative"):

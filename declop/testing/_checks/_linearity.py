@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..._autograd import linear
+from ..._autograd.plan import linear_slots
 from ..._compare import named
 from ..._compare.closeness import noise_like, rms
 from ..._compare.named import Inputs, Outputs
@@ -22,7 +22,7 @@ _CAUSE = "declop takes derivatives by calling the op on tangents, so they would 
 
 
 def linearity(trial: Trial, impls: list[Impl]) -> Iterator[Finding]:
-    own = named.arguments(trial.signature, trial.flat, linear.slots_of(trial.operator))
+    own = named.arguments(trial.signature, trial.flat, linear_slots(trial.operator))
     names = [name for name in own if name in trial.differentiable]
     if not names:
         return
