@@ -161,6 +161,7 @@ class Comparison:
             if case.body not in FORMULAS:
                 self.check_vmap_of_body()
                 self.check_derivatives_of_body()
+                self.check_precision_of_gradients(expected)
             if "functionalize" in case.uses and modes(case) and not self.kind.forward_only:
                 self.check_rules_can_be_functionalized()
             essential = [step for step, name in zip(case.uses, names(case.uses)) if _changes_values(name)]
@@ -230,6 +231,18 @@ class Comparison:
                 if differ(dict(enumerate(tupled(reverse))), dict(enumerate(tupled(forward))), self.tolerance):
                     raise Discard("torch's forward and reverse derivatives of the body differ")
             function = grad(function, "error")
+
+    def check_precision_of_gradients(self, expected):
+        """Both faults depend on the order in which gradients are added, and a nudge of the inputs shows neither."""
+        x, y = self.body.inputs[0]
+        if len(modes(self.case)) > 1 and x.real.dtype != y.real.dtype:
+            raise Discard("a gradient is rounded to float32, and differentiated in float64")
+        size = max([1, *(tensor.abs().max().item() for tensor in differentiable(expected.values()) if tensor.numel())])
+        with discarding("torch lacks a derivative of the body"):
+            results, pull_back = func.vjp(lambda x, y: tupled(self.body.floating(x, y)), x, y)
+            small, large = (pull_back(tuple(w * scale for w in patterns(results, 0))) for scale in (1, size))
+        if differ({i: each / size for i, each in enumerate(large)}, dict(enumerate(small)), self.tolerance):
+            raise Discard("torch's backward of the body loses digits for large gradients")  # as for `matrix_exp`
 
     def check_gradients_add_up(self):
         """torch drops the gradients of `native_group_norm`'s statistics unless its first result has one too."""
