@@ -14,11 +14,11 @@ from typing import Any, Protocol
 import torch
 
 from .._compile import saved_before_write
-from .._dispatch import backend_kernel, fast_path, first_calls, kernel_checks, mutation, undeclared_writes
+from .._dispatch import backend_kernel, fast_path, first_calls, kernel_checks, mutation, subclasses, undeclared_writes
 from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
-from .._torch import autograd, compilers, keys, tracing, transforms
+from .._torch import autograd, compilers, keys, memory, tracing, transforms
 from . import derived, in_place, jvp, lost_numbers, single_run
 from .backward import Backward
 from .call_record import CallRecord
@@ -52,7 +52,7 @@ class PlainAutograd:
 
 
 class _Sharing:
-    """A level of `torch.func`, for an op whose returns may share memory with its arguments."""
+    """For returns that may share memory with the arguments, where a transform or a subclass wraps them anew."""
 
     def __init__(self, operator: Operator, level: AutogradLevel) -> None:
         self.operator, self.level = operator, level
@@ -71,7 +71,9 @@ class _Sharing:
 
 def at_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Flat:
     if sharding.concerns(tensors_in(flat)) and (returns := sharding.at_autograd(operator, flat)) is not None:
-        return returns
+        from . import transformed_views
+
+        return transformed_views.at_this_level(operator, flat, returns) if operator.signature.views else returns
     level = PlainAutograd(operator, functools.partial(_below_autograd, operator, key_set & keys.after("Autograd")))
     return differentiate(
         operator, flat, level, autograd.in_dual_level() or fast_path.graphs_may_hold_tangents(operator)
@@ -93,7 +95,8 @@ def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Fla
 def differentiate(operator: Operator, given: Flat, level: AutogradLevel, maybe_dual: bool) -> Flat:
     signature = operator.signature
     flat = level.lift(given)
-    if (signature.views or signature.residuals) and transforms.active():
+    may_share = signature.views or signature.residuals
+    if (may_share and transforms.active()) or (signature.views and subclasses.among(flat)):
         level = _Sharing(operator, level)
     tensors = pick(flat, signature.differentiable + signature.mutable)
     active = {id(tensor) for tensor in tensors if tensor.requires_grad} if torch.is_grad_enabled() else set()
@@ -219,7 +222,8 @@ def _with_safe_views(operator: Operator, flat: Flat, returns: Flat, is_dual: boo
     from . import copied_views
 
     def safe(view: torch.Tensor) -> torch.Tensor:
-        return copied_views.copy(operator, flat, view) if is_dual or compilers.is_functional(view) else view
+        is_traced = any(map(compilers.is_functional, memory.parts(view)))
+        return copied_views.copy(operator, flat, view) if is_dual or is_traced else view
 
     signature = operator.signature
     positions = [position for position in signature.views if position in signature.differentiable_returns]

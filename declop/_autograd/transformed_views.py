@@ -1,9 +1,9 @@
-"""Results and residuals that share memory with an argument, under `torch.func`.
+"""Results and residuals that share memory with an argument, under `torch.func` or inside a Tensor subclass.
 
-A transform wraps each tensor that an op gives it anew, and so does not know that one is a view. It would miss a write
-to that view or to its base, and give a wrong gradient. So the view is taken again of the wrapped argument, through all
-the transforms and with no history, and then gets the history of the op's own result at each of them. That makes it a
-view from a Function everywhere, on which torch refuses such writes.
+A transform or a subclass wraps each tensor that an op gives it anew, so autograd does not know that one is a view. It
+would miss a write to that view or to its base, and give a wrong gradient. So the view is taken again of the wrapped
+argument, through all the transforms and with no history, and then gets the history of the op's own result at each of
+them. That makes it a view from a Function everywhere, on which torch refuses such writes.
 
 Where that cannot be done, the result is a copy. In forward mode it never can (`copied_views.py`).
 
@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from .._compile import traced_views
-from .._dispatch import shared_results
+from .._dispatch import shared_results, subclasses
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
-from .._torch import autograd, transforms, writes
+from .._torch import autograd, tracing, transforms, writes
 from . import copied_views
 from .function import AutogradFunction, may_differentiate
 
@@ -48,15 +48,16 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
     is_ordinary = not (operator.definition.options.surrogate or any(map(autograd.is_tracked, tensors_in(flat))))
     is_possible, found = can_be_views([tensor for _, tensor in places]), []
     for index, (position, tensor) in enumerate(places):
-        view, is_shared = None, bool(shared_results.sources(operator, flat, tensor))
+        view, is_shared = None, _hides_memory(tensor) or bool(shared_results.sources(operator, flat, tensor))
         # `is_tracked` misses a tangent of a transform further out, but that transform has then made a copy.
         if is_possible or (is_ordinary and is_shared):
             with contextlib.nullcontext() if is_ordinary else autograd.modes(False, False):
                 # A detached tensor is no known view, so this takes a new one.
                 view = shared_results.view_result(operator, flat, position, tensor.detach())
-            if view is None and "Vmap" in transforms.kinds() and (views := declared()):
+            lacks_strides = is_shared if _is_subclass(tensor) else "Vmap" in transforms.kinds()
+            if view is None and lacks_strides and (views := declared()):
                 view = views[index]
-        if view is not None and _batching(view) == _batching(tensor):
+        if view is not None and _can_stand_for(view, tensor):
             _share_history(view, tensor)
             found.append(view)
         else:
@@ -64,8 +65,23 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
     return fill(returns, found, signature.views)
 
 
+def _is_subclass(tensor: Tensor) -> bool:
+    return bool(subclasses.among([transforms.innermost(tensor)]))
+
+
+def _hides_memory(tensor: Tensor) -> bool:
+    """A subclass without `__tensor_flatten__` may share any memory."""
+    return _is_subclass(tensor) and not tracing.is_wrapper(transforms.innermost(tensor))
+
+
+def _can_stand_for(view: Tensor, result: Tensor) -> bool:
+    """A view of an argument that is not batched cannot stand for a result that is, nor one with other placements."""
+    if _batching(view) != _batching(result):
+        return False
+    return not _is_subclass(result) or _hides_memory(result) or shared_results.is_same_view(view, result)
+
+
 def _batching(tensor: Tensor) -> list[object]:
-    """A view of an argument that is not batched cannot stand for a result that is."""
     return [tensor.shape, *(writes.level_of(each) for each in transforms.layers(tensor) if transforms.is_batched(each))]
 
 

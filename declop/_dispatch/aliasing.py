@@ -88,6 +88,11 @@ def clone_if_aliased(
     return [map_slots(functools.partial(own, position=at), [slot])[0] for at, slot in enumerate(returns)]
 
 
+def clone_unless_view(returns: Flat, inputs: Sequence[Tensor], views: Sequence[int]) -> Flat:
+    """`clone_if_aliased`, except at the positions `views`. The autograd kernel makes those known views again."""
+    return clone_if_aliased(returns, inputs, lambda position, tensor: tensor.detach() if position in views else None)
+
+
 def overlap(first: Tensor, second: Tensor) -> bool:
     return find_overlap([first, second], [True, True]) is not None
 

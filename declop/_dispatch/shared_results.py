@@ -96,11 +96,7 @@ def _has_pointer(tensor: Tensor) -> bool:
 
 def sources(operator: Operator, flat: Flat, tensor: Tensor) -> list[Tensor]:
     """The arguments that are only read and have this tensor's storage, with the likeliest origin first."""
-    storage = memory.storage_identity(transforms.innermost(tensor))
-    if storage is None or subclasses.among([tensor]):
-        return []
-    read = pick(flat, operator.signature.read_only)
-    found = [argument for argument in read if memory.storage_identity(transforms.innermost(argument)) == storage]
+    found = [argument for argument in pick(flat, operator.signature.read_only) if _shares_with([argument], tensor)]
     return sorted(found, key=lambda argument: (argument is not tensor, not _has_base_of(tensor, argument)))
 
 
@@ -109,8 +105,15 @@ def _has_base_of(tensor: Tensor, argument: Tensor) -> bool:
 
 
 def _shares_with(others: Sequence[Tensor], tensor: Tensor) -> bool:
-    storages = {memory.storage_identity(transforms.innermost(other)) for other in others}
-    return memory.storage_identity(transforms.innermost(tensor)) in storages - {None}
+    return any(not _storages(tensor).isdisjoint(_storages(other)) for other in others)
+
+
+def _storages(tensor: Tensor) -> set[int | None]:
+    """A subclass has those of its inner tensors, and its base stands for any that it does not show."""
+    inner = transforms.innermost(tensor)
+    if not subclasses.among([inner]):
+        return {memory.storage_identity(inner)} - {None}
+    return {id(writes.base_of(inner)), *map(memory.storage_identity, memory.parts(inner))} - {None}
 
 
 def has_same_layout(tensor: Tensor, other: Tensor) -> bool:
@@ -122,6 +125,19 @@ def has_same_layout(tensor: Tensor, other: Tensor) -> bool:
     return all(tracing.surely(a == b) for a, b in zip(tensor.shape + tensor.stride(), other.shape + other.stride()))
 
 
+def is_same_view(tensor: Tensor, other: Tensor) -> bool:
+    """Whether two tensors of one storage have the same elements. For a subclass, its inner tensors tell."""
+    first, second = transforms.innermost(tensor), transforms.innermost(other)
+    if not subclasses.among([first, second]):
+        return has_same_layout(tensor, other) and tracing.surely(tensor.storage_offset() == other.storage_offset())
+    if not (tracing.is_wrapper(first) and type(first) is type(second) and has_same_layout(tensor, other)):
+        return False
+    with transforms.cleared():  # The metadata may hold `requires_grad`.
+        is_same_metadata = first.detach().__tensor_flatten__() == second.detach().__tensor_flatten__()  # type: ignore[attr-defined]
+    pairs = zip(memory.parts(first), memory.parts(second))
+    return is_same_metadata and all(_shares_with([a], b) and is_same_view(a, b) for a, b in pairs)
+
+
 def as_view_of(argument: Tensor, tensor: Tensor) -> Tensor | None:
     """`tensor`, which has the argument's storage, as a view that autograd knows of. None if it cannot be one."""
     if tensor is not argument and _has_base_of(tensor, argument):
@@ -130,10 +146,10 @@ def as_view_of(argument: Tensor, tensor: Tensor) -> Tensor | None:
         return None
     if tensor.is_nested or argument.is_nested:
         return None
-    if has_same_layout(tensor, argument) and tracing.surely(tensor.storage_offset() == argument.storage_offset()):
+    if tensor is argument or is_same_view(tensor, argument):
         return argument.view_as(argument)
-    if "Vmap" in transforms.kinds():  # The strides of a sample do not say where the batch lies.
-        return None
+    if "Vmap" in transforms.kinds() or subclasses.among([transforms.innermost(tensor)]):
+        return None  # The strides of a sample do not say where the batch lies, nor a wrapper's where its data does.
     return argument.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 

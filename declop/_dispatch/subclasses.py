@@ -55,7 +55,7 @@ def _forward(operator: Operator, kind: type, flat: Flat) -> Flat:
     try:
         with as_kernel():
             returns = operator.run(operator.definition.forward, flat)
-            return aliasing.clone_if_aliased(returns, tensors_in(flat))
+            return aliasing.clone_unless_view(returns, tensors_in(flat), operator.signature.views)
     except Exception as error:
         if isinstance(error, DeclopError) or not (
             isinstance(error, NotImplementedError) or escape_detection.leaves_torch(error)

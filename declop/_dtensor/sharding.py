@@ -149,6 +149,6 @@ def _forward(operator: Operator, flat: Flat) -> Flat | None:
         return None
     for target, value in zip(pick(flat, mutable), pick(given, mutable)):
         shards.write(target, value)
-    results = [_replicated(result, mesh) for result in shards.results_of(operator, returns)]
-    results = [distributed.rewrapped(result) for result in aliasing.clone_if_aliased(results, tensors_in(flat))]
+    returns = aliasing.clone_unless_view(returns, tensors_in(flat), operator.signature.views)
+    results = [distributed.rewrapped(_replicated(result, mesh)) for result in shards.results_of(operator, returns)]
     return shards.with_results(operator, returns, results)

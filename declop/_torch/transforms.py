@@ -149,6 +149,12 @@ def is_functionalized(tensor: Tensor) -> bool:
     return any(map(T._is_functional_tensor, layers(tensor)))
 
 
+def freeze(tensor: Tensor) -> None:
+    """Make `functionalize` refuse any write to this tensor, or to another in its storage."""
+    for layer in filter(T._is_functional_tensor, layers(tensor)):
+        T._freeze_functional_tensor(layer)
+
+
 def first_sample(tensor: Tensor) -> Tensor:
     """The tensor inside all wrappers; and of each batch, the first. Call this with the transforms `cleared`."""
     wrappers = layers(tensor)

@@ -11,6 +11,7 @@ import declop
 from declop import ContractError, DefinitionError, Mut, NoGrad, Scratch, View, WithResiduals
 
 from ..support import Module, past_first_calls
+from ..wrappers import Boxed, Generic
 from .counting import Base, allocations, every_path, large
 
 
@@ -126,6 +127,36 @@ def test_writes_with_gradients_are_refused(view, write, runner):
     run = RUNNERS.get(runner, lambda function: func.grad(lambda x: function(x).sum()))
     with pytest.raises(RuntimeError, match="is a view and"):
         run(lambda x: write(view, x))(torch.rand(3, 2, requires_grad=True))
+
+
+@VIEWS
+@WRITES
+def test_functionalize_refuses_them_too(view, write):
+    x = torch.rand(3, 2)
+    with pytest.raises(RuntimeError, match="cannot mutate tensors with frozen storage"):
+        func.grad(func.functionalize(lambda x: write(view, x).sum()))(x)
+    assert torch.equal(func.grad(func.functionalize(lambda x: view(x).sum()))(x)[1:], -torch.ones(2, 2))
+
+
+@VIEWS
+@WRITES
+@pytest.mark.parametrize("runner", ["eager", "compiled", "grad"])
+@pytest.mark.parametrize("wrapper", [Boxed, Generic])
+def test_writes_with_a_wrapper_subclass(view, write, runner, wrapper):
+    """One kind runs `forward` on wrappers, and the other the kernel on their inner tensors."""
+    x, run = torch.rand(3, 2), RUNNERS.get(runner, lambda function: func.grad(lambda x: function(x).sum()))
+    if runner != "grad":
+        assert torch.equal(run(lambda x: write(view, x))(wrapper(x)).inner, write(view, x))
+    with pytest.raises(RuntimeError, match="is a view and"):
+        run(lambda x: write(view, x))(wrapper(x).requires_grad_())
+
+
+@pytest.mark.parametrize("runner", ["eager", "compiled"])
+@pytest.mark.parametrize("wrapper", [Boxed, Generic])
+def test_a_view_of_a_wrapper_subclass_has_the_written_derivative(runner, wrapper):
+    x = wrapper(torch.rand(3, 2)).requires_grad_()
+    row = RUNNERS[runner](lambda x: Reverse.apply(x)[1])(x)
+    assert torch.autograd.grad(row.sum(), x)[0].inner.tolist() == [[0, 0], [-1, -1], [0, 0]]
 
 
 def with_duals(function, x):

@@ -18,7 +18,7 @@ from torch.distributed.tensor.experimental import implicit_replication, register
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from declop import ArgumentError, ContractError, HigherOrderOp, Mut, NoGrad, Op, WithResiduals, as_module
+from declop import ArgumentError, ContractError, HigherOrderOp, Mut, NoGrad, Op, View, WithResiduals, as_module
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 
@@ -557,3 +557,23 @@ def case_gufunc(mesh):
     agree(op, plain, mesh, (torch.randn(4, 6), P), (torch.randn(1, 6), R))
     with pytest.raises(ArgumentError, match="n is 6 in x, but is 3 here"):  # as it is in each shard of x
         op(spread(torch.randn(4, 6), mesh, S1), spread(torch.randn(3), mesh, R))
+
+
+class Tail(Base):
+    def forward(self, x: Tensor) -> View[Tensor]:
+        return x[..., 1:]
+
+
+class ShardedTail(Tail, gufunc="(n)->(m)"):
+    pass
+
+
+def case_views(mesh):
+    for op, placement in itertools.product((Tail(), ShardedTail()), (R, S0)):
+        whole = torch.randn(4, 3)
+        agree(op, lambda x: x[:, 1:], mesh, (whole, placement))
+        x = spread(whole, mesh, placement)
+        op(x).mul_(2)
+        assert_close(x.full_tensor(), whole * torch.tensor([1, 2, 2]))
+        with pytest.raises(RuntimeError, match="is a view and"):
+            op(x.requires_grad_() * 1).mul_(2)

@@ -134,7 +134,7 @@ def jagged_argument(make):
 
 @row
 def subclass_that_knows_only_aten(make):
-    from .test_tensors import Boxed
+    from ..wrappers import Boxed
 
     return make(lambda x: x * 2)(Boxed(torch.ones(1)))
 
