@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -86,6 +87,12 @@ def _require(record: CallRecord, fails: Tensor | bool, error: MissingRuleError) 
 
 def _tolerance(record: CallRecord) -> float:
     return max(5e-3, numerics.epsilon(record.wanted() + record.outputs()) ** 0.5)
+
+
+def _rounding(record: CallRecord, grads: Gradients, steps: int = 16) -> Any:
+    """A derivative that is zero in theory is rounding error in practice, on the scale of the fixed gradients."""
+    epsilon = numerics.epsilon(record.wanted() + record.outputs())
+    return min(_tolerance(record) ** 3, steps * epsilon) * numerics.norm(tensors_in(grads))
 
 
 def _by_tensor(record: CallRecord, arguments: Sequence[Tensor], grads: Gradients) -> list[Tensor]:
@@ -163,8 +170,7 @@ def _forward_disagrees(
     if may_reverse and (along := numerics.dot(ours, theirs)) < 0:
         theirs = [grad * along / numerics.dot(theirs, theirs) for grad in theirs]
     tolerance, epsilon = _tolerance(record), numerics.epsilon(record.wanted() + record.outputs())
-    # A gradient that is zero in theory is rounding error in practice, on the scale of the other gradients.
-    rounding = min(tolerance**3, 16 * epsilon) * numerics.norm(tensors_in(grads))
+    rounding = _rounding(record, grads)
     floor = 0.1 * tolerance * numerics.norm(ours) + rounding
     flags = [numerics.norm([a - b]) > tolerance * numerics.norm([a]) + floor for a, b in zip(ours, theirs)]
     if not may_reverse and (sizes := [a.abs().max() for a in ours if a.numel()]):
@@ -228,18 +234,14 @@ def _compare_jvp(
     tangents = [chosen[id(tensors[meta])] if meta.requires_grad else meta.zeros() for meta in inputs]
     theirs = numerics.dot(expected, [tangent for meta, tangent in zip(inputs, tangents) if meta.requires_grad])
     found = written_jvp.run(record, rule, saved, tangents)
-    return _differ(record, grads, found, theirs, grads)
+    return _differ(record, grads, found, theirs, _rounding(record, grads))
 
 
-def _differ(record: CallRecord, left: Gradients, right: Gradients, expected: Tensor, grads: Gradients) -> Tensor | bool:
-    """Whether the inner product of `left` and `right` is not the `expected` one.
-
-    A derivative that is zero in theory is rounding error in practice, on the scale of the fixed gradients `grads`.
-    """
-    product, tolerance = numerics.dot(left, right), _tolerance(record)
+def _differ(record: CallRecord, left: Gradients, right: Gradients, expected: Tensor, floor: Tensor) -> Tensor:
+    """Whether the inner product of `left` and `right` is not the `expected` one. `floor` allows for rounding."""
+    product = numerics.dot(left, right)
     terms = numerics.norm(a * b for a, b in zip(left, right) if a is not None and b is not None)
-    floor = min(tolerance**3, 16 * numerics.epsilon(tensors_in([*left, *right]))) * numerics.norm(tensors_in(grads))
-    differs: Tensor | bool = abs(product - expected) > tolerance * (abs(product) + terms) + floor
+    differs: Tensor = abs(product - expected) > _tolerance(record) * (abs(product) + terms) + floor
     return differs
 
 
@@ -254,7 +256,7 @@ def check_tangents(
         saved, tangents, found = tensors[: len(saved)], tensors[len(saved) : -len(found)], tensors[-len(found) :]
         grads = output_probes(record, _probe_size(record.operator, rule.function))
         ours = written_backward.as_function_of_grads(record, rule, saved, grads)(*tensors_in(grads))
-        fails = _differ(record, grads, found, numerics.dot(ours, tangents), grads)
+        fails = _differ(record, grads, found, numerics.dot(ours, tangents), _rounding(record, grads))
         return _require(record, fails, _disagrees(record, rule, derived.FORWARD))
 
 
@@ -266,17 +268,40 @@ def _disagrees(record: CallRecord, rule: Rule, purpose: derived.Purpose) -> Miss
 
 def check_linear(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> Tensor | None:
     """That autograd sees `backward` as the linear function of its gradient that it should be."""
+    operator = record.operator
+    reason = f"{rule.name} is not linear in its gradient, in a way that autograd sees, so it cannot be transposed"
+    error = derived.FORWARD.error(operator, reason)
     with _plain(saved) as tensors:
-        probes = output_probes(record, _probe_size(record.operator, rule.function))
-        grads, tangents = [g for g in probes if g is not None], [numerics.probe(m, 7) for m in record.wanted()]
-        function = written_backward.as_function_of_grads(record, rule, tensors, probes)
-        transposed = vjp(function, grads, [True] * len(grads), tangents)
-        opposite = function(*(-grad for grad in grads))
-        fails = _differ(record, tangents, opposite, -numerics.dot(transposed, grads), grads)
-        reason = f"{rule.name} is not linear in its gradient, in a way that autograd sees, so it cannot be transposed"
-        error = derived.FORWARD.error(record.operator, reason)
-        if not (record.operator.definition.options.surrogate or tracing.has_no_data(tensors_in([fails]))):
+        fails, is_large = _compare_transpose(record, rule, tensors)
+        if not (operator.definition.options.surrogate or tracing.has_no_data(tensors_in([fails]))):
             # Any other rule is linear always or never. If never, each call goes on to the derivative of forward.
             wanted = tuple(meta.requires_grad for meta in record.metas(record.plan.inputs))
-            fails = synchronization.ask(record.operator, fails, error, wanted)
+            if fails := synchronization.ask(operator, fails, error, wanted):
+                # The derivative may be all rounding error, as for a saturated softmax. Not every rule takes float64.
+                with contextlib.suppress(RuntimeError, TypeError):
+                    again, _ = _compare_transpose(record.map(_in_float64), rule, map_distinct(_in_float64, tensors))
+                    fails = synchronization.ask(operator, is_large | again, error, (wanted, torch.float64))
         return _require(record, fails, error)
+
+
+def _compare_transpose(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> tuple[Tensor | bool, Tensor]:
+    """Whether `<t, backward(-g)>` differs from `-<transposed(t), g>`, and whether by more than rounding ever would."""
+    probes = output_probes(record, _probe_size(record.operator, rule.function))
+    grads, tangents = tensors_in(probes), [numerics.probe(meta, 7) for meta in record.wanted()]
+    function = written_backward.as_function_of_grads(record, rule, saved, probes)
+    expected = -numerics.dot(vjp(function, grads, [True] * len(grads), tangents), grads)
+    differ = functools.partial(_differ, record, tangents, function(*(-grad for grad in grads)), expected)
+    # A normalization multiplies its rounding errors by about a thousand where the variance is zero.
+    return differ(_rounding(record, grads, steps=4096)), differ(1e-5 * numerics.norm(grads))
+
+
+def _in_float64(value: Any) -> Any:
+    """For a tensor, or a `TensorMeta`. One that `save` returned has no dtype."""
+    if value.dtype is None or not autograd.is_inexact(value):
+        return value
+    dtype = torch.promote_types(value.dtype, torch.float64)
+    if isinstance(value, Tensor):
+        return value.to(dtype)
+    value = copy.copy(value)
+    value.dtype = dtype
+    return value

@@ -138,8 +138,9 @@ class _WrittenDerivative:
         found = _or_zeros([None if probe is None else next(transposed) for probe in probes], self.outputs)
 
         # A rule that claims to be a derivative is linear if it ever is. A surrogate may clip only some gradients.
+        # One that hides from autograd passes the test as long as its derivative is zero.
         pattern, known = tuple(t is not None for t in self.tangents), _known_linear(self.operator)
-        is_trusted = pattern in known or (tracing.has_no_data(grads + tangents) and all(is_tracked))
+        is_trusted = all(is_tracked) and (pattern in known or tracing.has_no_data(grads + tangents))
         if (definition.options.surrogate or not is_trusted) and not definition.is_random:
             zero = agreement.check_linear(record, rule, self.saved)
             if zero is None:

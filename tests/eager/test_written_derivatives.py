@@ -154,17 +154,32 @@ def test_a_rule_that_is_not_linear_has_no_transpose(change, surrogate):
         func.jacfwd(Clip.apply)(torch.ones(8))
 
 
-def test_a_gradient_that_is_all_rounding_error_is_still_linear():
-    class Softmax(Op):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("plain", [lambda x: (x * x).softmax(0), lambda x: x[:4].view(2, 2).corrcoef()])
+def test_a_derivative_that_is_all_rounding_error_is_still_linear(dtype, plain):
+    for x in torch.randn(20, 5, dtype=dtype, generator=torch.Generator().manual_seed(0)) * 5:
+
+        class Flat(Op):  # a new one each time, since only its first call is tested
+            def forward(self, x: Tensor) -> Tensor:
+                return plain(through_numpy(np.copy, x))
+
+            def backward(self, grad, x):
+                return func.vjp(plain, x)[1](grad)[0]
+
+        assert_close(func.jvp(Flat.apply, (x,), (x / 100,)), func.jvp(plain, (x,), (x / 100,)))
+
+
+@pytest.mark.parametrize("change", [lambda g: g.clamp(-1, 1), lambda g: g + g.detach()])
+def test_a_tiny_derivative_is_not_taken_for_rounding_error(change):
+    class Tiny(Op):
         def forward(self, x: Tensor) -> Tensor:
-            return through_numpy(lambda x: np.exp(x * x) / np.exp(x * x).sum(), x)
+            return through_numpy(lambda x: x * 1e-10, x)
 
-        def backward(self, grad, x):
-            result = (x * x).softmax(0)
-            return 2 * x * result * (grad - (grad * result).sum())
+        def backward(self, grad):
+            return change(grad) * 1e-10
 
-    x = torch.tensor([-4.827, -7.5824, -0.6047, -1.5412, -1.9719], dtype=torch.float64)
-    assert_close(func.jvp(Softmax.apply, (x,), (x,)), func.jvp(lambda x: (x * x).softmax(0), (x,), (x,)))
+    with pytest.raises(MissingRuleError, match="no forward-mode derivative"):
+        func.jacfwd(Tiny.apply)(X)
 
 
 def test_a_rule_that_hides_from_autograd_gives_no_zero_tangent():
@@ -177,6 +192,18 @@ def test_a_rule_that_hides_from_autograd_gives_no_zero_tangent():
                 return grad * x.cos()
 
     assert_close(func.jacfwd(Hidden.apply)(X), X.cos().diag())
+
+
+def test_nor_if_it_hides_only_in_float32_and_its_first_derivative_was_zero():
+    class Square(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * x
+
+        def backward(self, grad, x):
+            return 2 * x * (grad.detach() if grad.dtype is torch.float32 else grad)
+
+    for x in (torch.zeros(2), X.float()):
+        assert_close(func.jacfwd(Square.apply)(x), 2 * x.diag())
 
 
 @pytest.mark.parametrize("factor", [1, 2])
