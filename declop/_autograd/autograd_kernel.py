@@ -18,7 +18,7 @@ from .._dispatch import backend_kernel, fast_path, first_calls, kernel_checks, m
 from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
-from .._torch import autograd, compilers, keys, memory, tracing, transforms
+from .._torch import autograd, callers, compilers, keys, memory, tracing, transforms
 from . import derived, in_place, jvp, lost_numbers, single_run
 from .backward import Backward
 from .call_record import CallRecord
@@ -89,6 +89,8 @@ def _below_autograd(operator: Operator, key_set: keys.KeySet, flat: Flat) -> Fla
             autograd.bump_versions(pick(flat, operator.signature.mutable))
         return backend_kernel.run(operator, backend, flat)
     with keys.below_autograd():
+        if operator.signature.residuals and subclasses.among(flat):
+            return callers.through_subclass(lambda: operator.redispatch(key_set, flat))
         return operator.redispatch(key_set, flat)
 
 

@@ -12,7 +12,7 @@ from .._dispatch import mutation
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, pick
-from .._torch import distributed
+from .._torch import distributed, memory, shared_versions, tracing
 from .._torch.distributed import DTensor, Placements
 from . import placements
 from .placements import MeshPlan
@@ -47,11 +47,16 @@ def run(operator: Operator, flat: Flat, plan: MeshPlan) -> Flat:
     if any(copied):
         mutation.refuse_overlap(operator, flat, [c for c, w in zip(copied, is_written) if w], "be redistributed")
 
+    def counting_writes(other: Tensor, tensor: Tensor) -> Tensor:
+        """The op's node may save shards. Compiled code has no writes left to count."""
+        is_needed = is_tracked and not tracing.has_no_data(memory.parts(tensor))
+        return shared_versions.with_version_of(other, tensor) if is_needed else tensor
+
     shards = []
     for index, tensor in enumerate(tensors):
         moved = distributed.moved(tensor, plan.of_argument(index))
         shard = moved.to_local(grad_placements=_summed(plan.of_gradient(index), synced))
-        shards.append(shard.clone() if copied[index] else shard)
+        shards.append(shard.clone() if copied[index] else counting_writes(tensor, shard))
     returns = operator.call(local := fill(flat, shards, slots))
     if operator.definition.sharding is None and any(map(placements.is_split, plan.strategies)):
         from .._gufunc import sharding
@@ -64,7 +69,7 @@ def run(operator: Operator, flat: Flat, plan: MeshPlan) -> Flat:
     results = results_of(operator, returns)
     placed = _result_placements(operator, flat, plan, results)
     wholes = [_assemble(each, plan, placed[i], shapes[i] if shapes else None, synced) for i, each in enumerate(results)]
-    return with_results(operator, returns, wholes)
+    return with_results(operator, returns, list(map(counting_writes, results, wholes)))
 
 
 def write(target: DTensor, value: DTensor) -> None:

@@ -7,8 +7,11 @@ the difference.
 from __future__ import annotations
 
 import sys
-from types import FrameType
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import TypeVar
 
+_T = TypeVar("_T")
 _GRAPH_FILES = ("<eval_with_key>", "fx_generated_")
 _GRAPH_MODULES = ("torch.fx.interpreter", "torch._inductor.", "torch.export.", "torch._export")
 """Inductor's generated modules are named after it, and an AOTInductor package is run from one of the last two."""
@@ -24,13 +27,18 @@ def is_called_by_graph() -> bool:
 
 
 def is_called_by_class() -> bool:
-    """Whether it was called by its class, and not through `torch.ops`."""
-    return _caller(sys._getframe(1)) is None
+    """Whether it was called by its class with these very tensors, and not through `torch.ops` or by a subclass."""
+    return _caller(sys._getframe(1), through_subclass.__code__) is None
 
 
-def _caller(frame: FrameType | None) -> bool | None:
-    """True for a graph, False for other code, and None for the class."""
-    while frame is not None:
+def through_subclass(call: Callable[[], _T]) -> _T:
+    """Make a call in which a subclass may run the op on its inner tensors. Autograd counts no writes to those."""
+    return call()
+
+
+def _caller(frame: FrameType | None, last: CodeType | None = None) -> bool | None:
+    """True for a graph, False for other code, and None for the class. The search ends at a frame that runs `last`."""
+    while frame is not None and frame.f_code is not last:
         code = frame.f_code
         try:
             is_graph = _is_graph[code.co_filename]

@@ -6,7 +6,9 @@ from torch import Tensor, func
 
 from declop import Mut, WithResiduals
 
+from ..extending.support import Wrapped
 from ..support import past_first_calls
+from ..wrappers import Generic
 from .counting import Base, allocations, every_path, large
 
 
@@ -60,6 +62,21 @@ def loss(x, how, write):
 def test_a_later_write_is_caught(path, how):
     with path(), pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss(torch.rand(2, 3, requires_grad=True), how, write=True).backward()
+
+
+@pytest.mark.parametrize("wrapper", [Generic, Wrapped])
+def test_a_subclass_hides_later_writes_so_it_gets_a_copy(wrapper):
+    class Square(Base):
+        def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+            return WithResiduals(x * x, x[:])
+
+        def backward(self, grad, residuals):
+            return 2 * grad * residuals
+
+    x = wrapper(torch.ones(2)).requires_grad_()
+    result = Square.apply(argument := x * 1)
+    argument.mul_(5)
+    assert torch.autograd.grad(result.sum(), x)[0].inner.tolist() == [2, 2]
 
 
 def test_under_torch_func():

@@ -577,3 +577,28 @@ def case_views(mesh):
         assert_close(x.full_tensor(), whole * torch.tensor([1, 2, 2]))
         with pytest.raises(RuntimeError, match="is a view and"):
             op(x.requires_grad_() * 1).mul_(2)
+
+
+class Exp(Base, gufunc="()->()"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+    def backward_cpu(self, grad, result):
+        return grad * result
+
+
+class ExpOfSaved(Exp):
+    def backward_cpu(self, grad, x):
+        return grad * x.exp()
+
+
+def case_later_writes_to_saved_shards(mesh):
+    for op, is_result_written in itertools.product((Exp, ExpOfSaved), (True, False)):
+        x = spread(torch.zeros(4), mesh, S0).requires_grad_()
+        result = op.apply(argument := x * 1)
+        (result if is_result_written else argument).add_(1)
+        if is_result_written == (op is Exp):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                result.sum().backward()
+        else:
+            assert_close(torch.autograd.grad(result.sum(), x)[0].full_tensor(), torch.ones(4))
