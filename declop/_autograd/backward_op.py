@@ -39,7 +39,7 @@ class _NoFields:
 def _types() -> tuple[tuple[Parameter, ...], Kind]:
     site = Site("result", Scope({}), marks=frozenset({Mark.NO_GRAD}))
     types = {"grads": list[Tensor], "saved": list[Tensor], "sizes": list[int], "outline": str}
-    parameters = tuple(Parameter(name, read(kind, attrs.evolve(site, path=name))) for name, kind in types.items())
+    parameters = tuple(Parameter(name, read(kind, site._replace(path=name))) for name, kind in types.items())
     return parameters, read(list[Tensor], site)
 
 

@@ -152,7 +152,7 @@ def _usable(written: object, values: Sequence[object], site: Site) -> Any:
         return None
     try:
         annotation = peel(written, site)[0]
-        kind = read(annotation, attrs.evolve(site, scope=Scope({})))
+        kind = read(annotation, site._replace(scope=Scope({})))
         present = [value for value in values if value is not None]
         for value in present:
             kind.flatten(value)

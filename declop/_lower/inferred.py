@@ -153,7 +153,7 @@ def infer(definition: Definition) -> Signature:
         raise DefinitionError(f"{title} ({definition.place}) {problem}; {cause}.\n{remedy}")
     # A positional default may not come before a positional slot that has none.
     last = max((i for i, slot in enumerate(slots) if not slot.keyword and slot.default is NO_DEFAULT), default=0)
-    slots[:last] = [attrs.evolve(slot, default=NO_DEFAULT) for slot in slots[:last]]
+    slots[:last] = [s if s.default is NO_DEFAULT else attrs.evolve(s, default=NO_DEFAULT) for s in slots[:last]]
     slots = _renamed(slots, [binding.parameter.name for binding in bindings])
 
     mutates = definition.mutates

@@ -81,7 +81,7 @@ class _Reader:
         place = place_of(function)
         written = parameters_after(self.title, "forward", function, "self", signature=self.signature)
         if self.statement.options.mutates:
-            site = attrs.evolve(site, marks=frozenset({Mark.MUT}))
+            site = site._replace(marks=frozenset({Mark.MUT}))
         with blaming(f"{self.title}.forward ({place})"):
             needs = [parameter for parameter in written if is_needs(parameter, site)]
             readers = [self.statement.read_first, *[read_parameter] * len(written)]

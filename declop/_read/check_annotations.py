@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import inspect
 import re
+import types
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from torch import Tensor
 
 from .._errors import warn
 from .._types import forms
@@ -45,6 +48,8 @@ def check(definition: Definition, member: Kernel | Method | Rule, site: Site) ->
     is_like_forward = not isinstance(member, Rule) and member is not definition.flops
     if not written or (is_like_forward and written == annotations_of(definition.forward.function)):
         return
+    if member is definition.backward and _is_all_tensors(definition, written):
+        return
     plain = ANY if isinstance(member, Kernel) and member.declared.numpy else PLAIN  # a number may become a tensor
     for expected in _of_rule(definition, member) if isinstance(member, Rule) else _of_method(definition, member):
         form = forms.of_annotation(written[expected.name], site, plain) if expected.name in written else ANY
@@ -58,6 +63,18 @@ def check(definition: Definition, member: Kernel | Method | Rule, site: Site) ->
                 f"{expected.remedy}.",
             )
             return
+
+
+def _is_all_tensors(definition: Definition, written: dict[str, object]) -> bool:
+    """The usual `backward`, which takes a tensor for each tensor and returns one for each. It is quick to tell."""
+    assert definition.backward is not None
+    kinds = {parameter.name: parameter.kind for parameter in definition.parameters}
+    kinds[definition.backward.first] = definition.result
+    if not all(kind.exact is Tensor and kind.differentiable for kind in kinds.values()):
+        return False
+    gradients = types.GenericAlias(tuple, (Tensor,) * len(definition.parameters))
+    usual = dict.fromkeys(kinds, Tensor) | {"return": gradients}
+    return all(usual.get(name) == annotation for name, annotation in written.items())
 
 
 def _show(annotation: object) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +30,12 @@ def snake_case(name: str) -> str:
 
 
 def package_of(cls: type) -> str:
-    package = str(cls.__module__).partition(".")[0]
+    return _package_of(str(cls.__module__))
+
+
+@functools.cache
+def _package_of(module: str) -> str:
+    package = module.partition(".")[0]
     # `__mp_main__` is the script in a spawned worker; `builtins` is code run by a bare `exec`.
     return "main" if package in ("__main__", "__mp_main__", "builtins") else re.sub(r"\W|^(?=\d)", "_", package)
 

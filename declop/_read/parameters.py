@@ -39,7 +39,7 @@ def is_needs(parameter: inspect.Parameter, site: Site) -> bool:
 
 def read_parameter(parameter: inspect.Parameter, site: Site) -> Parameter:
     name, annotation, default = parameter.name, parameter.annotation, parameter.default
-    site = attrs.evolve(site, path=name)
+    site = site._replace(path=name)
     if annotation is inspect.Parameter.empty:
         raise UnknownType(f"{name} has no annotation. The schema is inferred from them: write `{name}: Tensor`, say.")
     if parameter.kind is Style.VAR_POSITIONAL:
@@ -65,7 +65,7 @@ def _with_default(annotation: object, default: object, site: Site) -> Kind:
     kind = read(annotation, site)
     slots = [] if default is NO_DEFAULT or default is None else tree.leaves(kind.flatten(default))
     if any(type(slot) is int and not -(2**63) <= slot < 2**63 for slot in slots):
-        kind = read(annotation, attrs.evolve(site, has_long_ints=True))
+        kind = read(annotation, site._replace(has_long_ints=True))
     if default is None and not kind.accepts(None, False):
         kind = read_union([annotation, None], site)
     if default is not NO_DEFAULT:
@@ -77,14 +77,14 @@ def read_result(annotation: object, site: Site) -> tuple[Kind, Kind | None]:
     """The kinds of the result and of the residuals."""
     if annotation is inspect.Signature.empty:
         raise UnknownType("the result has no annotation. Write `-> Tensor`, say, or `-> None`.")
-    written, outer = annotation, attrs.evolve(site, path="result", is_result=True)
+    written, outer = annotation, site._replace(path="result", is_result=True)
     annotation, site = peel(written, outer)
     if annotation is WithResiduals:
         raise UnknownType("result: WithResiduals needs both types, as in WithResiduals[Tensor, Tensor].")
     if get_origin(annotation) is not WithResiduals:
         return read(written, outer), None
     result, residuals = get_args(annotation)
-    kept = read(residuals, attrs.evolve(site, path="residuals", is_residual=True, marks=frozenset({Mark.NO_GRAD})))
+    kept = read(residuals, site._replace(path="residuals", is_residual=True, marks=frozenset({Mark.NO_GRAD})))
     if kept.mutable:
         raise UnknownType("residuals: Mut belongs on the `residuals` parameter of backward. Move it there.")
     if any(column.is_view for column in kept.columns):
@@ -116,7 +116,7 @@ def read_fields(cls: type, site_of: Callable[[type], Site]) -> tuple[Parameter, 
         where = f"The field {cls.__name__}.{field.name}"
         with blaming(where):
             default = _default_of(field)
-            kind = _with_default(field.type, default, attrs.evolve(site_of(owner), path=field.name))
+            kind = _with_default(field.type, default, site_of(owner)._replace(path=field.name))
         if kind.holds_modules:
             remedy = f"Make {field.name} an argument of forward, so that its parameters get their gradients."
             raise DefinitionError(f"{where} holds an nn.Module, but fields are constants of the graph.\n{remedy}")

@@ -134,4 +134,4 @@ def read_saved(title: str, save: Rule, user: Rule, site: Site) -> Kind:
             "A backward kernel is an op of its own, and its schema comes from there."
         )
     with blaming(f"{title}.save ({save.place})"):
-        return read(annotation, attrs.evolve(site, path="saved"))
+        return read(annotation, site._replace(path="saved"))

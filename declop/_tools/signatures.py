@@ -16,6 +16,7 @@ from .._types import lazy_annotations
 from .._types.scope import Scope
 
 _SELF = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_NO_FIELDS = inspect.Signature([_SELF])
 
 
 def of_fields(cls: Any) -> list[inspect.Parameter]:
@@ -34,7 +35,7 @@ def describe(cls: Any, forward: Any, init: Any, call: Any, apply: Any, known: in
     """
     fields = of_fields(cls)
     if all(field.name != "self" for field in fields):
-        init.__signature__ = inspect.Signature([_SELF, *fields])
+        init.__signature__ = inspect.Signature([_SELF, *fields]) if fields else _NO_FIELDS
     if forward is None:
         return
     signature = known or lazy_annotations.signature(forward)

@@ -286,7 +286,7 @@ def read_union(annotations: Sequence[Any], site: Site, or_absent: bool = False) 
         if tensors:
             return tensors
     arity = Arity.MANY if site.arity is Arity.MANY else Arity.MAYBE
-    kinds = [read(annotation, attrs.evolve(inner, arity=arity)) for annotation, inner in options]
+    kinds = [read(annotation, inner._replace(arity=arity)) for annotation, inner in options]
     # Python takes `A | B` and `B | A` for one type, and its caches hand back either. The schema must not vary.
     kinds.sort(key=_rank)
     if nullable:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, get_args, get_origin
-
-import attrs
 
 from .._markers import Mark
 from .kind import Arity
@@ -32,13 +31,12 @@ class TypeArgument(NamedTuple):
     site: Site
 
 
-@attrs.frozen(eq=False)
-class Site:
+class Site(NamedTuple):
     """Where an annotation stands, and what surrounds it."""
 
     path: str
     scope: Scope
-    variables: Mapping[object, object] = attrs.Factory(dict)
+    variables: Mapping[object, object] = types.MappingProxyType({})
     """What each TypeVar stands for."""
     is_result: bool = False
     is_residual: bool = False
@@ -59,7 +57,7 @@ class Site:
             problem = f"nests deeper than {MAX_DEPTH} levels" if self.depth > MAX_DEPTH else "has too many parts"
             raise UnknownType(f"{self.path}: the type is recursive, or {problem}. {_FLATTEN}")
         wider = self.arity if arity is None or self.arity is Arity.MANY else arity
-        return attrs.evolve(self, path=self.path + step, arity=wider, depth=self.depth + 1, steps=steps)
+        return self._replace(path=self.path + step, arity=wider, depth=self.depth + 1, steps=steps)
 
     def entering(self, definition: Any, arguments: Sequence[object] = (), name: str = "") -> Site:
         """The site inside a named type: a class or an alias."""
@@ -67,14 +65,14 @@ class Site:
             problem = f"{name or definition.__name__} is recursive, and a schema has a fixed number of slots"
             raise UnknownType(f"{self.path}: {problem}. {_FLATTEN}")
         scope = self.scope if name else self.scope.inside(definition)
-        inside = attrs.evolve(self, scope=scope, enclosing=(*self.enclosing, definition))
+        inside = self._replace(scope=scope, enclosing=(*self.enclosing, definition))
         return inside.binding(definition, arguments, self)
 
     def binding(self, generic: Any, arguments: Sequence[object], written_at: Site) -> Site:
         """This site, with the TypeVars of a generic type and of its bases given their meanings."""
         parameters = getattr(generic, "__type_params__", ()) or getattr(generic, "__parameters__", ())
         given = {parameter: TypeArgument(value, written_at) for parameter, value in zip(parameters, arguments)}
-        return attrs.evolve(self, variables={**self.variables, **given}) if given else self
+        return self._replace(variables={**self.variables, **given}) if given else self
 
     def in_base(self, cls: type, owner: type) -> Site:
         """From the site inside a class, that inside one of its bases."""
@@ -82,7 +80,7 @@ class Site:
             origin = get_origin(base) or base
             if isinstance(origin, type) and owner in origin.__mro__:
                 return self.binding(origin, get_args(base), self).in_base(origin, owner)
-        return attrs.evolve(self, scope=self.scope.inside(owner))
+        return self._replace(scope=self.scope.inside(owner))
 
 
 def peel(annotation: Any, site: Site) -> tuple[Any, Site]:
@@ -93,7 +91,7 @@ def peel(annotation: Any, site: Site) -> tuple[Any, Site]:
         origin = get_origin(annotation)
         if origin is typing.Annotated:
             marks = {mark for mark in annotation.__metadata__ if isinstance(mark, Mark)}
-            annotation, site = annotation.__origin__, attrs.evolve(site, marks=site.marks | marks)
+            annotation, site = annotation.__origin__, site._replace(marks=site.marks | marks)
         elif getattr(origin, "_name", None) in _QUALIFIERS:
             annotation = get_args(annotation)[0]
         elif Mark.OPAQUE in site.marks:
@@ -131,7 +129,7 @@ def _meaning(variable: Any, site: Site) -> tuple[Any, Site]:
     given: Any = site.variables.get(variable, variable)
     if isinstance(given, TypeArgument):
         there = given.site
-        site = attrs.evolve(site, scope=there.scope, variables=there.variables, enclosing=there.enclosing)
+        site = site._replace(scope=there.scope, variables=there.variables, enclosing=there.enclosing)
         return given.annotation, site
     if given is not variable:
         return given, site
