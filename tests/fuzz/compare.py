@@ -174,6 +174,8 @@ class Comparison:
 
     def check_single_precision(self, expected):
         """Terms that cancel lose the same digits however the inputs are nudged, but not in float64."""
+        if "f" in modes(self.case):
+            self.check_transpose_is_more_than_rounding()
         if all(x.dim() == 0 for x in self.body.inputs[0]) and any(t.dtype is torch.float64 for t in expected.values()):
             raise Discard("torch gives a float32 scalar a float64 tangent")
         try:
@@ -184,6 +186,17 @@ class Comparison:
         rounded = {label: exact[label].to(tensor.dtype) for label, tensor in results.items()}
         if not self.kind.random and differ(results, rounded, self.tolerance):
             raise Discard("rounding errors are as large as the tolerance")
+
+    def check_transpose_is_more_than_rounding(self):
+        """Otherwise declop may refuse to transpose the gradient, as for a `layer_norm` of one element."""
+        function, primals = (lambda x, y: tupled(self.body.floating(x, y))), self.body.inputs[0]
+        with discarding("torch lacks a derivative of the body"):
+            results, pull_back = func.vjp(function, *primals)
+            grads, tangents = patterns(results, 0), patterns(primals, 7)
+            pairs = zip(pull_back(grads), tangents), zip(transposed_vjp(function, primals, tangents), grads)
+            first, second = (torch.cat([(a.conj() * b).real.flatten() for a, b in each]) for each in pairs)
+        if (first.sum() - second.sum()).abs() > 1e-3 * first.abs().sum():
+            raise Discard("torch's gradient of the body is all rounding error")
 
     def check_rules_can_be_functionalized(self):
         """The written rules take derivatives of the body, and torch cannot functionalize some of those."""

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, func
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from declop import HigherOrderOp, Mut, Needs, NoGrad, Op, WithResiduals
 
-from .bodies import each, tupled
+from .bodies import discarding, each, tupled
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,13 @@ def kind(**traits):
 def through_numpy(tensor):
     """A contiguous copy that autograd, transforms and tracers cannot follow. It fails on a conjugate view."""
     return torch.from_numpy(tensor.detach().cpu().numpy().copy()).to(tensor.device)
+
+
+def require_fake(body):
+    """While a dual level is open, torch fails an assertion on fake tensors in a few more ops."""
+    level = torch.autograd.forward_ad.dual_level()
+    with discarding("`out` and numpy=True need a fake"), level, FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        body.fn(*map(mode.from_tensor, body.inputs[0]))
 
 
 def opaquely(function, *arguments):

@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 
 import declop
 from declop import Mut, Op
 from declop._dispatch import forcing
 
-from ..bodies import discarding, tupled
-from ..kinds import Pair, contiguous, kind, opaque_vjp, opaquely
+from ..bodies import tupled
+from ..kinds import Pair, contiguous, kind, opaque_vjp, opaquely, require_fake
 from ..uses import inside, use
 
 DOUBLE = torch.float64, torch.complex128
@@ -25,8 +24,7 @@ def require_contiguous(*values):
 
 @kind()
 def declared_kernels(body, name):
-    with discarding("`out` needs a fake"), FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        body.fn(*map(mode.from_tensor, body.inputs[0]))
+    require_fake(body)
 
     class Declared(Op, name=name):
         def forward(self, x: Tensor, y: Tensor) -> body.annotation:

@@ -2,13 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 
 import declop
 from declop import Mut, Op, Opaque, WithResiduals
 
-from ..bodies import differentiable, discarding, each, tupled
-from ..kinds import Pair, kind, opaque_vjp, opaquely, reference, through_numpy
+from ..bodies import differentiable, each, tupled
+from ..kinds import Pair, kind, opaque_vjp, opaquely, reference, require_fake, through_numpy
 
 
 def tensors(arrays):
@@ -25,13 +24,6 @@ def awkward(tensor):
     array = array[::-1].copy(order="F")[::-1]
     array.flags.writeable = False
     return array
-
-
-def require_fake(body):
-    """While a dual level is open, torch fails an assertion on fake tensors in a few more ops."""
-    level = torch.autograd.forward_ad.dual_level()
-    with discarding("numpy=True needs a fake"), level, FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        body.fn(*map(mode.from_tensor, body.inputs[0]))
 
 
 def numpy_base(body):
