@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from .._read.code import closure_of, functions_in, names_in
-from . import random_state
-from .reached_state import ReachedVariable, generator_access
+from . import random_state, reached_state
+from .reached_state import UNSET, ReachedVariable, generator_access
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "declop", "numpy", "scipy", "triton", "attr", "attrs"}
 _GENERATORS = {"Generator", "Random", "RandomState"}
@@ -54,7 +54,9 @@ class Mentioned:
             self.names |= names
             homes = [value.__globals__, *(vars(base) for base in cls.__mro__ if _is_authors(base.__module__))]
             found = [home[name] for home in homes for name in names if name in home and not name.startswith("__")]
-            self._namespaces += [(value.__globals__, names), *((cell, [""]) for cell in value.__closure__ or ())]
+            used = reached_state.names_in(value.__code__)
+            self._namespaces.append((value.__globals__, used.loaded | used.stored))
+            self._namespaces += [(cell, [""]) for cell in value.__closure__ or ()]
             return [*found, *closure_of(value), value.__defaults__]
         if kind is dict or kind is collections.OrderedDict:
             self._namespaces.append((value, value))
@@ -92,10 +94,19 @@ class Mentioned:
     def modules(self) -> list[torch.nn.Module]:
         return self._instances(torch.nn.Module)
 
+    def _variables(self) -> Iterable[ReachedVariable]:
+        return (ReachedVariable(owner, name) for owner, names in self._namespaces for name in list(names)[:_LIMIT])
+
     def tensor_variables(self) -> list[ReachedVariable]:
         """The variables, attributes and items that hold a tensor now."""
-        variables = (ReachedVariable(owner, name) for owner, names in self._namespaces for name in list(names)[:_LIMIT])
-        return [variable for variable in variables if issubclass(type(variable.before), Tensor)]
+        return [variable for variable in self._variables() if issubclass(type(variable.before), Tensor)]
+
+    def variables_read(self) -> list[ReachedVariable]:
+        """Those that the author's code names, closure variables, and what torch's own modules read."""
+        names = {"", "training", *self.names}
+        tables = {id(vars(module).get(name)) for module in self.modules() for name in ("_parameters", "_buffers")}
+        variables = (variable for variable in self._variables() if variable.before is not UNSET)
+        return [each for each in variables if each.name in names or id(each.owner) in tables]
 
     def generators(self) -> dict[int, Callable[[], object]]:
         """For each generator of Python or NumPy, and each `torch.Generator`, a function that gives its state."""

@@ -11,11 +11,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._dispatch.operator import Operator
+from .._lower.signature import Flat, map_distinct
 from .._torch import autograd, higher_order, tracing, transforms
 from .._types import tree
 from .closure import Closure
+from .outside_state import OutsideState
 
 Function = Callable[..., Any]
+
+_PASS_IT = "Pass that tensor as an operand, or bind the variable with functools.partial"
 
 
 def tensors_of(value: object) -> list[Tensor]:
@@ -34,10 +38,10 @@ class FreeTensorMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = tree.map_leaves(self._leaf, (args, kwargs or {}))
+        args, kwargs = tree.map_leaves(self.replaced, (args, kwargs or {}))
         return self._owning(func(*args, **(kwargs or {})))
 
-    def _leaf(self, leaf: object) -> object:
+    def replaced(self, leaf: object) -> object:
         # A transform inside the code wraps and unwraps its tensors where no mode sees it, so every layer counts.
         if not isinstance(leaf, Tensor) or any(id(layer) in self.own for layer in transforms.layers(leaf)):
             return leaf
@@ -55,7 +59,7 @@ class FreeTensorMode(TorchFunctionMode):
         args, kwargs = self._owning(tree.map_leaves(_alias, (args, kwargs)) if aliased else (args, kwargs))
         with tracing.function_modes_enabled(), self:
             result = function(*args, **kwargs)
-        return tree.map_leaves(self._leaf, result)
+        return tree.map_leaves(self.replaced, result)
 
 
 def _alias(leaf: object) -> object:
@@ -63,11 +67,23 @@ def _alias(leaf: object) -> object:
     return leaf.view_as(leaf) if is_dense and isinstance(leaf, Tensor) else leaf
 
 
+def _outer_calls() -> list[FreeTensorMode]:
+    """From the innermost."""
+    return [mode for mode in higher_order.function_modes() if isinstance(mode, FreeTensorMode)][::-1]
+
+
 def within_outer_calls(function: Function) -> Function:
     """A mode is set aside while an op runs. So an op inside a watched function passes the watch on to its own."""
-    for mode in [mode for mode in higher_order.function_modes() if isinstance(mode, FreeTensorMode)][::-1]:
+    for mode in _outer_calls():
         function = _within(mode, function)
     return function
+
+
+def replaced_by_outer_calls(operands: Flat) -> Flat:
+    """An op inside a watched function may have an operand that this function closes over."""
+    for mode in _outer_calls():
+        operands = map_distinct(mode.replaced, operands)
+    return operands
 
 
 def _within(mode: FreeTensorMode, function: Function) -> Function:
@@ -95,6 +111,7 @@ class WatchedFunction:
 
     def __init__(self, operator: Operator, function: Function) -> None:
         self.operator, self.function = operator, within_outer_calls(function)
+        self.outside = OutsideState(function)
         self.found: dict[int, Tensor] = {}
         """What it closes over that has a derivative. The tensors of a closure stand for these, in order."""
         self.is_searching, self.depth = True, len(transforms.kinds())
@@ -106,6 +123,10 @@ class WatchedFunction:
             # No mode sees inside it.
             self.found.update((id(tensor), tensor) for tensor in function.parameters() if tensor.requires_grad)
 
+    def end_search(self) -> None:
+        self.is_searching = False
+        self.outside.end_forward_pass()
+
     def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         swaps = dict(zip(self.found, closure.tensors))
         unused, given = set(swaps), set(map(id, closure.tensors))
@@ -115,6 +136,12 @@ class WatchedFunction:
             nonlocal met_new_tensor
             unused.discard(id(tensor))
             is_new = not (id(tensor) in swaps or id(tensor) in given or id(tensor) in self.seen)
+            if id(tensor) not in swaps and self.is_searching:
+                self.outside.note(tensor)
+            elif id(tensor) not in swaps and self.outside.was_overwritten(tensor):
+                raise self._refuse(
+                    "uses a tensor that was overwritten before the backward pass ran it again", "Give it a clone"
+                )
             if not self.is_searching:
                 met_new_tensor |= is_new and (
                     isinstance(tensor, torch.nn.Parameter) or _has_derivative(tensor, depth, self.depth)
@@ -125,9 +152,10 @@ class WatchedFunction:
                 self.seen.add(id(tensor))
             return swaps.get(id(tensor), tensor)
 
-        result = FreeTensorMode(meet).call(self.function, args, kwargs)
         if self.is_searching:
-            return result
+            return FreeTensorMode(meet).call(self.function, args, kwargs)
+        with self.outside.restored():
+            result = FreeTensorMode(meet).call(self.function, args, kwargs)
         can_walk = torch.is_grad_enabled() and not (self.interrupts or transforms.active())
         inputs = [*tensors_of((args, kwargs)), *closure.tensors]
         if (met_new_tensor and unused) or (can_walk and autograd.leaves_behind(tensors_of(result), inputs)):
@@ -146,9 +174,6 @@ class WatchedFunction:
             self.seen.clear()
             raise FoundTensor
 
-    def _refuse(self, reason: str) -> Exception:
-        return self.operator.missing(
-            "cannot be differentiated",
-            f"{self.operator.definition.parameters[0].name} {reason}",
-            "Pass that tensor as an operand, or bind the variable with functools.partial",
-        )
+    def _refuse(self, reason: str, remedy: str = _PASS_IT) -> Exception:
+        name = self.operator.definition.parameters[0].name
+        return self.operator.missing("cannot be differentiated", f"{name} {reason}", remedy)

@@ -16,7 +16,7 @@ from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots
 from .._torch import autograd, transforms
 from .closure import FUNCTION_SLOTS, Closure, closure_of, keep_for_graph
-from .free_tensors import FoundTensor, WatchedFunction, tensors_of, within_outer_calls
+from .free_tensors import FoundTensor, WatchedFunction, replaced_by_outer_calls, tensors_of, within_outer_calls
 
 
 def run(operator: Operator, flat: Flat) -> Flat:
@@ -43,7 +43,7 @@ def run_python(operator: Operator, function: Callable[..., Any], operands: Flat)
         if returns is not None:
             return returns
     return (
-        _run_finding_tensors(operator, WatchedFunction(operator, function), operands)
+        _run_finding_tensors(operator, WatchedFunction(operator, function), replaced_by_outer_calls(operands))
         if is_tracked
         else operator.call(keep_for_graph(flat))
     )
@@ -57,7 +57,7 @@ def _run_finding_tensors(operator: Operator, code: WatchedFunction, operands: Fl
     while returns is None:
         with contextlib.suppress(FoundTensor):
             returns = operator.call(flat := keep_for_graph(arguments()))
-    code.is_searching = False
+    code.end_search()
     if len(code.found) == len(flat[1]):
         return returns
     # The kernel has run, and must not run twice. Only its place in autograd is made anew, with what was found.

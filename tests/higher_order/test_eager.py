@@ -1,4 +1,6 @@
+import copy
 import functools
+import types
 from collections.abc import Callable
 
 import pytest
@@ -117,12 +119,39 @@ def test_a_second_run_never_draws_again():
     assert_close(torch.autograd.grad(result.sum(), x)[0], result)
 
 
-def test_a_variable_that_changed_before_the_backward_pass_is_an_error():
-    x = torch.randn(3)
-    for layer in (nn.Linear(3, 3), nn.Linear(3, 3)):
-        x = OnCpu.apply(lambda t: layer(t), x)  # noqa: B023
+@pytest.mark.parametrize("name", ["derived", "kernel"])
+def test_a_second_run_reads_variables_as_they_were_at_the_call(name):
+    layers, x = [nn.Linear(3, 3), nn.Linear(3, 3)], torch.randn(3, requires_grad=True)
+    settings, norm = types.SimpleNamespace(), nn.BatchNorm1d(3)
+
+    def gradients(op):
+        y = x[None]
+        norm.eval()
+        for layer, factor, settings.shift in zip(layers, (2.0, 3.0), torch.eye(3)):
+            y = op(lambda t: norm(layer(t) * factor + settings.shift).sin(), y)  # noqa: B023
+        norm.train()
+        return torch.autograd.grad(y.sum(), [x, *layers[0].parameters(), *layers[1].parameters()])
+
+    assert_close(*map(gradients, ORACLES[name]))
+    assert norm.training and settings.shift.tolist() == [0, 1, 0]
+
+
+def test_a_parameter_that_changed_inside_a_list_is_an_error():
+    x, layers = torch.randn(3), [None]
+    for layers[0] in (nn.Linear(3, 3), nn.Linear(3, 3)):
+        x = OnCpu.apply(lambda t: layers[0](t), x)
     with pytest.raises(MissingRuleError, match="variable that has changed"):
         x.sum().backward()
+
+
+def test_a_constant_that_was_overwritten_is_an_error_unless_the_function_does_that():
+    x, constant, norm = torch.randn(4, 3, requires_grad=True), torch.ones(3), nn.BatchNorm1d(3)
+    grads = [torch.autograd.grad(op(norm, op(norm, x).cos()).sin().sum(), x) for op in ORACLES["kernel"]]
+    assert_close(*grads, atol=1e-3, rtol=1e-3)
+    y = OnCpu.apply(lambda t: t * constant, x)
+    constant.mul_(5)
+    with pytest.raises(MissingRuleError, match="overwritten before the backward pass"):
+        y.sum().backward()
 
 
 def test_a_gradient_that_cannot_be_derived_is_an_error():
@@ -274,11 +303,24 @@ def test_wrong_arguments():
 
 
 @pytest.mark.parametrize("op", [OnCpu(), Exact()], ids=repr)
-def test_parameters_that_were_swapped_back_are_an_error(op):
+def test_parameters_that_were_swapped_back_get_their_gradients(op):
     model, x = Model(op), torch.randn(4, 3)
-    parameters = {name: parameter.detach() + 1 for name, parameter in model.named_parameters()}
-    with pytest.raises(MissingRuleError, match="variable that has changed"):
-        torch.func.grad(lambda values: torch.func.functional_call(model, values, x).sum())(parameters)
+    moved = copy.deepcopy(model)
+    parameters = {name: parameter.detach().add_(1) for name, parameter in moved.named_parameters()}
+    found = torch.func.grad(lambda values: torch.func.functional_call(model, values, x).sum())(parameters)
+    assert_close(tuple(found.values()), torch.autograd.grad(moved(x).sum(), list(moved.parameters())))
+
+
+@pytest.mark.parametrize("op", [OnCpu(), Exact()], ids=repr)
+def test_the_operand_of_an_inner_op_is_closed_over_by_the_outer_function(op):
+    def product(call, a, b, c):
+        return call(lambda t: call(lambda u: (u * t * c).sin(), b), a).sum()
+
+    a, b, c = (torch.randn(3, requires_grad=True) for _ in range(3))
+    for inputs in ((a, b, c), (a, a, a), (a, b, b)):
+        expected = torch.autograd.grad(product(lambda fn, x: fn(x), *inputs), inputs)
+        assert_close(torch.autograd.grad(product(op, *inputs), inputs), expected)
+    assert_close(*(torch.func.grad(lambda x, f=f: product(f, x, x, x))(a) for f in (op, lambda fn, x: fn(x))))
 
 
 @pytest.mark.parametrize("name", ORACLES)
