@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -37,7 +36,7 @@ _DETACHING = {"detach", "data", "no_grad", "set_grad_enabled"}
 
 
 @cached_per_operator
-def _probe_size(operator: Operator, function: Function) -> int:
+def probe_size(operator: Operator, function: Function) -> int:
     """A large fixed gradient keeps a rule that clips from passing for a linear one. But a rule that iterates until it
     meets an absolute tolerance might never meet it."""
     functions = (each for each in Mentioned(operator.cls, [function]).objects.values() if type(each) is FunctionType)
@@ -51,7 +50,7 @@ def _may_detach(operator: Operator) -> bool:
 
 
 @contextlib.contextmanager
-def _plain(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def outside_transforms(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Outside of all transforms. Yields the tensors without their wrappers."""
     hidden = contextlib.nullcontext() if tracing.is_faking() else autograd.unseen_by_modes()
     with hidden, transforms.cleared(), autograd.modes(False, False), keys.without_autocast():
@@ -67,7 +66,7 @@ def _whole(tensor: Tensor) -> Tensor:
 
 def without_transforms(saved: Sequence[Tensor], arguments: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """For a test that may be made when the transforms are over."""
-    with _plain([*saved, *arguments]) as tensors:
+    with outside_transforms([*saved, *arguments]) as tensors:
         return tensors[: len(saved)], tensors[len(saved) :]
 
 
@@ -78,7 +77,7 @@ def output_probes(record: CallRecord, size: float = 1) -> list[Tensor | None]:
     return [None if meta in ignored else size * numerics.probe(meta, i) for i, meta in enumerate(record.outputs())]
 
 
-def _require(record: CallRecord, fails: Tensor | bool, error: MissingRuleError) -> Tensor | None:
+def require(record: CallRecord, fails: Tensor | bool, error: MissingRuleError) -> Tensor | None:
     if isinstance(fails, Tensor) and tracing.has_no_data([fails]):
         return deferred.zero_or_raise([fails], error)
     synchronization.raise_if(record.operator, fails, error)
@@ -89,7 +88,7 @@ def _tolerance(record: CallRecord) -> float:
     return max(5e-3, numerics.epsilon(record.wanted() + record.outputs()) ** 0.5)
 
 
-def _rounding(record: CallRecord, grads: Gradients, steps: int = 16) -> Any:
+def rounding(record: CallRecord, grads: Gradients, steps: int = 16) -> Any:
     """A derivative that is zero in theory is rounding error in practice, on the scale of the fixed gradients."""
     epsilon = numerics.epsilon(record.wanted() + record.outputs())
     return min(_tolerance(record) ** 3, steps * epsilon) * numerics.norm(tensors_in(grads))
@@ -109,11 +108,11 @@ def check_forward(
 ) -> Tensor | None:
     """That `forward` has the derivative which the record's rule gives. `arguments` are all the tensor arguments."""
     assert record.plan.rule is not None
-    with _plain([*saved, *arguments]) as tensors:
+    with outside_transforms([*saved, *arguments]) as tensors:
         fails = _forward_disagrees(record, record.plan.rule, tensors[: len(saved)], tensors[len(saved) :], purpose)
         if purpose.what == derived.HIGHER.what and isinstance(fails, Tensor) and _may_detach(record.operator):
             fails = fails | _second_derivative_is_lost(record, tensors[len(saved) :], purpose)
-        return _require(record, fails, _disagrees(record, record.plan.rule, purpose))
+        return require(record, fails, _disagrees(record, record.plan.rule, purpose))
 
 
 def check_closed_over(record: CallRecord, saved: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
@@ -136,7 +135,7 @@ def check_closed_over(record: CallRecord, saved: Sequence[Tensor], arguments: Se
             is_added = takes_all and autograd.is_inexact(meta) and not operator.definition.forward.takes_needs
             meta.requires_grad = slot not in rule.derived_slots and (meta.requires_grad or is_added)
     record.needs = record.needs_from_metas()
-    with contextlib.suppress(MissingRuleError), _plain([*saved, *arguments]) as tensors:
+    with contextlib.suppress(MissingRuleError), outside_transforms([*saved, *arguments]) as tensors:
         if _forward_disagrees(record, rule, tensors[: len(saved)], tensors[len(saved) :], derived.REVERSE, True):
             state.warn(
                 "closed over",
@@ -157,7 +156,7 @@ def _forward_disagrees(
 ) -> Tensor | bool:
     if not record.wanted() or any(meta.shape is None for meta in record.wanted() + record.outputs()):
         return False
-    grads = output_probes(record, _probe_size(record.operator, rule.function))
+    grads = output_probes(record, probe_size(record.operator, rule.function))
     if all(grad is None for grad in grads):
         return False
     expected = derived.gradients_of(record, arguments, grads, purpose)
@@ -170,11 +169,11 @@ def _forward_disagrees(
     if may_reverse and (along := numerics.dot(ours, theirs)) < 0:
         theirs = [grad * along / numerics.dot(theirs, theirs) for grad in theirs]
     tolerance, epsilon = _tolerance(record), numerics.epsilon(record.wanted() + record.outputs())
-    rounding = _rounding(record, grads)
-    floor = 0.1 * tolerance * numerics.norm(ours) + rounding
+    noise = rounding(record, grads)
+    floor = 0.1 * tolerance * numerics.norm(ours) + noise
     flags = [numerics.norm([a - b]) > tolerance * numerics.norm([a]) + floor for a, b in zip(ours, theirs)]
     if not may_reverse and (sizes := [a.abs().max() for a in ours if a.numel()]):
-        floor = epsilon**0.6 * sum(sizes) + rounding
+        floor = epsilon**0.6 * sum(sizes) + noise
         flags += [_far_apart(a, b, floor).any() for a, b in zip(ours, theirs) if a.numel()]
     return numerics.any_of(flags)
 
@@ -225,7 +224,7 @@ def _compare_jvp(
     record: CallRecord, rule: Rule, saved: list[Tensor], arguments: list[Tensor], grads: Gradients, expected: Gradients
 ) -> Tensor | bool:
     """`<u, J t> == <Jᵀ u, t>`, with a tangent `t` near `Jᵀ u`, so that the sums do not cancel."""
-    totals, size = iter(_by_tensor(record, arguments, expected)), _probe_size(record.operator, rule.function)
+    totals, size = iter(_by_tensor(record, arguments, expected)), probe_size(record.operator, rule.function)
     tensors, chosen = dict(zip(record.metas(record.plan.tensor_arguments), arguments)), dict[int, Tensor]()
     for meta in record.wanted():
         if id(tensors[meta]) not in chosen:
@@ -234,10 +233,10 @@ def _compare_jvp(
     tangents = [chosen[id(tensors[meta])] if meta.requires_grad else meta.zeros() for meta in inputs]
     theirs = numerics.dot(expected, [tangent for meta, tangent in zip(inputs, tangents) if meta.requires_grad])
     found = written_jvp.run(record, rule, saved, tangents)
-    return _differ(record, grads, found, theirs, _rounding(record, grads))
+    return products_differ(record, grads, found, theirs, rounding(record, grads))
 
 
-def _differ(record: CallRecord, left: Gradients, right: Gradients, expected: Tensor, floor: Tensor) -> Tensor:
+def products_differ(record: CallRecord, left: Gradients, right: Gradients, expected: Tensor, floor: Tensor) -> Tensor:
     """Whether the inner product of `left` and `right` is not the `expected` one. `floor` allows for rounding."""
     product = numerics.dot(left, right)
     terms = numerics.norm(a * b for a, b in zip(left, right) if a is not None and b is not None)
@@ -252,56 +251,15 @@ def check_tangents(
     rule = record.plan.rule
     assert rule is not None
     found = [meta.zeros() if tangent is None else tangent for meta, tangent in zip(record.outputs(), found)]
-    with _plain([*saved, *tangents, *tensors_in(found)]) as tensors:
+    with outside_transforms([*saved, *tangents, *tensors_in(found)]) as tensors:
         saved, tangents, found = tensors[: len(saved)], tensors[len(saved) : -len(found)], tensors[-len(found) :]
-        grads = output_probes(record, _probe_size(record.operator, rule.function))
+        grads = output_probes(record, probe_size(record.operator, rule.function))
         ours = written_backward.as_function_of_grads(record, rule, saved, grads)(*tensors_in(grads))
-        fails = _differ(record, grads, found, numerics.dot(ours, tangents), _rounding(record, grads))
-        return _require(record, fails, _disagrees(record, rule, derived.FORWARD))
+        fails = products_differ(record, grads, found, numerics.dot(ours, tangents), rounding(record, grads))
+        return require(record, fails, _disagrees(record, rule, derived.FORWARD))
 
 
 def _disagrees(record: CallRecord, rule: Rule, purpose: derived.Purpose) -> MissingRuleError:
     reason = f"{rule.name} cannot give it, and the derivative of forward cannot stand in, since the two disagree"
     reason += " (at a kink, they must choose the same side)"
     return purpose.error(record.operator, reason)
-
-
-def check_linear(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> Tensor | None:
-    """That autograd sees `backward` as the linear function of its gradient that it should be."""
-    operator = record.operator
-    reason = f"{rule.name} is not linear in its gradient, in a way that autograd sees, so it cannot be transposed"
-    error = derived.FORWARD.error(operator, reason)
-    with _plain(saved) as tensors:
-        fails, is_large = _compare_transpose(record, rule, tensors)
-        if not (operator.definition.options.surrogate or tracing.has_no_data(tensors_in([fails]))):
-            # Any other rule is linear always or never. If never, each call goes on to the derivative of forward.
-            wanted = tuple(meta.requires_grad for meta in record.metas(record.plan.inputs))
-            if fails := synchronization.ask(operator, fails, error, wanted):
-                # The derivative may be all rounding error, as for a saturated softmax. Not every rule takes float64.
-                with contextlib.suppress(RuntimeError, TypeError):
-                    again, _ = _compare_transpose(record.map(_in_float64), rule, map_distinct(_in_float64, tensors))
-                    fails = synchronization.ask(operator, is_large | again, error, (wanted, torch.float64))
-        return _require(record, fails, error)
-
-
-def _compare_transpose(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> tuple[Tensor | bool, Tensor]:
-    """Whether `<t, backward(-g)>` differs from `-<transposed(t), g>`, and whether by more than rounding ever would."""
-    probes = output_probes(record, _probe_size(record.operator, rule.function))
-    grads, tangents = tensors_in(probes), [numerics.probe(meta, 7) for meta in record.wanted()]
-    function = written_backward.as_function_of_grads(record, rule, saved, probes)
-    expected = -numerics.dot(vjp(function, grads, [True] * len(grads), tangents), grads)
-    differ = functools.partial(_differ, record, tangents, function(*(-grad for grad in grads)), expected)
-    # A normalization multiplies its rounding errors by about a thousand where the variance is zero.
-    return differ(_rounding(record, grads, steps=4096)), differ(1e-5 * numerics.norm(grads))
-
-
-def _in_float64(value: Any) -> Any:
-    """For a tensor, or a `TensorMeta`. One that `save` returned has no dtype."""
-    if value.dtype is None or not autograd.is_inexact(value):
-        return value
-    dtype = torch.promote_types(value.dtype, torch.float64)
-    if isinstance(value, Tensor):
-        return value.to(dtype)
-    value = copy.copy(value)
-    value.dtype = dtype
-    return value

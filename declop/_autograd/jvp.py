@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 from .._dispatch import escape_detection
-from .._dispatch.operator import Operator, cached_per_operator
 from .._errors import ContractError, MissingRuleError
 from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
 from .._read.definition import Rule
 from .._torch import autograd, keys, tracing, transforms
-from . import agreement, deferred, derived, written_backward, written_jvp
+from . import agreement, deferred, derived, transposition, written_backward, written_jvp
 from .attach_derivative import attach_derivative, raise_on_derivative
 from .call_record import CallRecord, TensorMeta
 from .function import Gradients, vjp
@@ -73,12 +72,6 @@ def _or_zeros(tangents: Gradients, primals: Sequence[Tensor]) -> list[Tensor]:
 def _from_forward(call: CallRecord, purpose: derived.Purpose) -> Gradients:
     function = derived.ForwardAsFunction(call.operator, map_slots(TensorMeta.of, call.flat), purpose, call.first_run)
     return function.jvp(pick(call.values, call.plan.tensor_arguments))
-
-
-@cached_per_operator
-def _known_linear(operator: Operator) -> set[tuple[bool, ...]]:
-    """For which inputs `backward` has passed `check_linear`."""
-    return set()
 
 
 class _WrittenDerivative:
@@ -137,15 +130,10 @@ class _WrittenDerivative:
             transposed = iter(vjp(watched, grads, [True] * len(grads), tangents))
         found = _or_zeros([None if probe is None else next(transposed) for probe in probes], self.outputs)
 
-        # A rule that claims to be a derivative is linear if it ever is. A surrogate may clip only some gradients.
-        # One that hides from autograd passes the test as long as its derivative is zero.
-        pattern, known = tuple(t is not None for t in self.tangents), _known_linear(self.operator)
-        is_trusted = all(is_tracked) and (pattern in known or tracing.has_no_data(grads + tangents))
-        if (definition.options.surrogate or not is_trusted) and not definition.is_random:
-            zero = agreement.check_linear(record, rule, self.saved)
-            if zero is None:
-                known.add(pattern)
-            found = deferred.plus_each(found, zero)
+        # A graph would repeat the test on every run, so there it is only for a rule that gives cause for doubt.
+        is_trusted = tracing.has_no_data(grads + tangents) and all(is_tracked) and not definition.options.surrogate
+        if not (is_trusted or definition.is_random):
+            found = deferred.plus_each(found, transposition.check(record, rule, self.saved))
         agreement.check_closed_over(record, self.saved, self.arguments)
         return self._for_outer_levels(found, False)
 

@@ -86,11 +86,14 @@ def run(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradient
         with escape_detection.watching() if is_functionalized else contextlib.nullcontext():
             return run_rule(record, rule, saved, grads)
     except (RuntimeError, TypeError) as error:
-        if not escape_detection.is_untraceable(error):
+        reason = f"backward is not plain torch code ({escape_detection.summary(error)})"
+        if escape_detection.reads_batched_value(error):
+            reason = "backward reads a value or branches on one, which vmap cannot do for a batch"
+        elif not escape_detection.is_untraceable(error):
             raise
         raise operator.missing(
             "cannot be differentiated here",
-            f"backward is not plain torch code ({escape_detection.summary(error)})",
+            reason,
             f"Name it backward_{keys.method_name(keys.backend_of(tensors))}, so that nothing looks inside",
         ) from error
 

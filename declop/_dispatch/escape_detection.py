@@ -47,6 +47,10 @@ def needs_data(error: BaseException) -> bool:
     return type(error).__name__ in names
 
 
+def reads_batched_value(error: BaseException) -> bool:
+    return str(error).startswith("vmap: It looks like") and "data-dependent control flow" in str(error)
+
+
 def is_untraceable(error: BaseException) -> bool:
     """Whether this is torch's complaint about such code, which declop should explain."""
     return not isinstance(error, DeclopError) and (leaves_torch(error) or needs_data(error))

@@ -140,7 +140,9 @@ def test_forward_stands_in_for_an_opaque_rule_that_it_agrees_with(rule, dtype):
     assert_close(*(func.vmap(lambda x, f=f: func.jvp(f, (x,), (x,))[1])(x) for f in (sine.apply, torch.sin)))
 
 
-@pytest.mark.parametrize("change", [lambda g: g.clamp(-1, 1), lambda g: g / g.norm(), torch.relu])
+@pytest.mark.parametrize(
+    "change", [lambda g: g.clamp(-1, 1), lambda g: g / g.norm(), torch.relu, lambda g: g * (g.abs() == g.abs().max())]
+)
 @pytest.mark.parametrize("surrogate", [False, True])
 def test_a_rule_that_is_not_linear_has_no_transpose(change, surrogate):
     class Clip(Op, surrogate=surrogate):
@@ -204,6 +206,36 @@ def test_nor_if_it_hides_only_in_float32_and_its_first_derivative_was_zero():
 
     for x in (torch.zeros(2), X.float()):
         assert_close(func.jacfwd(Square.apply)(x), 2 * x.diag())
+
+
+@pytest.mark.parametrize("first", [-1, 1e-6])
+def test_a_rule_that_clips_is_not_trusted_because_its_first_gradient_was_small(first):
+    class Clip(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.relu() ** 2
+
+        def backward(self, grad, x):
+            return (2 * grad * x.relu()).clamp(-1, 1)
+
+    assert_close(func.jacfwd(Clip.apply)(torch.tensor(first, dtype=X.dtype)).item(), 2 * max(first, 0.0))
+    with pytest.raises(MissingRuleError, match="no forward-mode derivative"):
+        func.jacfwd(Clip.apply)(X)
+
+
+def test_a_backward_that_branches_on_a_batch_is_told_to_be_a_kernel():
+    class Sine(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sin()
+
+        def backward(self, grad, x):
+            return grad * x.cos() if x.any() else grad
+
+    class ByLoop(Sine):
+        backward_cpu = Sine.backward
+
+    with pytest.raises(MissingRuleError, match=r"(?s)branches on one.*backward_cpu"):
+        func.vmap(func.grad(Sine.apply))(X)
+    assert_close(func.vmap(func.grad(ByLoop.apply))(X), X.cos())
 
 
 @pytest.mark.parametrize("factor", [1, 2])
