@@ -147,6 +147,8 @@ class Comparison:
         with contextlib.suppress(declop.DefinitionError), self.defined():
             case, expected = self.case, self.run_plain(self.case)
             self.run_plain(replace(case, uses=()))  # Under torch.func, `quantile` does not check its arguments.
+            if self.pair.op._declop.definition.has_written_derivative:  # As in a Function, unused results get zeros.
+                self.run_plain(replace(case, results="all"))
             if case.warm_up:
                 with discarding("plain torch raises while warming up"):
                     self.run(self.warm_up, self.pair.plain, self.body.inputs[:1])
