@@ -100,6 +100,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 def find_overlap(tensors: Sequence[Tensor], written: Sequence[bool]) -> tuple[int, int] | None:
     """Two tensors with an element in common, at least one of them written. Interleaved slices have none."""
     tensors = [transforms.innermost(tensor) for tensor in tensors]
+    tensors = [memory.parts(tensor)[0] if tensor.layout is torch.jagged else tensor for tensor in tensors]
     groups: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors):
         groups.setdefault(memory.storage_identity(tensor) or id(tensor), []).append(index)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._errors import ContractError
 from .._lower.signature import Flat, map_slots, pick, tensors_in
-from .._torch import guards, keys, tracing
+from .._torch import guards, keys, memory, tracing
 from .._types import kept_objects
 from . import synchronization
 from .operator import Operator
@@ -39,11 +39,12 @@ class _Extent(NamedTuple):
         return cls(address + sum(min(n, 0) for n in reaches), address + sum(max(n, 0) for n in reaches) + itemsize)
 
     @classmethod
-    def of_tensor(cls, tensor: Tensor) -> _Extent:
-        if not guards.is_plain(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
-            return cls(0, 0)
-        itemsize = tensor.element_size()
-        return cls.of(tensor.data_ptr(), tensor.shape, [step * itemsize for step in tensor.stride()], itemsize)
+    def of_tensor(cls, tensor: Tensor) -> Iterator[_Extent]:
+        """One for each inner tensor of a wrapper."""
+        for part in filter(guards.is_plain, memory.parts(tensor)):
+            if part.layout is torch.strided and not (part.is_nested or part.is_meta):
+                itemsize = part.element_size()
+                yield cls.of(part.data_ptr(), part.shape, [step * itemsize for step in part.stride()], itemsize)
 
     def meets(self, others: Sequence[_Extent]) -> bool:
         return any(self.start < end and start < self.end for start, end in others)
@@ -58,13 +59,17 @@ def _held_by(objects: list[Any]) -> Iterator[_Extent]:
             continue
         seen.add(id(part))
         if issubclass(cls, Tensor):
-            yield _Extent.of_tensor(part)
+            yield from _Extent.of_tensor(part)
         elif hasattr(cls, "__array_interface__") and hasattr(cls, "strides"):
             yield _Extent.of(part.__array_interface__["data"][0], part.shape, part.strides, part.itemsize)
         elif cls is types.FunctionType:
             objects += part.__closure__, part.__defaults__, part.__kwdefaults__
         else:
             objects += gc.get_referents(part)
+
+
+def _is_held(tensor: Tensor, held: Sequence[_Extent]) -> bool:
+    return any(extent.meets(held) for extent in _Extent.of_tensor(tensor))
 
 
 def protect(operator: Operator, returns: Flat, flat: Flat, is_eager: bool) -> Flat:
@@ -77,13 +82,13 @@ def protect(operator: Operator, returns: Flat, flat: Flat, is_eager: bool) -> Fl
     held = list(_held_by([owner.kept for owner in owners]))
     for index, slot in enumerate(signature.slots):
         for argument in pick(flat, [index]):
-            if _Extent.of_tensor(argument).meets(held):
+            if _is_held(argument, held):
                 is_counted = is_eager and index in signature.read_only and not argument.is_inference()
                 check = _Unchanged(operator, slot.name, argument, is_counted)
                 for owner in owners:
                     owner.checks += (check,)
     new = [at for at in range(len(returns)) if at not in signature.handles and at not in signature.views]
-    return map_slots(lambda tensor: tensor.clone() if _Extent.of_tensor(tensor).meets(held) else tensor, returns, new)
+    return map_slots(lambda tensor: tensor.clone() if _is_held(tensor, held) else tensor, returns, new)
 
 
 class _Unchanged:

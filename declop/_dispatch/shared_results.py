@@ -130,12 +130,17 @@ def is_same_view(tensor: Tensor, other: Tensor) -> bool:
     first, second = transforms.innermost(tensor), transforms.innermost(other)
     if not subclasses.among([first, second]):
         return has_same_layout(tensor, other) and tracing.surely(tensor.storage_offset() == other.storage_offset())
-    if not (tracing.is_wrapper(first) and type(first) is type(second) and has_same_layout(tensor, other)):
+    if not (tracing.is_wrapper(first) and type(first) is type(second) and _has_same_form(tensor, other)):
         return False
     with transforms.cleared():  # The metadata may hold `requires_grad`.
         is_same_metadata = first.detach().__tensor_flatten__() == second.detach().__tensor_flatten__()  # type: ignore[attr-defined]
     pairs = zip(memory.parts(first), memory.parts(second))
     return is_same_metadata and all(_shares_with([a], b) and is_same_view(a, b) for a, b in pairs)
+
+
+def _has_same_form(tensor: Tensor, other: Tensor) -> bool:
+    """A jagged tensor has no strides of its own."""
+    return tensor.shape == other.shape if tensor.is_nested else has_same_layout(tensor, other)
 
 
 def as_view_of(argument: Tensor, tensor: Tensor) -> Tensor | None:
@@ -144,10 +149,10 @@ def as_view_of(argument: Tensor, tensor: Tensor) -> Tensor | None:
         return tensor
     if (tensor.dtype, tensor.is_conj(), tensor.is_neg()) != (argument.dtype, argument.is_conj(), argument.is_neg()):
         return None
-    if tensor.is_nested or argument.is_nested:
+    if any(each.is_nested and each.layout is torch.strided for each in (tensor, argument)):
         return None
     if tensor is argument or is_same_view(tensor, argument):
-        return argument.view_as(argument)
+        return argument.view(argument.shape) if argument.is_nested else argument.view_as(argument)
     if "Vmap" in transforms.kinds() or subclasses.among([transforms.innermost(tensor)]):
         return None  # The strides of a sample do not say where the batch lies, nor a wrapper's where its data does.
     return argument.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

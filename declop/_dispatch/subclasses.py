@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._errors import DeclopError
-from .._lower.signature import Flat, tensors_in
+from .._lower.signature import Flat, pick, tensors_in
 from .._torch import autograd, compilers, keys, tracing
 from . import aliasing, escape_detection
 from .operator import Operator
@@ -43,6 +43,9 @@ def own_or_forward(operator: Operator, kind: Any, flat: Flat) -> Flat | None:
                 raise
             continue
         if returns is not None:
+            if among(pick(returns, operator.signature.handles)):
+                reason = "that class runs the op on its inner tensors, and cannot wrap an Opaque residual"
+                raise operator.missing(f"cannot run on a {other.__name__}", reason, "Return tensors as residuals")
             return returns
     return _forward(operator, kind, flat)
 
@@ -55,6 +58,10 @@ def _forward(operator: Operator, kind: type, flat: Flat) -> Flat:
     try:
         with as_kernel():
             returns = operator.run(operator.definition.forward, flat)
+            if operator.signature.handles:
+                from . import kept_memory
+
+                returns = kept_memory.protect(operator, returns, flat, is_eager=True)
             return aliasing.clone_unless_view(returns, tensors_in(flat), operator.signature.views)
     except Exception as error:
         if isinstance(error, DeclopError) or not (

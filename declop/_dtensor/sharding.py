@@ -43,7 +43,8 @@ def at_dtensor(operator: Operator, owner: Any, flat: Flat) -> Flat:
             return shards.run(operator, flat, placements.cheapest(operator, flat))
         is_whole = all(placement.is_replicate() for tensor in tensors for placement in tensor.placements)
         may_repeat = definition.has_body and not (definition.is_random or definition.options.effects)
-        returns = _forward(operator, flat) if may_repeat and not is_whole else None
+        # An Opaque residual must hold plain tensors, since backward may need whole ones.
+        returns = _forward(operator, flat) if may_repeat and not (is_whole or operator.signature.handles) else None
         return shards.run(operator, flat, placements.whole(tensors)) if returns is None else returns
 
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import Tensor, func
 
-from declop import Mut, WithResiduals
+from declop import ContractError, MissingRuleError, Mut, Opaque, WithResiduals
 
 from ..extending.support import Wrapped
 from ..support import past_first_calls
-from ..wrappers import Generic
+from ..wrappers import Boxed, Generic
 from .counting import Base, allocations, every_path, large
 
 
@@ -66,7 +66,7 @@ def test_a_later_write_is_caught(path, how):
 
 @pytest.mark.parametrize("wrapper", [Generic, Wrapped])
 def test_a_subclass_hides_later_writes_so_it_gets_a_copy(wrapper):
-    class Square(Base):
+    class KeptSquare(Base):
         def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
             return WithResiduals(x * x, x[:])
 
@@ -74,9 +74,27 @@ def test_a_subclass_hides_later_writes_so_it_gets_a_copy(wrapper):
             return 2 * grad * residuals
 
     x = wrapper(torch.ones(2)).requires_grad_()
-    result = Square.apply(argument := x * 1)
+    result = KeptSquare.apply(argument := x * 1)
     argument.mul_(5)
     assert torch.autograd.grad(result.sum(), x)[0].inner.tolist() == [2, 2]
+
+
+def test_an_object_that_holds_a_subclass():
+    class KeptSquare(Base):
+        def forward(self, x: Tensor) -> WithResiduals[Tensor, Opaque[tuple]]:
+            return WithResiduals(x * x, (x,))
+
+        def backward(self, grad, residuals):
+            return 2 * grad * residuals[0]
+
+    x = Boxed(torch.ones(2)).requires_grad_()
+    result = KeptSquare.apply(argument := x * 1).sum()
+    assert torch.autograd.grad(result, x, retain_graph=True)[0].inner.tolist() == [2, 2]
+    argument.mul_(5)
+    with pytest.raises(ContractError, match="overwritten after the call"):
+        result.backward()
+    with pytest.raises(MissingRuleError, match="cannot wrap an Opaque residual"):
+        KeptSquare.apply(Generic(torch.ones(2)))
 
 
 def test_under_torch_func():

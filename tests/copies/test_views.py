@@ -159,6 +159,13 @@ def test_a_view_of_a_wrapper_subclass_has_the_written_derivative(runner, wrapper
     assert torch.autograd.grad(row.sum(), x)[0].inner.tolist() == [[0, 0], [-1, -1], [0, 0]]
 
 
+def test_a_view_of_a_jagged_tensor():
+    x = torch.nested.nested_tensor_from_jagged(torch.ones(3, 1), torch.tensor([0, 1, 3])).detach()
+    assert write_to_base(Reverse.apply, x).values().eq(2).all()
+    with pytest.raises(RuntimeError, match="is a view and"):
+        write_to_base(Reverse.apply, x.requires_grad_())
+
+
 def with_duals(function, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos())))
