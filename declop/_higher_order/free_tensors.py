@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .._dispatch.operator import Operator
-from .._lower.signature import Flat, map_distinct
+from .._lower.signature import Flat
 from .._torch import autograd, higher_order, tracing, transforms
 from .._types import tree
 from .closure import Closure
@@ -38,10 +39,10 @@ class FreeTensorMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = tree.map_leaves(self.replaced, (args, kwargs or {}))
+        args, kwargs = tree.map_leaves(self._leaf, (args, kwargs or {}))
         return self._owning(func(*args, **(kwargs or {})))
 
-    def replaced(self, leaf: object) -> object:
+    def _leaf(self, leaf: object) -> object:
         # A transform inside the code wraps and unwraps its tensors where no mode sees it, so every layer counts.
         if not isinstance(leaf, Tensor) or any(id(layer) in self.own for layer in transforms.layers(leaf)):
             return leaf
@@ -59,7 +60,7 @@ class FreeTensorMode(TorchFunctionMode):
         args, kwargs = self._owning(tree.map_leaves(_alias, (args, kwargs)) if aliased else (args, kwargs))
         with tracing.function_modes_enabled(), self:
             result = function(*args, **kwargs)
-        return tree.map_leaves(self.replaced, result)
+        return tree.map_leaves(self._leaf, result)
 
 
 def _alias(leaf: object) -> object:
@@ -79,11 +80,12 @@ def within_outer_calls(function: Function) -> Function:
     return function
 
 
-def replaced_by_outer_calls(operands: Flat) -> Flat:
-    """An op inside a watched function may have an operand that this function closes over."""
-    for mode in _outer_calls():
-        operands = map_distinct(mode.replaced, operands)
-    return operands
+def as_one_function(function: Callable[[Flat], Flat], flat: Flat) -> Flat:
+    """Watched functions further out see only what goes in and what comes out, as they do for an op."""
+    if not _outer_calls():
+        return function(flat)
+    returns: Flat = handle_torch_function(functools.partial(as_one_function, function), (), flat)
+    return returns
 
 
 def _within(mode: FreeTensorMode, function: Function) -> Function:
@@ -91,7 +93,7 @@ def _within(mode: FreeTensorMode, function: Function) -> Function:
 
 
 class FoundTensor(BaseException):
-    """A tensor was found that the call has to be made again with."""
+    """The `WatchedFunction` in `args` has found a tensor that its call has to be made again with."""
 
 
 def _has_derivative(tensor: Tensor, depth: int, outer: int) -> bool:
@@ -172,7 +174,7 @@ class WatchedFunction:
         self.found[id(tensor)] = tensor
         if self.interrupts:
             self.seen.clear()
-            raise FoundTensor
+            raise FoundTensor(self)
 
     def _refuse(self, reason: str, remedy: str = _PASS_IT) -> Exception:
         name = self.operator.definition.parameters[0].name

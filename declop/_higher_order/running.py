@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots
 from .._torch import autograd, transforms
 from .closure import FUNCTION_SLOTS, Closure, closure_of, keep_for_graph
-from .free_tensors import FoundTensor, WatchedFunction, replaced_by_outer_calls, tensors_of, within_outer_calls
+from .free_tensors import FoundTensor, WatchedFunction, as_one_function, tensors_of, within_outer_calls
 
 
 def run(operator: Operator, flat: Flat) -> Flat:
@@ -43,7 +42,7 @@ def run_python(operator: Operator, function: Callable[..., Any], operands: Flat)
         if returns is not None:
             return returns
     return (
-        _run_finding_tensors(operator, WatchedFunction(operator, function), replaced_by_outer_calls(operands))
+        _run_finding_tensors(operator, WatchedFunction(operator, function), operands)
         if is_tracked
         else operator.call(keep_for_graph(flat))
     )
@@ -55,15 +54,21 @@ def _run_finding_tensors(operator: Operator, code: WatchedFunction, operands: Fl
 
     returns = None
     while returns is None:
-        with contextlib.suppress(FoundTensor):
+        try:
             returns = operator.call(flat := keep_for_graph(arguments()))
+        except FoundTensor as found:
+            if found.args[0] is not code:  # that of an op further out
+                raise
     code.end_search()
     if len(code.found) == len(flat[1]):
         return returns
     # The kernel has run, and must not run twice. Only its place in autograd is made anew, with what was found.
     values = map_slots(Tensor.detach, returns)
     level = autograd_kernel.PlainAutograd(operator, lambda _: values)
-    return autograd_kernel.differentiate(operator, arguments(), level, autograd.in_dual_level())
+    record = functools.partial(
+        autograd_kernel.differentiate, operator, level=level, maybe_dual=autograd.in_dual_level()
+    )
+    return as_one_function(record, arguments())
 
 
 def _run_as_plain_code(operator: Operator, function: Callable[..., Any], operands: Flat) -> Flat | None:

@@ -536,3 +536,16 @@ def higher_order_backward(body, name):
             return vjp([tupled(grad)[i] for i in wanted])[0]
 
     return closing_over_y(HigherOrderBackward, body)
+
+
+@kind(higher_order=True, class_only=True)
+def higher_order_nested(body, name):
+    """The outer function closes over the inner operand, and over a variable that changes after the call."""
+
+    def call(function, x, y):
+        scale = 1.0
+        results = function(lambda t: function(lambda u: body.fn(t * scale, u), y), x)
+        scale = 2.0
+        return results
+
+    return Pair(higher_order_backward(body, name).op, lambda fn, x: fn(x), call)
