@@ -135,6 +135,21 @@ def test_one_tensor_for_two_arguments_stays_one(path, wrap):
             assert [found.tolist() for found in mode(f, x.detach())] == [[3, 12, 27], [6, 12, 18]]
 
 
+@pytest.mark.parametrize(
+    "transform", [func.grad_and_value, func.functionalize, lambda f: func.grad_and_value(f, (0, 1))]
+)
+def test_two_wrappers_of_one_tensor_stay_two(transform):
+    def plain(x, y):
+        return (x * y * (3 if x is y else 1)).sum()
+
+    class Same(Op):
+        def forward(self, x: Tensor, y: Tensor) -> Tensor:
+            return plain(x, y)
+
+    x = torch.rand(3)
+    assert_close(transform(Same.apply)(x, x), transform(plain)(x, x))
+
+
 @pytest.mark.parametrize("mode", ["backward", "grad", "per sample"])
 def test_an_unused_result_adds_no_nan(mode):
     class Two(Op):

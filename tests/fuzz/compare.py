@@ -149,6 +149,8 @@ class Comparison:
             self.run_plain(replace(case, uses=()))  # Under torch.func, `quantile` does not check its arguments.
             if self.pair.op._declop.definition.has_written_derivative:  # As in a Function, unused results get zeros.
                 self.run_plain(replace(case, results="all"))
+            if self.kind.runs_once:
+                self.check_result_needs_gradient()
             if case.warm_up:
                 with discarding("plain torch raises while warming up"):
                     self.run(self.warm_up, self.pair.plain, self.body.inputs[:1])
@@ -173,6 +175,14 @@ class Comparison:
             if compiles(case) and differ(self.run_plain(case, compiled=True), expected, self.tolerance):
                 raise Discard("plain torch disagrees with itself when compiled")
         return Outcome("compared")
+
+    def check_result_needs_gradient(self):
+        """declop cannot tell a result that ignores its differentiated arguments from one that autograd has lost."""
+        for index, name in enumerate("xy"):
+            if self.case.body not in FORMULAS and any(step.endswith(f":{name}") for step in self.case.uses):
+                inputs = [tensor.clone().requires_grad_(at == index) for at, tensor in enumerate(self.body.inputs[0])]
+                if not any(result.requires_grad for result in tupled(self.body.fn(*inputs))):
+                    raise Discard("the OpInfo ignores the differentiated argument")
 
     def check_single_precision(self, expected):
         """Terms that cancel lose the same digits however the inputs are nudged, but not in float64."""
