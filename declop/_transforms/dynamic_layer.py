@@ -34,20 +34,21 @@ class _Wrapped:
                 _announce_write(tensor)
         inner = map_distinct(level.unwrap, flat)
         with level.lowered():
-            inner = mutation.with_copies(self.operator, inner if mutable else _kept_apart(flat, inner), copied)
+            inner = _kept_apart(flat, inner, self.operator.signature.read_only)
+            inner = mutation.with_copies(self.operator, inner, copied)
             returns = self.operator.call(inner)
         new = [level.wrap(value) if flag else old for old, value, flag in zip(tensors, pick(inner, mutable), flags)]
         return map_slots(level.wrap, returns), fill(flat, new, mutable)
 
 
-def _kept_apart(flat: Flat, inner: Flat) -> Flat:
+def _kept_apart(flat: Flat, inner: Flat, slots: Sequence[int]) -> Flat:
     """`grad(f)(x, x)` gives `f` two wrappers of one tensor. `x is y` is false for those, and must stay so inside."""
-    wrappers, tensors = tensors_in(flat), tensors_in(inner)
+    wrappers, tensors = pick(flat, slots), pick(inner, slots)
     if len(set(map(id, tensors))) == len(set(map(id, wrappers))):
         return inner
     pairs = {id(wrapper): tensor for wrapper, tensor in zip(wrappers, tensors)}
     apart = {key: t.view_as(t) if t.layout is torch.strided and not t.is_nested else t for key, t in pairs.items()}
-    return fill(inner, [apart[id(wrapper)] for wrapper in wrappers])
+    return fill(inner, [apart[id(wrapper)] for wrapper in wrappers], slots)
 
 
 def _announce_write(tensor: Tensor) -> None:

@@ -146,8 +146,14 @@ def test_two_wrappers_of_one_tensor_stay_two(transform):
         def forward(self, x: Tensor, y: Tensor) -> Tensor:
             return plain(x, y)
 
+    class Counts(Op):
+        def forward(self, x: Tensor, y: Tensor, count: Mut[Tensor]) -> Tensor:
+            count.add_(1)
+            return plain(x, y)
+
     x = torch.rand(3)
-    assert_close(transform(Same.apply)(x, x), transform(plain)(x, x))
+    for op in Same.apply, lambda x, y: Counts.apply(x, y, torch.zeros_like(x)):
+        assert_close(transform(op)(x, x), transform(plain)(x, x))
 
 
 @pytest.mark.parametrize("mode", ["backward", "grad", "per sample"])
