@@ -4,6 +4,8 @@ Each floor is a callable instance, as an op is. No guard ever fails here, and no
 The floors repeat each other's lines, since a call to a shared helper would be timed with them.
 """
 
+import threading
+
 import torch
 
 from declop._torch import functions, guards, memory
@@ -57,6 +59,25 @@ def many_forms(kernel, pairs):
             raise AssertionError
         switch(False)
         result = kernel(x, y)
+        switch(True)
+        storage = result.untyped_storage()
+        if result.requires_grad or users(storage._cdata) != 2 or not storage.resizable():
+            raise AssertionError
+        return result
+
+    return _instance(checked)
+
+
+def chosen_by_thread(kernel, *examples):
+    """The last floor of `calls`, for a kernel that each thread chooses for itself."""
+    guard, chosen = guards.tensor_guard(examples), threading.local()
+    chosen.kernel = kernel
+
+    def checked(self, x, y):
+        if function_mode() or dispatch_modes() or not guard(x, y) or not is_grad_enabled():
+            raise AssertionError
+        switch(False)
+        result = chosen.kernel(x, y)
         switch(True)
         storage = result.untyped_storage()
         if result.requires_grad or users(storage._cdata) != 2 or not storage.resizable():

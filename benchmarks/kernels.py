@@ -8,7 +8,8 @@ from torch import Tensor
 import declop
 from declop import Op
 
-from .calls import custom_add
+from . import floors
+from .calls import custom_add, plain_add
 from .report import line
 from .timing import Row, interleaved, sides
 
@@ -66,7 +67,8 @@ def tuning():
 
 def rows():
     x, y, buffer = (torch.ones(4) for _ in range(3))
-    peers, target = sides(x, y, declop=TwoKernels(), custom_op=custom_add), {"custom_op": 0.4}
+    floor, target = floors.chosen_by_thread(plain_add, x, y), {"custom_op": 0.4}
+    peers = sides(x, y, declop=TwoKernels(), custom_op=custom_add, floor=floor)
     yield Row("inside `use`", peers, target, lambda: declop.use(TwoKernels, "spare"))
     yield Row("inside `prefer`", peers, target, lambda: declop.prefer("spare"))
     yield Row("a kernel with `out`", sides(x, y, declop=Fills(), by_hand=Allocates(), custom_op=custom_add), {})
