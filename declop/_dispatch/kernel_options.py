@@ -87,9 +87,13 @@ def _check_out(definition: Definition, method: Method) -> None:
     raise DefinitionError(f"{definition.title}.{method.name} ({method.place}) takes `out`, but {problem}.\n{remedy}.")
 
 
+def needs_copy(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor that is not contiguous."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_contiguous())
+
+
 def contiguous(value: object) -> Any:
-    """The value itself, unless it is a dense tensor that is not contiguous."""
-    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested or value.is_contiguous():
+    if not (isinstance(value, Tensor) and needs_copy(value)):
         return value
     copy = value.contiguous()
     # A kernel may ask `x.requires_grad`, and a copy that is made with autograd off would deny it.

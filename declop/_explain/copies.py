@@ -15,7 +15,7 @@ Besides the old value of a `Mut` argument, these are copied:
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from torch import Tensor
 from .._autograd import in_place, single_run
 from .._autograd.plan import NodePlan, choose_rule, plan_for
 from .._compare import named
-from .._dispatch import aliasing, escape_detection, mutation, shared_results, subclasses
+from .._dispatch import aliasing, escape_detection, kernel_options, kernels, mutation, shared_results, subclasses
 from .._dispatch.operator import Operator
 from .._errors import ContractError
 from .._lower.signature import Flat, map_distinct, pick, tensors_in
@@ -42,7 +42,11 @@ def copies_in(operator: Operator, flat: Flat) -> list[Copy]:
     if is_dual or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         plan = plan_for(operator, choose_rule(operator, keys.backend_of(tensors_in(flat))))
     found = list(_of_returns(operator, flat, plan, is_dual))
-    return found if plan is None else [*_of_arguments(plan, flat, is_dual), *found, *_in_backward(plan)]
+    if plan is None:
+        return [*_for_kernel(operator, flat), *found]
+    if _runs_once(plan, flat):
+        return [*_for_single_run(plan, flat), *found]
+    return [*_for_kernel(operator, flat), *_of_arguments(plan, flat, is_dual), *found, *_in_backward(plan, flat)]
 
 
 def _runs_once(plan: NodePlan, flat: Flat) -> bool:
@@ -52,13 +56,34 @@ def _runs_once(plan: NodePlan, flat: Flat) -> bool:
     return is_derived and (is_impure or single_run.skips_recompute(plan.operator, flat))
 
 
+def _for_kernel(operator: Operator, flat: Flat) -> Iterator[Copy]:
+    arguments = named.arguments(operator.signature, flat, operator.signature.with_values)
+    for name, tensor in arguments.items():
+        if tensor.is_conj() or tensor.is_neg():
+            yield f"{name} is copied, since it is a conjugate or negative view", "Conjugate or negate inside the op"
+    chosen = kernels.choose(operator, kernels.backend_for(operator, flat), flat)
+    if chosen and any(kernel.declared.contiguous for kernel in operator.kernels if kernel.method is chosen):
+        yield from _made_contiguous(chosen.name, arguments)
+
+
+def _made_contiguous(method: str, arguments: Mapping[str, Tensor]) -> Iterator[Copy]:
+    for name, tensor in arguments.items():
+        if kernel_options.needs_copy(tensor):
+            yield f"{name} is copied, since {method} has contiguous=True", "Pass a contiguous tensor"
+
+
+def _for_single_run(plan: NodePlan, flat: Flat) -> Iterator[Copy]:
+    signature = plan.operator.signature
+    for name, tensor in named.arguments(signature, flat, [slot for slot in plan.new if slot in plan.inputs]).items():
+        if autograd.is_tracked(tensor):
+            yield f"{name} is copied, to see whether autograd follows the write to it", "Write `backward`"
+    for name in named.arguments(signature, flat, signature.scratch):
+        yield f"forward gets a new tensor in place of {name}, since autograd may save it", "Write `backward`"
+
+
 def _of_arguments(plan: NodePlan, flat: Flat, is_dual: bool) -> Iterator[Copy]:
     operator, signature = plan.operator, plan.operator.signature
     if not signature.mutable:
-        return
-    if _runs_once(plan, flat):
-        for name in named.arguments(signature, flat, [slot for slot in plan.new if slot in plan.inputs]):
-            yield f"{name} is copied, to see whether autograd follows the write to it", "Write `backward`"
         return
     try:
         flags = mutation.tracked(operator, flat, is_dual)
@@ -69,11 +94,15 @@ def _of_arguments(plan: NodePlan, flat: Flat, is_dual: bool) -> Iterator[Copy]:
     tracked = {name: tensor for (name, tensor), flag in zip(written.items(), flags) if flag}
     if tracked and (why := in_place.why_copied(plan, flat, list(tracked.values()), is_dual)):
         yield from ((f"{name} is copied there and back, since {why[0]}", why[1]) for name in tracked)
-    for name in named.arguments(signature, flat, plan.read_before_write):
-        if plan.rule is None:
-            yield f"the old value of {name} is copied, to run forward again", "Write a `backward` that does not name it"
-        else:
-            yield f"the old value of {name} is copied, since a rule names it", "Name its new value, or return residuals"
+    rules = [] if plan.rule is None else [kernel.method for kernel in plan.rule.kernels] or [plan.rule]
+    taken = {slot for rule in rules if rule.name != "forward" for slot in plan.tensors_named_by(rule)}
+    for slot in plan.read_before_write:
+        for name in named.arguments(signature, flat, [slot]):
+            old = f"the old value of {name} is copied"
+            if slot in taken or slot in plan.read_by_save:
+                yield f"{old}, since a rule names it", "Name its new value, or return residuals"
+            else:
+                yield f"{old}, to run forward again", "Write a `backward` that does not name it"
     for name, tensor in named.arguments(signature, flat, signature.read_only).items():
         if id(tensor) in shared:
             yield f"{name} is copied, since it is saved and has the storage of a written one", "Give it its own storage"
@@ -113,7 +142,13 @@ def _of_returns(operator: Operator, flat: Flat, plan: NodePlan | None, is_dual: 
             yield f"{name} is copied, since in forward mode a view has its base's tangent", "Use reverse mode"
 
 
-def _in_backward(plan: NodePlan) -> Iterator[Copy]:
-    for name in sorted(plan.rule.overwrites) if plan.rule else ():
-        assert plan.rule is not None
-        yield f"{plan.rule.name} gets a copy of {name or 'its gradient'}, which it may overwrite", "Drop Mut there"
+def _in_backward(plan: NodePlan, flat: Flat) -> Iterator[Copy]:
+    operator, rule = plan.operator, plan.rule
+    if rule is None:
+        return
+    for name in sorted(rule.overwrites):
+        yield f"{rule.name} gets a copy of {name or 'its gradient'}, which it may overwrite", "Drop Mut there"
+    for kernel in rule.kernels or [k for k in operator.definition.own_backward_kernels if k.method.name == rule.name]:
+        if kernel.declared.contiguous:
+            slots = [slot for slot in plan.tensors_named_by(kernel.method) if slot in plan.tensor_arguments]
+            yield from _made_contiguous(kernel.method.name, named.arguments(operator.signature, flat, slots))

@@ -234,7 +234,8 @@ class ClassTable(Table):
         if not (signature.differentiable and (signature.differentiable_returns or signature.mutable)):
             return Row(key, "nothing to differentiate", "derived")
         if not (definition.options.recompute or definition.has_written_derivative):
-            return self._from_forward(key, "run once, under autograd")
+            otherwise = f"; after a kernel, {how}" if operator.kernels and obstacle is None else ""
+            return self._from_forward(key, f"run once, under autograd{otherwise}")
         if obstacle is None:
             return self._from_forward(key, how)
         if definition.has_body and not definition.has_written_derivative:
