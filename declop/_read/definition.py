@@ -213,5 +213,9 @@ class Definition:
         return "a second run of forward would repeat its effects" if self.options.effects else None
 
     @property
+    def may_overwrite_residuals(self) -> bool:
+        return any(rule.consumes for rule in filter(None, [self.backward, *self.backward_kernels.values()]))
+
+    @property
     def has_written_derivative(self) -> bool:
         return bool(self.backward or self.backward_kernels or self.jvp)

@@ -103,15 +103,24 @@ class Batch:
 
     def forward(self, differentiated: bool) -> Flat:
         """`forward` under `vmap`."""
+        operator, tensors = self.operator, tensors_in(self.flat)
         with transforms.entering_vmap(self.size, self.randomness) as level, escape_detection.watching():
-            returns = derived.run_forward(self.operator, batch_dims.as_samples(self.flat, self.batched, level.batch))
+            returns = derived.run_forward(operator, batch_dims.as_samples(self.flat, self.batched, level.batch))
             unbatched = [level.unbatch(result) for result in pick(returns, self.stacked)]
-        results, tensors = [to_front(result, dim, self.size) for result, dim in unbatched], tensors_in(self.flat)
+        results = [result.movedim(dim, 0) if dim else result for result, dim in unbatched]
         # The caller may write to a result, so it must be neither an argument nor something that autograd has saved.
         if differentiated or not guards.are_plain(tensors + results):
-            return fill(returns, [result.clone() for result in results], self.stacked)
-        results = [result.clone() if 0 in result.stride() else result for result in results]
-        return fill(returns, aliasing.clone_if_aliased(results, tensors), self.stacked)
+            results = [result.clone() for result in results]
+        else:
+            results = aliasing.clone_if_aliased([t.clone() if 0 in t.stride() else t for t in results], tensors)
+        # A residual that is the same for all samples, such as a weight, is kept once, unless `backward` overwrites it.
+        in_result = [index for index in self.stacked if index < len(operator.signature.result.columns)]
+        writable = len(results) if operator.definition.may_overwrite_residuals else len(pick(returns, in_result))
+        for index, (result, (_, dim)) in enumerate(zip(results, unbatched)):
+            if dim is None:
+                repeated = result.expand(self.size, *result.shape)
+                results[index] = repeated.clone(memory_format=torch.contiguous_format) if index < writable else repeated
+        return fill(returns, results, self.stacked)
 
     def written(self) -> Flat:
         operator, signature = self.operator, self.operator.signature

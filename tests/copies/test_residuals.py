@@ -137,3 +137,18 @@ def test_a_caller_of_torch_ops_gets_what_the_schema_promises(path):
     with path():
         residual = FirstSquared._declop.overload(x)[1]
     assert residual.data_ptr() != x.data_ptr() and torch.equal(residual, x.t())
+
+
+def test_vmap_keeps_a_residual_that_all_samples_share_once():
+    class Weighted(Base):
+        def forward(self, x: Tensor, weight: Tensor) -> WithResiduals[Tensor, Tensor]:
+            return WithResiduals(x * weight[0], weight)
+
+        def backward(self, grad, residuals):
+            return grad * residuals[0], None
+
+    x, weight = torch.rand(8, 100, requires_grad=True), large()
+    with allocations() as made, past_first_calls():
+        y = torch.vmap(Weighted.apply, (0, None))(x, weight)
+    assert sum(made) <= weight.nbytes
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], weight[0].expand(8, 100))
