@@ -21,7 +21,7 @@ from .._lower.signature import tensors_in
 from .._torch import autograd, transforms
 from . import deferred
 from .call_record import TensorMeta
-from .function import AutogradFunction, Gradients, TensorFunction, vjp
+from .function import AutogradFunction, Gradients, TensorFunction, vjp, with_room_for_tangent
 
 _Dims: TypeAlias = Sequence[int | None]
 
@@ -85,6 +85,7 @@ def attach_derivative(
     if any(map(transforms.is_legacy_batched, (*values, *tensors))):
         return _legacy_batched(values, function, tensors, linear)
     if not transforms.active():
+        values = list(map(with_room_for_tangent, values)) if autograd.in_dual_level() else values
         live = [transforms.unwrap_if_dead(tensor) for tensor in tensors]
         # torch cannot give a batched tangent to a conjugate view.
         resolved = [value.detach().resolve_conj().resolve_neg() for value in values]

@@ -22,7 +22,7 @@ from .._torch import autograd, callers, compilers, keys, memory, tracing, transf
 from . import derived, in_place, jvp, lost_numbers, single_run
 from .backward import Backward
 from .call_record import CallRecord
-from .function import function_for
+from .function import function_for, with_room_for_tangent
 from .plan import NodePlan, choose_rule, plan_for
 from .rerun_checks import FirstRun
 from .saved_tensors import save_call
@@ -159,10 +159,8 @@ def _record(
         # An Opaque residual that held the very result would keep its own node alive.
         own = [at for at in operator.signature.differentiable_returns if at not in operator.signature.views]
         returns = map_slots(torch.Tensor.detach, returns, own)
-    if is_dual:  # autograd copies each tangent into a tensor with the strides of its primal
-        returns = map_slots(
-            lambda t: t.clone() if _is_expanded(t) else t, returns, operator.signature.differentiable_returns
-        )
+    if is_dual:
+        returns = map_slots(with_room_for_tangent, returns, operator.signature.differentiable_returns)
     if plan.constants:
         before = map_distinct(lambda t: t.detach() if t.requires_grad or is_dual else t, before, plan.constants)
     inputs, outputs = pick(before, plan.inputs), derived.outputs_of(operator, returns, new)
@@ -231,10 +229,6 @@ def _with_safe_views(operator: Operator, flat: Flat, returns: Flat, is_dual: boo
     positions = [position for position in signature.views if position in signature.differentiable_returns]
     with autograd.modes(False, False):
         return map_slots(safe, returns, positions)
-
-
-def _is_expanded(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
 
 
 def with_anchors(record: CallRecord, saved: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

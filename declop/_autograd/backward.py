@@ -290,8 +290,8 @@ class Backward:
             reason = f"{linear.limit(operator)}; {reason}"
         if blocked := why_not_rerun(operator):
             return derived.HIGHER.error(operator, f"{reason}, and {blocked}")
-        arguments = enumerate(operator.definition.parameters)
-        names = [p.name for index, p in arguments if p.kind.holds_tensors and not rule.takes(Source.ARGUMENT, index)]
+        unsaved = set(self.record.plan.tensor_arguments) - set(self.record.plan.tensors_named_by(rule))
+        names = [each.parameter.name for each in operator.signature.arguments if not unsaved.isdisjoint(each.slots)]
         return operator.missing(
             derived.HIGHER.what,
             f"{reason}, and forward cannot stand in, since {rule.name} does not name {' or '.join(names)}",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.operator import Operator, cached_per_operator
-from .._torch import autograd, tracing, transforms
+from .._torch import autograd, memory, tracing, transforms
 from . import compiled_autograd
 
 Gradients: TypeAlias = Sequence[Tensor | None]
@@ -93,6 +93,11 @@ class AutogradFunction:
 @cached_per_operator
 def function_for(operator: Operator) -> AutogradFunction:
     return AutogradFunction(operator.title)
+
+
+def with_room_for_tangent(output: Tensor) -> Tensor:
+    """Autograd copies each tangent into a tensor with the strides of its primal, so that must not be expanded."""
+    return output.clone() if memory.is_expanded(output) else output
 
 
 def may_differentiate(tensors: Sequence[Tensor]) -> bool:

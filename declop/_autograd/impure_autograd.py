@@ -1,4 +1,7 @@
-"""Gradients of a `random` or `effects` op with no written rule. It must not run twice, so autograd follows its run."""
+"""Running `forward` once under autograd, and watching that autograd follows it.
+
+That gives the gradients of a `random` or `effects` op with no written rule, which must not run twice.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,8 @@ from torch import Tensor
 from .._dispatch import escape_detection, numerics, random_state, synchronization
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
-from .._torch import autograd, memory
-from . import derived
-from .attach_derivative import attach_derivative, refusing
+from .._torch import autograd, guards, memory, tracing, transforms, writes
+from . import derived, lost_outputs
 
 
 def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
@@ -22,7 +24,11 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     inputs = [tensor for tensor in pick(flat, signature.differentiable) if autograd.is_inexact(tensor)]
     written = pick(flat, [slot for slot in signature.mutable if slot in signature.differentiable])
     autograd.bump_versions(pick(flat, signature.mutable))
-    before = [(tensor.detach().clone(), _history(tensor), memory.version(tensor)) for tensor in written]
+    before = {
+        index: (tensor.detach().clone(), _history(tensor), memory.version(tensor))
+        for index, tensor in enumerate(written)
+        if autograd.is_tracked(tensor)
+    }
     rewinding = random_state.restored(tensors_in(flat), tensors_in(flat, torch.Generator), always=False)
     try:
         with rewinding, escape_detection.watching(detaching=True) as watcher:
@@ -35,22 +41,21 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
                 operator, f"forward is not differentiable torch code ({escape_detection.summary(error)})"
             ) from error
         return None
-    # A result may be an argument, or saved by autograd; and the caller is free to write to what it gets.
     own = [index for index, column in enumerate(signature.returns) if not (column.structural or column.is_view)]
-    returns = map_slots(torch.clone, returns, own)
-    outputs = derived.outputs_of(operator, returns, flat)
+    # A constant that anything else refers to, such as a global, then shows as a second user of its memory.
+    returns = map_slots(lambda tensor: tensor if autograd.is_tracked(tensor) else tensor.detach(), returns, own)
+    returns = map_slots(functools.partial(_writable, set(map(id, tensors_in(flat)))), returns, own)
+    returns, outputs = lost_outputs.with_known_views(operator, returns, flat)
+    if not any(map(autograd.is_tracked, inputs)):
+        return returns
     error_for = functools.partial(
         derived.REVERSE.error, operator, "autograd does not see how forward computes its results"
     )
-    unseen = [
-        tensor
-        for index, (tensor, (old, history, version)) in enumerate(zip(written, before))
-        if autograd.is_tracked(tensor)
-        if watcher.memory_escape
-        or (
-            _history(tensor) == history
-            and synchronization.ask(operator, derived.was_written(old, tensor, version), error_for(), index)
-        )
+    unseen = [tensor for tensor in written if watcher.memory_escape and autograd.is_tracked(tensor)] or [
+        written[index]
+        for index, (old, history, version) in before.items()
+        if _history(written[index]) == history
+        and synchronization.ask(operator, derived.was_written(old, written[index], version), error_for(), index)
     ]
     lost = [output for output in outputs if not autograd.is_tracked(output)]
     if watcher.memory_escape and not derived.reach_all(outputs, [tensor for tensor in inputs if tensor.requires_grad]):
@@ -58,16 +63,18 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     elif len(lost) < len(outputs) and not watcher.value_escape:
         lost = []  # constants
     lost = list({id(tensor): tensor for tensor in lost + unseen}.values())
-    if not lost:
-        return returns
-    anchors = [tensor.clone() if any(tensor is other for other in written) else tensor for tensor in inputs]
-    tied = dict(
-        zip(map(id, lost), attach_derivative([tensor.clone() for tensor in lost], refusing(error_for), anchors))
-    )
-    for tensor in written:
-        if id(tensor) in tied:
-            tensor.copy_(tied[id(tensor)])
-    return map_slots(lambda tensor: tied.get(id(tensor), tensor), returns)
+    return lost_outputs.refuse_derivative(operator, returns, lost, inputs, error_for, written) if lost else returns
+
+
+def _writable(taken: set[int], result: Tensor) -> Tensor:
+    """The caller is free to write to a result, so it is copied if it is an argument, or autograd may have saved it."""
+    is_followed = transforms.active() or autograd.in_dual_level() or writes.has_saved_tensor_hooks()
+    is_dense = type(result) is Tensor and result.layout is torch.strided and not result.is_nested
+    is_new = id(result) not in taken and not (result.is_leaf and result.requires_grad)
+    taken.add(id(result))
+    if is_followed or not (is_dense and is_new and guards.are_plain([result])) or memory.is_expanded(result):
+        return result.clone()
+    return result if memory.is_sole_owner(result) and not tracing.is_recording() else result.clone()
 
 
 def replay_for_checkpoint(operator: Operator, flat: Flat) -> Flat | None:

@@ -12,8 +12,7 @@ from .._dispatch import escape_detection
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, memory, transforms
-from . import derived
-from .attach_derivative import attach_derivative, refusing
+from . import derived, lost_outputs
 
 
 def run(
@@ -48,10 +47,9 @@ def finished(operator: Operator, returns: Flat, flat: Flat, inputs: Sequence[Ten
 
     storages = {memory.storage_identity(transforms.innermost(tensor)) for tensor in tensors_in(flat)}
     returns = map_slots(own, returns, [index for index in range(len(returns)) if index not in operator.signature.views])
-    outputs = derived.outputs_of(operator, returns, flat)
+    returns, outputs = lost_outputs.with_known_views(operator, returns, flat)
     inputs = [tensor for tensor in inputs if autograd.is_tracked(tensor)]
     if not (outputs and inputs and torch.is_grad_enabled()) or any(map(autograd.is_tracked, outputs)):
         return returns
-    refuse = refusing(functools.partial(derived.REVERSE.error, operator, derived.NO_DEPENDENCE))
-    attached = dict(zip(map(id, outputs), attach_derivative(outputs, refuse, inputs)))
-    return map_slots(lambda tensor: attached.get(id(tensor), tensor), returns)
+    error = functools.partial(derived.REVERSE.error, operator, derived.NO_DEPENDENCE)
+    return lost_outputs.refuse_derivative(operator, returns, outputs, inputs, error)

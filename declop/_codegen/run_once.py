@@ -32,6 +32,8 @@ def lines(operator: Operator, module: Module, values: Sequence[str], tensors: Se
         return []
     if definition.is_random or definition.options.effects or definition.mutates or definition.forward.takes_needs:
         return []
+    if signature.views:
+        return []
     columns = [
         column for column in (*(slot.column for slot in signature.slots), *signature.returns) if column.is_tensor
     ]

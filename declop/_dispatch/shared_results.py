@@ -49,7 +49,7 @@ def _shared(operator: Operator, flat: Flat, use: ResidualUse, position: int, ten
     signature = operator.signature
     if position in signature.views:
         with keys.as_kernel():  # Beneath a dispatch mode, autograd would not learn of a view.
-            return view_result(operator, flat, position, _in_storage_of_argument(flat, tensor))
+            return view_result(operator, flat, position, in_storage_of_argument(flat, tensor))
     if position < len(signature.result.columns) or use is ResidualUse.CALLER:
         return None
     if use is ResidualUse.NOBODY:
@@ -59,7 +59,7 @@ def _shared(operator: Operator, flat: Flat, use: ResidualUse, position: int, ten
     if use is ResidualUse.UNKNOWN and (tracing.is_recording() or not callers.is_called_by_class()):
         return None
     with keys.as_kernel():
-        tensor = _in_storage_of_argument(flat, tensor)
+        tensor = in_storage_of_argument(flat, tensor)
         return None if why_residual_is_copied(operator, flat, tensor) else shared_residual(operator, flat, tensor)
 
 
@@ -73,7 +73,7 @@ def _refuse_overwritten(operator: Operator, flat: Flat, residual: Tensor) -> Non
             )
 
 
-def _in_storage_of_argument(flat: Flat, tensor: Tensor) -> Tensor:
+def in_storage_of_argument(flat: Flat, tensor: Tensor) -> Tensor:
     """A view that has been through NumPy or DLPack has a storage of its own, which borrows the argument's memory."""
     if not _has_pointer(tensor) or tensor.untyped_storage().resizable():
         return tensor
@@ -234,7 +234,7 @@ def why_residual_is_copied(operator: Operator, flat: Flat, tensor: Tensor) -> tu
         return "it shares memory with an argument that is written", "Name that argument's new value in backward"
     if not found:
         return "it shares memory with another result", "Name `result` in backward"
-    if any(rule.consumes for rule in filter(None, [definition.backward, *definition.backward_kernels.values()])):
+    if definition.may_overwrite_residuals:
         return "backward may overwrite it", "Name the argument in backward, and leave it out of the residuals"
     if found[0].is_inference() and not torch.is_inference_mode_enabled():
         return "autograd cannot save an inference tensor", "Make the argument outside inference mode"

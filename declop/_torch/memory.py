@@ -32,6 +32,18 @@ def storage_identity(tensor: Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if C._has_storage(tensor) else None
 
 
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor, and nothing in C++ such as an autograd node, holds the memory of this dense tensor."""
+    users: Any = NAMES["_d_users"]
+    storage = tensor.untyped_storage()
+    is_held_once = tensor._use_count() == 1  # type: ignore[attr-defined]
+    return is_held_once and users is not None and users(storage._cdata) == 2 and storage.resizable()
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
+
+
 def parts(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that hold a tensor's values."""
     if tensor.layout is torch.strided and type(tensor) is Tensor:

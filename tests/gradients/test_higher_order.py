@@ -246,3 +246,28 @@ def test_a_surrogate_has_higher_derivatives_and_forward_mode():
     assert second(lambda x: Round.apply(x) ** 2, numbers()).tolist() == [2, 2, 2]
     for f in (Round.apply, func.vmap(Round.apply)):
         assert torch.equal(func.jacfwd(f)(numbers(False)), torch.eye(3, dtype=numbers().dtype))
+
+
+class SinePlusWithSave(Op, namespace="gradient_higher"):
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.sin() + y
+
+    def save(self, x):
+        return x.cos()
+
+    def backward(self, grad, x, y, saved):
+        return grad * saved, grad
+
+
+class SinePlusWithResiduals(Op, namespace="gradient_higher"):
+    def forward(self, x: Tensor, y: Tensor) -> WithResiduals[Tensor, Tensor]:
+        return WithResiduals(x.sin() + y, x.cos())
+
+    def backward(self, grad, x, y, residuals):
+        return grad * residuals, grad
+
+
+@pytest.mark.parametrize("op", [SinePlusWithSave, SinePlusWithResiduals])
+def test_backward_may_pass_on_the_expanded_gradient_of_a_sum(op):
+    x = torch.rand(3)
+    torch.testing.assert_close(func.hessian(lambda x: op.apply(x, x * x).sum())(x), torch.diag(2 - x.sin()))
