@@ -82,6 +82,11 @@ def loss(results, salt=0):
     return sum((result * (w + result / 8)).real.sum() for result, w in zip(results, patterns(results, salt)))
 
 
+def plain_sum(results):
+    """A real scalar that gives the op gradients whose strides are zero."""
+    return sum(result.sum().real for result in differentiable(results))
+
+
 def on_a_plane(fn, args):
     """`fn` as a function from two real numbers to two, and the origin. Its Jacobian is small at any depth."""
 
@@ -106,6 +111,11 @@ def inside(context, fn):
 @use(weight=3, mode="r", selective=True, transform=True, traceable=True)
 def grad(fn, randomness):
     return lambda *args: func.grad(lambda args: loss(fn(*args)))(args)
+
+
+@use(mode="r", selective=True, transform=True, traceable=True)
+def grad_of_sum(fn, randomness):
+    return lambda *args: func.grad(lambda args: plain_sum(fn(*args)))(args)
 
 
 @use(weight=2, mode="r", selective=True, transform=True, traceable=True)
@@ -147,8 +157,7 @@ def backward(fn, randomness):
 
 @use(mode="r", selective=True, cuts_graph=True, around_compiled=True)
 def backward_of_sum(fn, randomness):
-    """The op gets gradients whose strides are zero."""
-    return _backward(fn, lambda results: sum(r.sum().real for r in differentiable(results)), passes=1)
+    return _backward(fn, plain_sum, passes=1)
 
 
 @use(mode="r", selective=True, cuts_graph=True)
