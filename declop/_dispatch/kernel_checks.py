@@ -138,9 +138,23 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
         return _run_both_ways(operator, method, flat)
     rules = filter(None, [definition.backward, *definition.backward_kernels.values()])
     accumulates = "backward" in Mentioned(operator.cls, [rule.function for rule in rules]).names
-    if accumulates or definition.mutates or definition.options.effects:
+    if not (accumulates or definition.mutates or definition.options.effects):
+        return _run_in_grad_mode(operator, method, flat)
+    if accumulates or mentioned.has_compiled_code() or not mentioned.names.isdisjoint({"no_grad", "inference_mode"}):
         return operator.run(method, flat)
-    return _run_in_grad_mode(operator, method, flat)
+    return _run_following_parameters(operator, method, flat, _not_given(mentioned.parameters(), flat))
+
+
+def _run_following_parameters(operator: Operator, method: Method, flat: Flat, parameters: Sequence[Tensor]) -> Flat:
+    from .parameter_flow import ParameterFlowMode
+
+    signature, mode = operator.signature, ParameterFlowMode(parameters)
+    with tracing.function_modes_enabled(), mode:
+        returns = operator.run(method, flat)
+    written = pick(flat, [slot for slot in signature.updated if slot in signature.differentiable])
+    if (parameter := mode.parameter_behind(pick(returns, signature.differentiable_returns) + written)) is not None:
+        warn_of_free_parameter(operator, method, parameter)
+    return returns
 
 
 class _NoGradFallbackMode(TorchFunctionMode):
