@@ -174,9 +174,11 @@ def _record(
         if (is_dual or is_transformed) and record.takes_untracked:
             saved = with_anchors(record, saved, inputs)
         backward = Backward(record, is_transformed)
-        forward_mode = functools.partial(jvp.jvp, call, outputs)
+        forward_mode = jvp.ForwardMode(call, outputs)
         declare = direct.declare if direct else None
         function_for(operator).attach(inputs, outputs + extra, saved, backward, forward_mode, declare)
+        if forward_mode.constants:
+            returns = forward_mode.without_zero_tangents(returns)
     if direct:
         direct.finish()
     elif plan.new:

@@ -43,8 +43,35 @@ def jvp(call: CallRecord, outputs: Sequence[Tensor], tangents: Gradients) -> Gra
             found = _from_forward(call, derived.FORWARD)
     # A rule may reach a dual tensor that is no argument, and a tangent can have no tangent at its own level.
     found = [t if t is None or transforms.is_legacy_batched(t) else autograd.unpack_dual(t)[0] for t in found]
-    # A later write to a result also writes its tangent, which must therefore be nobody else's.
-    return [tangent.to(output.dtype, copy=True) for output, tangent in zip(outputs, _or_zeros(found, outputs))]
+    return [None if tangent is None else _own_tangent(output, tangent) for output, tangent in zip(outputs, found)]
+
+
+def _own_tangent(output: Tensor, tangent: Tensor) -> Tensor:
+    """A later write to a result also writes its tangent, which must therefore be nobody else's."""
+    if "Functionalize" not in transforms.kinds() or output.layout is not torch.strided or output.is_nested:
+        return tangent.to(output.dtype, copy=True)
+    # Autograd would give it the output's strides with `copy_`, which `functionalize` leaves without a derivative.
+    order = sorted(range(output.dim()), key=output.stride, reverse=True)
+    copy = tangent.to(output.dtype).permute(order).clone(memory_format=torch.contiguous_format)
+    return copy.permute([order.index(dim) for dim in range(output.dim())])
+
+
+class ForwardMode:
+    """The `jvp` of one node."""
+
+    def __init__(self, call: CallRecord, outputs: Sequence[Tensor]) -> None:
+        self.call, self.outputs, self.constants = call, outputs, set[int]()
+
+    def __call__(self, tangents: Gradients) -> Gradients:
+        found = jvp(self.call, self.outputs, tangents)
+        self.constants = {id(output) for output, tangent in zip(self.outputs, found) if tangent is None}
+        return found
+
+    def without_zero_tangents(self, returns: Flat) -> Flat:
+        """A node must give each output a tangent. But zeros times an infinite derivative, as of `sqrt`, are NaN."""
+        signature = self.call.operator.signature
+        own = [position for position in signature.differentiable_returns if position not in signature.views]
+        return map_slots(lambda t: autograd.unpack_dual(t)[0].clone() if id(t) in self.constants else t, returns, own)
 
 
 def _linear_jvp(call: CallRecord, tangents: Gradients) -> Gradients | None:

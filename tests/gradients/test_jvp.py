@@ -75,3 +75,29 @@ def test_a_wrong_jvp_is_refused(rule, error, message):
 
     with pytest.raises(error, match=message):
         func.jacfwd(Wrong.apply)(numbers(False))
+
+
+def test_a_result_that_does_not_depend_on_the_tangent_gets_none():
+    class Apart(Base):
+        def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+            return x.sin(), y * 0
+
+    def total(x):
+        first, second = Apart.apply(x, torch.ones(3))
+        return first + second.sqrt()
+
+    x = torch.rand(3)
+    torch.testing.assert_close(func.jacfwd(total)(x), x.cos().diag())
+
+
+def test_functionalize_can_differentiate_a_tangent_with_other_strides_than_its_result():
+    class Transposed(Base):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.square().t().contiguous()
+
+        def jvp(self, tangents, x):
+            return (2 * x * tangents.x).t()
+
+    x = torch.rand(2, 3, requires_grad=True)
+    tangent = func.functionalize(lambda x: func.jvp(Transposed.apply, (x,), (torch.ones(2, 3),))[1])(x)
+    assert torch.equal(torch.autograd.grad(tangent.sum(), x)[0], torch.full((2, 3), 2.0))
