@@ -116,8 +116,7 @@ def check_single_run(operator: Operator, flat: Flat, run: Callable[[], Flat | No
     """Call `run`, which may run `forward` as plain code, and watch it if this is one of the op's first calls."""
     definition, tensors = operator.definition, tensors_in(flat)
     if (
-        not (definition.is_random or definition.options.effects or not definition.options.recompute)
-        or definition.has_written_derivative
+        not definition.may_run_once
         or operator.python_call is not None
         or not first_calls.of(operator).is_first_single_run(tensors)
         or kernel_checks.mentioned_in_call(operator, flat).has_compiled_code()  # a mode would compile it again

@@ -24,6 +24,7 @@ def with_known_views(operator: Operator, returns: Flat, flat: Flat) -> tuple[Fla
 
         def known(result: Tensor, position: int = position) -> Tensor:
             shared = shared_results.in_storage_of_argument(flat, result)
+            shared_results.refuse_view_of_written(operator, flat, shared)
             found = shared_results.sources(operator, flat, shared)
             if not found or autograd.is_tracked(found[0]):
                 return result

@@ -23,7 +23,7 @@ from .._compile import traced_views
 from .._dispatch import shared_results, subclasses
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
-from .._torch import autograd, tracing, transforms, writes
+from .._torch import autograd, tracing, transforms
 from . import copied_views
 from .function import AutogradFunction, may_differentiate
 
@@ -47,6 +47,7 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
     declared = functools.cache(lambda: traced_views.declared(operator, flat))
     is_ordinary = not (operator.definition.options.surrogate or any(map(autograd.is_tracked, tensors_in(flat))))
     is_possible, found = can_be_views([tensor for _, tensor in places]), []
+    is_batched = "Vmap" in transforms.kinds()
     for index, (position, tensor) in enumerate(places):
         view, is_shared = None, _hides_memory(tensor) or bool(shared_results.sources(operator, flat, tensor))
         # `is_tracked` misses a tangent of a transform further out, but that transform has then made a copy.
@@ -54,14 +55,18 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
             with contextlib.nullcontext() if is_ordinary else autograd.modes(False, False):
                 # A detached tensor is no known view, so this takes a new one.
                 view = shared_results.view_result(operator, flat, position, tensor.detach())
-            lacks_strides = is_shared if _is_subclass(tensor) else "Vmap" in transforms.kinds()
+            lacks_strides = is_shared if _is_subclass(tensor) else is_batched
             if view is None and lacks_strides and (views := declared()):
                 view = views[index]
         if view is not None and _can_stand_for(view, tensor):
-            _share_history(view, tensor)
+            share_history(view, tensor)
             found.append(view)
-        else:
-            found.append(copied_views.copy(operator, flat, tensor) if is_shared else tensor)
+        elif is_batched and is_possible and is_shared and not _is_subclass(tensor):
+            remedy = traced_views.WRITE_A_FAKE if view is None else "Give its argument a batch dimension too"
+            raise operator.missing("cannot return this View under vmap", "torch cannot take it of the batch", remedy)
+        else:  # A loop over the samples has stacked the copies that they got.
+            is_copy = is_shared or (is_batched and not is_possible)
+            found.append(copied_views.copy(operator, flat, tensor) if is_copy else tensor)
     return fill(returns, found, signature.views)
 
 
@@ -75,17 +80,14 @@ def _hides_memory(tensor: Tensor) -> bool:
 
 
 def _can_stand_for(view: Tensor, result: Tensor) -> bool:
-    """A view of an argument that is not batched cannot stand for a result that is, nor one with other placements."""
-    if _batching(view) != _batching(result):
+    """A view that is not batched cannot take the history of a result that is, nor one with other placements."""
+    levels, own = transforms.batch_levels(view), transforms.batch_levels(result)
+    if view.shape != result.shape or not (levels == own or (levels < own and not autograd.is_tracked(result))):
         return False
     return not _is_subclass(result) or _hides_memory(result) or shared_results.is_same_view(view, result)
 
 
-def _batching(tensor: Tensor) -> list[object]:
-    return [tensor.shape, *(writes.level_of(each) for each in transforms.layers(tensor) if transforms.is_batched(each))]
-
-
-def _share_history(view: Tensor, result: Tensor) -> None:
+def share_history(view: Tensor, result: Tensor) -> None:
     if transforms.active():
         level = transforms.TransformLevel()
         if level.kind == "Vmap":
@@ -93,7 +95,7 @@ def _share_history(view: Tensor, result: Tensor) -> None:
         else:
             inner_view, inner, dim, own_dim = level.unwrap(view), level.unwrap(result), None, None
         with level.lowered():
-            _share_history(inner_view, inner if dim is None or own_dim is None else inner.movedim(own_dim, dim))
+            share_history(inner_view, inner if dim is None or own_dim is None else inner.movedim(own_dim, dim))
         if level.kind != "Grad" or not level.owns(result):
             return
     if torch.is_grad_enabled() and result.requires_grad:

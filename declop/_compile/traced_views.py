@@ -18,6 +18,8 @@ from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_slots, pick
 from .._torch import tracing
 
+WRITE_A_FAKE = "Write a `fake` that takes it with torch's view ops"
+
 
 def declared(operator: Operator, flat: Flat) -> list[Tensor | None] | None:
     """For each `View` tensor, the view that `fake` or `forward` takes of these arguments, if it takes one.
@@ -91,5 +93,5 @@ def put_back(operator: Operator, flat: Flat, returns: Flat, left: list[Any]) -> 
     for tensor, layout in zip(pick(found, views), left):
         if layout is not None and not shared_results.sources(operator, flat, tensor):
             reason = "the view that it returns cannot be taken again in a graph"
-            raise operator.missing("cannot be compiled", reason, "Write a `fake` that takes it with torch's view ops")
+            raise operator.missing("cannot be compiled", reason, WRITE_A_FAKE)
     return found

@@ -151,15 +151,41 @@ def as_view_of(argument: Tensor, tensor: Tensor) -> Tensor | None:
         return None
     if any(each.is_nested and each.layout is torch.strided for each in (tensor, argument)):
         return None
-    if tensor is argument or is_same_view(tensor, argument):
+    is_subclass, is_batched = bool(subclasses.among([transforms.innermost(tensor)])), "Vmap" in transforms.kinds()
+    can_stride_batch = is_batched and not (is_subclass or tracing.has_no_data([tensor]))
+    is_batched_alike = not can_stride_batch or transforms.batch_levels(tensor) == transforms.batch_levels(argument)
+    if tensor is argument or (is_same_view(tensor, argument) and is_batched_alike):
         return argument.view(argument.shape) if argument.is_nested else argument.view_as(argument)
-    if "Vmap" in transforms.kinds() or subclasses.among([transforms.innermost(tensor)]):
-        return None  # The strides of a sample do not say where the batch lies, nor a wrapper's where its data does.
+    if can_stride_batch:
+        return _as_view_of_batch(argument, tensor)
+    if is_subclass or is_batched:
+        return None  # A wrapper's strides do not say where its data lies.
     return argument.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def view_result(operator: Operator, flat: Flat, position: int, tensor: Tensor) -> Tensor | None:
-    """What the caller gets for a `View` result. None if that is no view of an argument."""
+def _as_view_of_batch(argument: Tensor, tensor: Tensor) -> Tensor | None:
+    """The strides of a sample do not say where the batch lies, so the view is taken outside `vmap` where possible."""
+    level = transforms.TransformLevel() if transforms.active() else None
+    if level is not None and level.kind == "Vmap":
+        (inner_argument, _), (inner, dim) = level.unbatch(argument), level.unbatch(tensor)
+        with level.lowered():
+            view = _as_view_of_batch(inner_argument, inner if dim is None else inner.movedim(dim, 0))
+        return view if view is None or dim is None else level.batch(view)
+    try:
+        view = argument.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    except RuntimeError:  # Under a `vmap` further out, torch wants the batch to come first in memory.
+        return None
+    # Where all samples have one view of an argument that is not batched, this one is not batched either.
+    return view if _batch_strides(view) == _batch_strides(tensor) else None
+
+
+def _batch_strides(tensor: Tensor) -> list[tuple[int, int]]:
+    """The sizes and strides of the batch dimensions, among those of the sample, in no particular order."""
+    inner = transforms.innermost(tensor)
+    return sorted((size, stride) for size, stride in zip(inner.shape, inner.stride()) if size > 1 and stride)
+
+
+def refuse_view_of_written(operator: Operator, flat: Flat, tensor: Tensor) -> None:
     signature = operator.signature
     if _shares_with(pick(flat, signature.scratch), tensor):
         raise ContractError(
@@ -171,7 +197,12 @@ def view_result(operator: Operator, flat: Flat, position: int, tensor: Tensor) -
             f"{operator.title} ({operator.definition.place}) returned a View of memory that it writes to.\n"
             "Annotate a written argument in the result as Mut[Tensor], and take the view outside the op."
         )
-    found = sources(operator, flat, tensor)
+
+
+def view_result(operator: Operator, flat: Flat, position: int, tensor: Tensor) -> Tensor | None:
+    """What the caller gets for a `View` result. None if that is no view of an argument."""
+    refuse_view_of_written(operator, flat, tensor)
+    signature, found = operator.signature, sources(operator, flat, tensor)
     if not found:
         return None
     if not autograd.is_inexact(tensor) and tensor.dtype is not found[0].dtype:

@@ -42,6 +42,8 @@ def copies_in(operator: Operator, flat: Flat) -> list[Copy]:
     if is_dual or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         plan = plan_for(operator, choose_rule(operator, keys.backend_of(tensors_in(flat))))
     found = list(_of_returns(operator, flat, plan, is_dual))
+    if plan is None and torch.is_grad_enabled() and single_run.skips_recompute(operator, flat):
+        plan = plan_for(operator, None)  # `forward` may use parameters that are no arguments
     if plan is None:
         return [*_for_kernel(operator, flat), *found]
     if _runs_once(plan, flat):
@@ -57,7 +59,7 @@ def _runs_once(plan: NodePlan, flat: Flat) -> bool:
 
 
 def _for_kernel(operator: Operator, flat: Flat) -> Iterator[Copy]:
-    arguments = named.arguments(operator.signature, flat, operator.signature.with_values)
+    arguments = named.arguments(operator.signature, flat)
     for name, tensor in arguments.items():
         if tensor.is_conj() or tensor.is_neg():
             yield f"{name} is copied, since it is a conjugate or negative view", "Conjugate or negate inside the op"

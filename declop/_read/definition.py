@@ -213,6 +213,12 @@ class Definition:
         return "a second run of forward would repeat its effects" if self.options.effects else None
 
     @property
+    def may_run_once(self) -> bool:
+        """Whether its gradients may come from the one run of `forward`, under autograd."""
+        is_asked = self.is_random or self.options.effects or not self.options.recompute
+        return is_asked and not self.has_written_derivative
+
+    @property
     def may_overwrite_residuals(self) -> bool:
         return any(rule.consumes for rule in filter(None, [self.backward, *self.backward_kernels.values()]))
 

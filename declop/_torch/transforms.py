@@ -149,6 +149,11 @@ def is_functionalized(tensor: Tensor) -> bool:
     return any(map(T._is_functional_tensor, layers(tensor)))
 
 
+def batch_levels(tensor: Tensor) -> set[int]:
+    """The number of each `vmap` in which the tensor is batched."""
+    return {_F.maybe_get_level(layer) for layer in layers(tensor) if is_batched(layer)}
+
+
 def freeze(tensor: Tensor) -> None:
     """Make `functionalize` refuse any write to this tensor, or to another in its storage."""
     for layer in filter(T._is_functional_tensor, layers(tensor)):

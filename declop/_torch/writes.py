@@ -23,12 +23,6 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def level_of(tensor: Tensor) -> int:
-    """The number of the `torch.func` transform whose wrapper this is."""
-    level: int = C._functorch.maybe_get_level(tensor)
-    return level
-
-
 def is_restricted_view(tensor: Tensor) -> bool:
     """A view from `unbind`, from a Function or from `no_grad`. Autograd cannot follow a write to it or to its base."""
     return tensor._is_view() and C._autograd._get_creation_meta(tensor) != _ORDINARY_VIEW

@@ -16,14 +16,14 @@ from .._autograd import derived
 from .._autograd.attach_derivative import attach_derivative, to_front
 from .._autograd.call_record import TensorMeta
 from .._autograd.function import may_differentiate
-from .._dispatch import aliasing, escape_detection, kernels, random_state
+from .._dispatch import aliasing, escape_detection, kernels, mutation, random_state
 from .._dispatch.operator import Operator
 from .._errors import ContractError, DeclopError
 from .._lower.signature import Flat, fill, map_slots, pick, tensors_in
 from .._markers import Dims, WithResiduals
-from .._torch import autograd, guards, keys, tracing, transforms
+from .._torch import autograd, guards, keys, memory, tracing, transforms
 from .._types.kind import Arity, Column
-from . import attempts, batch_dims, batched_backward
+from . import attempts, batch_dims, batched_backward, batched_views
 
 
 class _Awaiting(threading.local):
@@ -78,7 +78,7 @@ class Batch:
         for index in range(self.size):
             for generator, state in zip(replayed, states):
                 generator.set_state(state)
-            samples.append(operator.call(self.sample(index)))
+            samples.append(self._call_sample(index))
         shapes = [repr(map_slots(lambda tensor: tensor.shape, sample)) for sample in samples]
         if len(set(shapes)) > 1:
             raise ContractError(
@@ -88,7 +88,24 @@ class Batch:
         handles, returns = operator.signature.handles, samples[0]
         for index in self.stacked:
             stack = torch.ops.declop.stack_handles.default if index in handles else torch.stack
+            if index in operator.signature.views:
+                stack = functools.partial(batched_views.stack, operator, self.flat)
             returns = fill(returns, map(stack, zip(*(pick(sample, [index]) for sample in samples))), [index])
+        return returns
+
+    def _call_sample(self, index: int) -> Flat:
+        """The samples share a version counter. So where autograd may save what `forward` writes, that is a clone."""
+        operator, sample = self.operator, self.sample(index)
+        written, tensors = pick(sample, operator.signature.updated), tensors_in(sample)
+        if not (written and operator.definition.may_run_once and may_differentiate(tensors)):
+            return operator.call(sample)
+        storages = [memory.storage_identity(transforms.innermost(tensor)) for tensor in tensors]
+        alone = {id(tensor) for tensor, storage in zip(tensors, storages) if storages.count(storage) == 1}
+        own = mutation.with_copies(operator, sample, [autograd.is_inexact(t) and id(t) in alone for t in written])
+        returns = operator.call(own)
+        for tensor, new in zip(written, pick(own, operator.signature.updated)):
+            if new is not tensor:
+                tensor.copy_(new)
         return returns
 
     def _empty(self) -> Flat:
@@ -103,24 +120,29 @@ class Batch:
 
     def forward(self, differentiated: bool) -> Flat:
         """`forward` under `vmap`."""
-        operator, tensors = self.operator, tensors_in(self.flat)
+        operator = self.operator
         with transforms.entering_vmap(self.size, self.randomness) as level, escape_detection.watching():
             returns = derived.run_forward(operator, batch_dims.as_samples(self.flat, self.batched, level.batch))
             unbatched = [level.unbatch(result) for result in pick(returns, self.stacked)]
+        positions = [position for position in self.stacked for _ in pick(returns, [position])]
         results = [result.movedim(dim, 0) if dim else result for result, dim in unbatched]
-        # The caller may write to a result, so it must be neither an argument nor something that autograd has saved.
-        if differentiated or not guards.are_plain(tensors + results):
-            results = [result.clone() for result in results]
-        else:
-            results = aliasing.clone_if_aliased([t.clone() if 0 in t.stride() else t for t in results], tensors)
-        # A residual that is the same for all samples, such as a weight, is kept once, unless `backward` overwrites it.
-        in_result = [index for index in self.stacked if index < len(operator.signature.result.columns)]
-        writable = len(results) if operator.definition.may_overwrite_residuals else len(pick(returns, in_result))
-        for index, (result, (_, dim)) in enumerate(zip(results, unbatched)):
-            if dim is None:
+        views = [batched_views.of_argument(operator, self.flat, *pair) for pair in zip(positions, results)]
+        others = iter(self._writable([result for result, view in zip(results, views) if view is None], differentiated))
+        for index, (position, view, (_, dim)) in enumerate(zip(positions, views, unbatched)):
+            results[index] = result = next(others) if view is None else view
+            if dim is None:  # All samples have the same. They share one tensor where they can, as for a weight.
+                is_residual = position >= len(operator.signature.result.columns)
+                can_share = view is not None or (is_residual and not operator.definition.may_overwrite_residuals)
                 repeated = result.expand(self.size, *result.shape)
-                results[index] = repeated.clone(memory_format=torch.contiguous_format) if index < writable else repeated
+                results[index] = repeated if can_share else repeated.clone(memory_format=torch.contiguous_format)
         return fill(returns, results, self.stacked)
+
+    def _writable(self, results: list[Tensor], differentiated: bool) -> list[Tensor]:
+        """The caller may write to a result, so it must be neither an argument nor something that autograd has saved."""
+        tensors = tensors_in(self.flat)
+        if differentiated or not guards.are_plain(tensors + results):
+            return [result.clone() for result in results]
+        return aliasing.clone_if_aliased([t.clone() if 0 in t.stride() else t for t in results], tensors)
 
     def written(self) -> Flat:
         operator, signature = self.operator, self.operator.signature
@@ -149,7 +171,8 @@ class Batch:
                     f"{self.size}.\nReturn every result with the batch dimension first."
                 )
         shared = {id(tensor) for tensor in tensors_in(flat)}
-        return map_slots(lambda tensor: tensor.clone() if id(tensor) in shared else tensor, returns)
+        own = [index for index in range(len(returns)) if index not in signature.views]
+        return map_slots(lambda tensor: tensor.clone() if id(tensor) in shared else tensor, returns, own)
 
     def _pack_result(self, value: object) -> Flat:
         return attrs.evolve(self.operator.signature, residuals=None).pack(value, None, "vmap")

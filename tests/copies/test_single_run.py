@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from declop import MissingRuleError, View
+from declop import MissingRuleError, Mut, View
 
 from ..support import past_first_calls
 from .counting import Base, allocations, large
@@ -91,3 +91,18 @@ def test_a_result_that_something_else_holds_may_still_be_written(body):
         found.append(torch.autograd.grad((first.mul_(3) + second).sum(), x))
     torch.testing.assert_close(*found)
     assert TABLE.eq(1).all() and torch.equal(x, before)
+
+
+@KINDS
+def test_vmap_when_autograd_saves_what_forward_writes(kind):
+    class Exponentiated(Base, **kind):
+        def forward(self, x: Mut[Tensor]) -> None:
+            x.exp_()
+
+    def loss(x):
+        Exponentiated.apply(y := x * 2)
+        return y.sum()
+
+    x = torch.rand(3, 2, requires_grad=True)
+    found = torch.autograd.grad(torch.vmap(loss, randomness="different")(x).sum(), x)[0]
+    torch.testing.assert_close(found, 2 * (2 * x).exp())

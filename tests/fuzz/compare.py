@@ -67,8 +67,16 @@ def may_refuse(case):
         or (kind.writes and "checkpoint_selective" in steps)
         or (case.kind == "opaque_function" and is_wrapped and modes(case) != "")
         or (kind.runs_once and case.body == "unused_argument" and only_y)  # no result is differentiable
+        or (case.kind.startswith("view") and _shares_x_between_derivatives(case))
         or (kind.random and not kind.runs_once and batches and compiles(case))
     )
+
+
+def _shares_x_between_derivatives(case):
+    """Whether a `vmap` of `y` alone has a derivative both inside and outside it."""
+    takes = [bool(USES[name].mode) for name in names(case.uses)]
+    places = (at for at, step in enumerate(case.uses) if step.startswith("vmap") and step.endswith(":y"))
+    return any(any(takes[:at]) and any(takes[at:]) for at in places)
 
 
 class Comparison:
@@ -154,7 +162,8 @@ class Comparison:
             if case.warm_up:
                 with discarding("plain torch raises while warming up"):
                     self.run(self.warm_up, self.pair.plain, self.body.inputs[:1])
-            if self.kind.writes and modes(case):  # an op ties each written tensor to all of its arguments
+            # An op ties each written tensor to all of its arguments, and so a result to one that it does not use.
+            if (self.kind.writes or case.body == "unused_argument") and modes(case):
                 self.run_plain(replace(case, uses=tuple(names(case.uses))), compiled=compiles(case))
             steps = 4 * torch.finfo(getattr(torch, case.dtype)).eps
             nudged = [[t * (1 + steps * w.real) for t, w in zip(pair, patterns(pair, 0))] for pair in self.body.inputs]

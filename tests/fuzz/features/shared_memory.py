@@ -19,14 +19,19 @@ def with_view(op, body):
 
 
 @kind(forward_only=True, class_only=True)
-def view(body, name):
-    class Views(Op, name=name):
+def view(body, name, **keywords):
+    class Views(Op, name=name, **keywords):
         def forward(self, x: Tensor, y: Tensor) -> tuple[body.annotation, View[Tensor]]:
             return body.fn(x, y), x[None]
 
     pair = with_view(Views, body)
     # A kernel gets a copy of a conjugate view, with other strides, of which `x[None]` cannot be taken again.
     return Pair(Views, pair.plain, lambda function, x, y: pair.call(function, x.resolve_conj().resolve_neg(), y))
+
+
+@kind(forward_only=True, class_only=True, runs_once=True)
+def view_no_recompute(body, name):
+    return view(body, name, recompute=False)
 
 
 @kind(class_only=True)
@@ -59,11 +64,13 @@ def shared_residuals(body, name):
     return SharedResiduals
 
 
-def with_workspace(op, body):
+def with_workspace(op, plain):
+    """`plain` must make `x` contiguous, as the workspace does: some of torch's ops refuse a mix of layouts."""
+
     def call(function, x, y):
         return function(x, y, torch.zeros(x.shape, dtype=x.dtype, device=x.device))
 
-    return Pair(op, lambda x, y, work: body.fn(x, y), call)
+    return Pair(op, lambda x, y, work: plain(x, y), call)
 
 
 @kind()
@@ -73,7 +80,7 @@ def scratch(body, name):
             return body.fn(work.zero_().add_(x) * 1, y)
 
     # A second run of forward gets a workspace that is batched if any argument is, and so cannot branch on it.
-    return Pair(Workspace, lambda x, y, work: body.fn(x + y.new_zeros(()), y), with_workspace(Workspace, body).call)
+    return with_workspace(Workspace, lambda x, y: body.fn((x + y.new_zeros(())).contiguous(), y))
 
 
 @kind()
@@ -83,12 +90,12 @@ def scratch_backward(body, name):
             return opaquely(body.fn, work.copy_(x), y)
 
         def fake(self, x, y, work):
-            return contiguous(body.fn(x, y))
+            return contiguous(body.fn(x.contiguous(), y))
 
         def backward(self, grad, x, y):
-            return body.vjp(x, y, grad)
+            return body.vjp(x.contiguous(), y, grad)
 
-    return with_workspace(WorkspaceBackward, body)
+    return with_workspace(WorkspaceBackward, lambda x, y: body.fn(x.contiguous(), y))
 
 
 @kind(writes=True)
