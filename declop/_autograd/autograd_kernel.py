@@ -155,12 +155,12 @@ def _record(
         returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
     if operator.signature.views and not transforms.active():
         returns = _with_safe_views(operator, flat, returns, is_dual)
+    own = [at for at in operator.signature.differentiable_returns if at not in operator.signature.views]
     if operator.signature.handles and not transforms.active():
         # An Opaque residual that held the very result would keep its own node alive.
-        own = [at for at in operator.signature.differentiable_returns if at not in operator.signature.views]
         returns = map_slots(torch.Tensor.detach, returns, own)
     if is_dual:
-        returns = map_slots(with_room_for_tangent, returns, operator.signature.differentiable_returns)
+        returns = map_slots(with_room_for_tangent, returns, own)
     if plan.constants:
         before = map_distinct(lambda t: t.detach() if t.requires_grad or is_dual else t, before, plan.constants)
     inputs, outputs = pick(before, plan.inputs), derived.outputs_of(operator, returns, new)

@@ -74,11 +74,16 @@ class Batch:
             )
         with tracing.real_tensors():
             states = [generator.get_state() for generator in replayed]
-        samples = []
+        samples, written, copied = [], [], self._is_written_as_copy()
         for index in range(self.size):
             for generator, state in zip(replayed, states):
                 generator.set_state(state)
-            samples.append(self._call_sample(index))
+            sample = mutation.with_copies(operator, self.sample(index), copied)
+            samples.append(operator.call(sample))
+            written.append(pick(sample, operator.signature.updated))
+        if any(copied):
+            new = fill(self.flat, map(torch.stack, zip(*written)), operator.signature.updated)
+            mutation.write_back(operator, self.flat, new, copied)
         shapes = [repr(map_slots(lambda tensor: tensor.shape, sample)) for sample in samples]
         if len(set(shapes)) > 1:
             raise ContractError(
@@ -93,20 +98,19 @@ class Batch:
             returns = fill(returns, map(stack, zip(*(pick(sample, [index]) for sample in samples))), [index])
         return returns
 
-    def _call_sample(self, index: int) -> Flat:
-        """The samples share a version counter. So where autograd may save what `forward` writes, that is a clone."""
-        operator, sample = self.operator, self.sample(index)
-        written, tensors = pick(sample, operator.signature.updated), tensors_in(sample)
-        if not (written and operator.definition.may_run_once and may_differentiate(tensors)):
-            return operator.call(sample)
+    def _is_written_as_copy(self) -> list[bool]:
+        """For each `Mut` tensor, whether the samples of a loop write to clones, which then replace it.
+
+        Autograd may save what `forward` writes, and the samples share a version counter. Under `functionalize`, a write
+        to one sample is a `select_scatter`, which has no complex derivative.
+        """
+        operator, tensors = self.operator, tensors_in(self.flat)
+        if not (self.writes and (operator.definition.may_run_once or "Functionalize" in transforms.kinds())):
+            return []
         storages = [memory.storage_identity(transforms.innermost(tensor)) for tensor in tensors]
         alone = {id(tensor) for tensor, storage in zip(tensors, storages) if storages.count(storage) == 1}
-        own = mutation.with_copies(operator, sample, [autograd.is_inexact(t) and id(t) in alone for t in written])
-        returns = operator.call(own)
-        for tensor, new in zip(written, pick(own, operator.signature.updated)):
-            if new is not tensor:
-                tensor.copy_(new)
-        return returns
+        written = pick(self.flat, operator.signature.updated) if may_differentiate(tensors) else []
+        return [autograd.is_inexact(tensor) and id(tensor) in alone for tensor in written]
 
     def _empty(self) -> Flat:
         """With no sample to run, one of zeros shows the shapes."""

@@ -90,14 +90,15 @@ def test_a_result_that_does_not_depend_on_the_tangent_gets_none():
     torch.testing.assert_close(func.jacfwd(total)(x), x.cos().diag())
 
 
-def test_functionalize_can_differentiate_a_tangent_with_other_strides_than_its_result():
-    class Transposed(Base):
+@pytest.mark.parametrize("view", [Tensor.t, lambda x: x[:1], lambda x: x.unfold(1, 2, 1)])
+def test_functionalize_can_differentiate_a_tangent_with_other_strides_than_its_result(view):
+    class Strided(Base):
         def forward(self, x: Tensor) -> Tensor:
-            return x.square().t().contiguous()
+            return view(x.square())
 
         def jvp(self, tangents, x):
-            return (2 * x * tangents.x).t()
+            return view(2 * x * tangents.x).contiguous()
 
     x = torch.rand(2, 3, requires_grad=True)
-    tangent = func.functionalize(lambda x: func.jvp(Transposed.apply, (x,), (torch.ones(2, 3),))[1])(x)
-    assert torch.equal(torch.autograd.grad(tangent.sum(), x)[0], torch.full((2, 3), 2.0))
+    tangent = func.functionalize(lambda x: func.jvp(Strided.apply, (x,), (torch.ones(2, 3),))[1])(x)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (tangent, view(2 * x))))

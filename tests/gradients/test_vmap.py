@@ -109,3 +109,16 @@ def test_samples_of_different_sizes_are_refused():
     assert func.vmap(Positive.apply)(torch.eye(2)).tolist() == [[1], [1]]
     with pytest.raises(ContractError, match="differ in shape"):
         func.vmap(Positive.apply)(torch.ones(2, 2).tril())
+
+
+def test_a_loop_under_functionalize_writes_complex_values_with_gradients():
+    class Squares(Op, namespace="gradient_vmap"):
+        def forward(self, x: Mut[Tensor]) -> None:
+            x.mul_(x.clone())
+
+    def norm(x):
+        Squares.apply(y := x * 1)
+        return y.abs().sum()
+
+    x = torch.rand(3, 2, dtype=torch.complex128)
+    torch.testing.assert_close(func.grad(lambda x: func.functionalize(func.vmap(norm))(x).sum())(x), 2 * x)
