@@ -39,6 +39,7 @@ class Mentioned:
         self.objects: dict[int, Any] = {}
         self._namespaces: list[tuple[Any, Iterable[str]]] = []
         """Dicts and closure cells, each with the names in it that may be assigned to."""
+        self._functions: list[types.FunctionType] = []
         pending = collections.deque(roots)
         while pending and len(self.objects) < _LIMIT:
             value = pending.popleft()
@@ -54,8 +55,7 @@ class Mentioned:
             self.names |= names
             homes = [value.__globals__, *(vars(base) for base in cls.__mro__ if _is_authors(base.__module__))]
             found = [home[name] for home in homes for name in names if name in home and not name.startswith("__")]
-            used = reached_state.names_in(value.__code__)
-            self._namespaces.append((value.__globals__, used.loaded | used.stored))
+            self._functions.append(value)
             self._namespaces += [(cell, [""]) for cell in value.__closure__ or ()]
             return [*found, *closure_of(value), value.__defaults__]
         if kind is dict or kind is collections.OrderedDict:
@@ -95,7 +95,9 @@ class Mentioned:
         return self._instances(torch.nn.Module)
 
     def _variables(self) -> Iterable[ReachedVariable]:
-        return (ReachedVariable(owner, name) for owner, names in self._namespaces for name in list(names)[:_LIMIT])
+        used = ((function.__globals__, reached_state.names_in(function.__code__)) for function in self._functions)
+        namespaces = [*((home, names.loaded | names.stored) for home, names in used), *self._namespaces]
+        return (ReachedVariable(owner, name) for owner, names in namespaces for name in list(names)[:_LIMIT])
 
     def tensor_variables(self) -> list[ReachedVariable]:
         """The variables, attributes and items that hold a tensor now."""
