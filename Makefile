@@ -4,13 +4,17 @@ TORCH ?= $(shell $(PYTHON) -c "import sys; print('2.16.0' if sys.version_info >=
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+# Compiling every module of torch and the tools would take longer than compiling those that get imported.
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile
+export PYTHONDONTWRITEBYTECODE =
+
 .PHONY: demo test test-gpu lint bench fuzz matrix
 
 demo: $(VENV)/.library
 	$(BIN)/python -m declop.demo
 
 test: $(VENV)/.tools
-	PYTHONDONTWRITEBYTECODE= PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 # This one installs nothing: it takes the torch, Triton and pytest that $(PYTHON) has.
 GPU_TESTS = tests/devices tests/stack/test_triton.py tests/examples/test_triton.py tests/fuzz/test_fuzz.py \
@@ -33,16 +37,15 @@ fuzz: $(VENV)/.tools
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 matrix: $(VENV)/.library
-	$(BIN)/python -m pip install --quiet nox uv
+	$(INSTALL) nox uv
 	$(BIN)/python -m nox $(ARGS)
 
 $(VENV)/.library: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==$(TORCH)
-	$(BIN)/python -m pip install --quiet --editable . numpy
+	$(INSTALL) torch==$(TORCH)
+	$(INSTALL) --editable . numpy
 	touch $@
 
-# The tests import few of these packages' modules, so compiling them all would waste time.
 $(VENV)/.tools: $(VENV)/.library
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test]"
+	$(INSTALL) --editable ".[test]"
 	touch $@

@@ -3,6 +3,7 @@
 import compileall
 import itertools
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -87,6 +88,7 @@ def start_up(runs):
         # As an installer would leave it: a copy of the package, with its bytecode.
         shutil.copytree(Path(declop.__file__).parent, Path(folder, "declop"))
         compileall.compile_dir(folder, quiet=1)
-        found = [json.loads(subprocess.check_output([sys.executable, "-c", _START], cwd=folder)) for _ in range(runs)]
+        command, env = [sys.executable, "-c", _START], os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # torch's too
+        found = [json.loads(subprocess.check_output(command, cwd=folder, env=env)) for _ in range(runs)]
     *times, loaded = zip(*found)
     return (*map(min, times), any(loaded))
