@@ -81,13 +81,13 @@ TABLE = torch.ones(3)
 
 @pytest.mark.parametrize("body", [torch.exp, lambda x: x.exp()[:], lambda x: x, lambda x: x[:], lambda x: TABLE])
 def test_a_result_that_something_else_holds_may_still_be_written(body):
-    class Logged(Base, effects=True):
+    class Held(Base, effects=True):
         def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
             return body(x), x * 2
 
     x = torch.rand(3, requires_grad=True)
     before, found = x.detach().clone(), []
-    for first, second in (Logged.apply(x), (body(x).clone(), x * 2)):
+    for first, second in (Held.apply(x), (body(x).clone(), x * 2)):
         found.append(torch.autograd.grad((first.mul_(3) + second).sum(), x))
     torch.testing.assert_close(*found)
     assert TABLE.eq(1).all() and torch.equal(x, before)

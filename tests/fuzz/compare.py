@@ -169,6 +169,9 @@ class Comparison:
             nudged = [[t * (1 + steps * w.real) for t, w in zip(pair, patterns(pair, 0))] for pair in self.body.inputs]
             if differ(self.run_plain(case, nudged), expected, self.tolerance / 4):
                 raise Discard("rounding errors are as large as the tolerance")
+            is_scalar = case.dtype in ("float32", "complex64") and all(x.dim() == 0 for x in self.body.inputs[0])
+            if is_scalar and any(tensor.dtype is torch.float64 for tensor in expected.values()):
+                raise Discard("torch gives a float32 scalar a float64 tangent")
             if case.dtype == "float32":
                 self.check_single_precision(expected)
             if case.body not in FORMULAS:
@@ -197,8 +200,6 @@ class Comparison:
         """Terms that cancel lose the same digits however the inputs are nudged, but not in float64."""
         if "f" in modes(self.case):
             self.check_transpose_is_more_than_rounding()
-        if all(x.dim() == 0 for x in self.body.inputs[0]) and any(t.dtype is torch.float64 for t in expected.values()):
-            raise Discard("torch gives a float32 scalar a float64 tangent")
         try:
             exact = self.run_plain(self.case, [[tensor.double() for tensor in pair] for pair in self.body.inputs])
         except Discard:  # the sample holds other float32 tensors
