@@ -165,6 +165,8 @@ class Comparison:
             # An op ties each written tensor to all of its arguments, and so a result to one that it does not use.
             if (self.kind.writes or case.body == "unused_argument") and modes(case):
                 self.run_plain(replace(case, uses=tuple(names(case.uses))), compiled=compiles(case))
+            if self.kind.writes and "functionalize" in case.uses and "f" in modes(case):
+                self.check_write_can_bring_a_tangent()
             steps = 4 * torch.finfo(getattr(torch, case.dtype)).eps
             nudged = [[t * (1 + steps * w.real) for t, w in zip(pair, patterns(pair, 0))] for pair in self.body.inputs]
             if differ(self.run_plain(case, nudged), expected, self.tolerance / 4):
@@ -230,6 +232,16 @@ class Comparison:
         with discarding("torch cannot functionalize a derivative of the body"):
             innermost = with_arguments(self.case, with_derivatives, False)
             nest(self.case.uses, innermost, "same")(*(tensor.clone() for tensor in self.body.inputs[0]))
+
+    def check_write_can_bring_a_tangent(self):
+        """To a view, torch brings the first one with `as_strided`, which it cannot both functionalize and batch."""
+
+        def tied(x, y):
+            return self.pair.call(self.pair.plain, x.add_(0 * y.sum().real), y)
+
+        with discarding("torch cannot functionalize a write that brings a tangent"):
+            program = nest(self.case.uses, with_arguments(self.case, tied, True), "same")
+            program(*(tensor.clone() for tensor in self.body.inputs[0]))
 
     def check_vmap_of_body(self):
         """For some bodies, such as `index_fill` with only its value batched, torch's `vmap` is not a loop."""
