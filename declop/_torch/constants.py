@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from . import T, guards, keys, tracing, transforms
+from . import C, T, guards, keys, tracing, transforms
 
 _READS = {
     getattr(Tensor, name) for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
@@ -79,7 +79,8 @@ class LiftConstants(TorchFunctionMode):
             raise self.refusal(reason)
 
     def has_written(self) -> bool:
-        return any(tracing.version_of(lifted) != version for lifted, version in self._lifted)
+        with C.DisableTorchFunction():  # Where dispatch modes are off they are still real, and would be lifted again.
+            return any(tracing.version_of(lifted) != version for lifted, version in self._lifted)
 
     def check_writes(self) -> None:
         """A graph would write only to its own copy."""
