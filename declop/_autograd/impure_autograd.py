@@ -15,12 +15,12 @@ from .._dispatch import escape_detection, numerics, random_state, synchronizatio
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, pick, tensors_in
 from .._torch import autograd, guards, memory, tracing, transforms, writes
-from . import derived, lost_outputs
+from . import derived, lost_outputs, plain_code
 
 
 def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     """`forward` as plain code. None if it is not such code, and the op may be run again in another way."""
-    signature = operator.signature
+    signature, definition = operator.signature, operator.definition
     inputs = [tensor for tensor in pick(flat, signature.differentiable) if autograd.is_inexact(tensor)]
     written = pick(flat, [slot for slot in signature.mutable if slot in signature.differentiable])
     autograd.bump_versions(pick(flat, signature.mutable))
@@ -36,15 +36,18 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     except Exception as error:
         if not escape_detection.is_untraceable(error):
             raise
-        if operator.definition.options.effects or signature.mutable:
+        if definition.options.effects or signature.mutable:
             raise derived.REVERSE.error(
                 operator, f"forward is not differentiable torch code ({escape_detection.summary(error)})"
             ) from error
         return None
-    own = [index for index, column in enumerate(signature.returns) if not (column.structural or column.is_view)]
-    # A constant that anything else refers to, such as a global, then shows as a second user of its memory.
-    returns = map_slots(lambda tensor: tensor if autograd.is_tracked(tensor) else tensor.detach(), returns, own)
-    returns = map_slots(functools.partial(_writable, set(map(id, tensors_in(flat)))), returns, own)
+    if definition.is_random or definition.options.effects or definition.mutates or definition.options.recompute:
+        own = [index for index, column in enumerate(signature.returns) if not (column.structural or column.is_view)]
+        # A constant that anything else refers to, such as a global, then shows as a second user of its memory.
+        returns = map_slots(lambda tensor: tensor if autograd.is_tracked(tensor) else tensor.detach(), returns, own)
+        returns = map_slots(functools.partial(_writable, set(map(id, tensors_in(flat)))), returns, own)
+    else:  # Its other calls are not watched, and a selective checkpoint expects the same ops from all.
+        returns = plain_code.without_aliases(operator, returns, flat)
     returns, outputs = lost_outputs.with_known_views(operator, returns, flat)
     if not any(map(autograd.is_tracked, inputs)):
         return returns

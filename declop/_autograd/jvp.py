@@ -63,7 +63,8 @@ class ForwardMode:
         self.call, self.outputs, self.constants = call, outputs, set[int]()
 
     def __call__(self, tangents: Gradients) -> Gradients:
-        found = jvp(self.call, self.outputs, tangents)
+        with autograd.without_saved_tensor_hooks():  # A checkpoint may recompute after forward mode has ended.
+            found = jvp(self.call, self.outputs, tangents)
         self.constants = {id(output) for output, tangent in zip(self.outputs, found) if tangent is None}
         return found
 

@@ -29,8 +29,8 @@ def run(
     return finished(operator, returns, flat, [*others, *pick(flat, operator.signature.differentiable)])
 
 
-def finished(operator: Operator, returns: Flat, flat: Flat, inputs: Sequence[Tensor]) -> Flat:
-    """What `forward` gave, as tensors of their own. If autograd has lost track of all, their backward pass raises."""
+def without_aliases(operator: Operator, returns: Flat, flat: Flat) -> Flat:
+    """With a clone of each result that shares memory with an argument or another result, unless it is a `View`."""
     shared = {id(tensor) for tensor in tensors_in(flat)}
 
     def own(tensor: Tensor) -> Tensor:
@@ -46,8 +46,12 @@ def finished(operator: Operator, returns: Flat, flat: Flat, inputs: Sequence[Ten
         return tensor.clone() if is_shared else tensor
 
     storages = {memory.storage_identity(transforms.innermost(tensor)) for tensor in tensors_in(flat)}
-    returns = map_slots(own, returns, [index for index in range(len(returns)) if index not in operator.signature.views])
-    returns, outputs = lost_outputs.with_known_views(operator, returns, flat)
+    return map_slots(own, returns, [index for index in range(len(returns)) if index not in operator.signature.views])
+
+
+def finished(operator: Operator, returns: Flat, flat: Flat, inputs: Sequence[Tensor]) -> Flat:
+    """What `forward` gave, as tensors of their own. If autograd has lost track of all, their backward pass raises."""
+    returns, outputs = lost_outputs.with_known_views(operator, without_aliases(operator, returns, flat), flat)
     inputs = [tensor for tensor in inputs if autograd.is_tracked(tensor)]
     if not (outputs and inputs and torch.is_grad_enabled()) or any(map(autograd.is_tracked, outputs)):
         return returns

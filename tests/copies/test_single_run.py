@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from declop import MissingRuleError, Mut, View
 
@@ -106,3 +107,17 @@ def test_vmap_when_autograd_saves_what_forward_writes(kind):
     x = torch.rand(3, 2, requires_grad=True)
     found = torch.autograd.grad(torch.vmap(loss, randomness="different")(x).sum(), x)[0]
     torch.testing.assert_close(found, 2 * (2 * x).exp())
+
+
+def test_a_selective_checkpoint_sees_the_same_ops_in_calls_that_are_checked_and_in_others():
+    class Product(Base, recompute=False):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sin() * x
+
+    def keep_all():
+        return create_selective_checkpoint_contexts(lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE)
+
+    x = torch.rand(3, requires_grad=True)
+    for _ in range(6):
+        y = checkpoint(lambda x: Product.apply(x).sin(), x, use_reentrant=False, context_fn=keep_all)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, (x.sin() * x).sin())))

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch import Tensor, func
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from declop import ContractError, MissingRuleError, Mut, NoGrad, Op
 
@@ -102,3 +104,15 @@ def test_functionalize_can_differentiate_a_tangent_with_other_strides_than_its_r
     x = torch.rand(2, 3, requires_grad=True)
     tangent = func.functionalize(lambda x: func.jvp(Strided.apply, (x,), (torch.ones(2, 3),))[1])(x)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (tangent, view(2 * x))))
+
+
+def test_a_checkpoint_may_recompute_after_forward_mode_has_ended():
+    class Sine(Base):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sin()
+
+    x = torch.rand(3, requires_grad=True)
+    with forward_ad.dual_level():
+        y = checkpoint(Sine.apply, forward_ad.make_dual(x, torch.ones(3)), use_reentrant=False)
+        primal, tangent = forward_ad.unpack_dual(y)
+    torch.testing.assert_close(torch.autograd.grad((primal + tangent).sum(), x)[0], x.cos() - x.sin())
