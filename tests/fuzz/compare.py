@@ -157,6 +157,8 @@ class Comparison:
             self.run_plain(replace(case, uses=()))  # Under torch.func, `quantile` does not check its arguments.
             if self.pair.op._declop.definition.has_written_derivative:  # As in a Function, unused results get zeros.
                 self.run_plain(replace(case, results="all"))
+            elif "dual" in names(case.uses) and any(USES[name].for_backward for name in names(case.uses)):
+                self.run_plain(replace(case, results="all"))  # A checkpoint cannot recompute what tangents have saved.
             if self.kind.runs_once:
                 self.check_result_needs_gradient()
             if case.warm_up:
