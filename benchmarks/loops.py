@@ -50,12 +50,39 @@ class GateFunction(Function):
         return gate_backward(grad, *ctx.saved_tensors)
 
 
+def gate_backward_in_numpy(*tensors):
+    return tuple(map(torch.from_numpy, gate_backward(*(tensor.detach().numpy() for tensor in tensors))))
+
+
+class GateBackwardFunction(Function):
+    forward = staticmethod(gate_backward_in_numpy)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def vmap(info, in_dims, *tensors):
+        return GateBackwardFunction.apply(*tensors), (0, 0)  # Each batch is in front here, and the rest broadcasts.
+
+
+class GateKernelFunction(GateFunction):
+    """What `GateKernels` takes without declop: a second Function, so that the backward kernel gets plain tensors."""
+
+    @staticmethod
+    def backward(ctx, grad):
+        return GateBackwardFunction.apply(grad, *ctx.saved_tensors)
+
+
 class GateKernels(Op, namespace="bench", gufunc="(n),(n)->(n)"):
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         return gate(x, weight)
 
     def backward_cpu(self, grad, x, weight, result):
-        return tuple(map(torch.from_numpy, gate_backward(*(t.detach().numpy() for t in (grad, x, weight, result)))))
+        return gate_backward_in_numpy(grad, x, weight, result)
+
+
+GATES = {"declop": GateKernels.apply, "Function": GateKernelFunction.apply, "plain torch": gate}
 
 
 class NumPyTotal(Op, namespace="bench"):
@@ -91,13 +118,13 @@ def _through_backward_kernel(width):
     def per_sample(function):
         return func.vmap(func.grad(lambda x, weight: function(x, weight).pow(2).sum(), 1), (0, None))
 
-    contestants = sides(x, weight, **{"declop": per_sample(GateKernels.apply), "plain torch": per_sample(gate)})
+    contestants = sides(x, weight, **{name: per_sample(function) for name, function in GATES.items()})
     work = f"per-sample gradients through a backward kernel with `gufunc=`, on {BATCH} x {width}"
     return Row(work, contestants, {"plain torch": 3}, calls=5)
 
 
 def _jacobian():
-    functions = {"declop": func.jacrev(GateKernels.apply), "plain torch": func.jacrev(gate)}
+    functions = {name: func.jacrev(function) for name, function in GATES.items()}
     work = f"`jacrev` through a backward kernel with `gufunc=`, of {BATCH} results"
     return Row(work, sides(torch.randn(BATCH), torch.randn(BATCH), **functions), {"plain torch": 3}, calls=5)
 
