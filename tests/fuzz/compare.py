@@ -323,6 +323,9 @@ class Comparison:
             first, second = (dict(enumerate(grad(function, "error")(*batches))) for function in (batched, looped))
         if differ(first, second, self.tolerance):
             raise Discard("torch's gradient of vmap differs from that of a loop")
+        if "f" in modes(self.case) and not self.kind.forward_only:
+            with discarding("torch cannot batch the backward of the body"):  # as for a complex `svd`
+                torch.vmap(lambda x, y: tupled(transposed_vjp(self.body.floating, (x, y), (x, y))))(*batches)
 
     def check_nested_derivatives(self):
         """A written rule takes a jvp by reverse mode. Inside another derivative, torch may get either way wrong."""
