@@ -113,6 +113,7 @@ def test_a_checkpoint_may_recompute_after_forward_mode_has_ended():
 
     x = torch.rand(3, requires_grad=True)
     with forward_ad.dual_level():
-        y = checkpoint(Sine.apply, forward_ad.make_dual(x, torch.ones(3)), use_reentrant=False)
+        dual = forward_ad.make_dual(x, torch.ones(3))  # In torch 2.11, a checkpoint takes no dual argument.
+        y = checkpoint(lambda: Sine.apply(dual), use_reentrant=False)
         primal, tangent = forward_ad.unpack_dual(y)
     torch.testing.assert_close(torch.autograd.grad((primal + tangent).sum(), x)[0], x.cos() - x.sin())
