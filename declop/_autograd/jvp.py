@@ -48,10 +48,12 @@ def jvp(call: CallRecord, outputs: Sequence[Tensor], tangents: Gradients) -> Gra
 
 def _own_tangent(output: Tensor, tangent: Tensor) -> Tensor:
     """A later write to a result also writes its tangent, which must therefore be nobody else's."""
-    if "Functionalize" not in transforms.kinds() or output.layout is not torch.strided or output.is_nested:
+    is_dense = output.layout is torch.strided and not output.is_nested
+    if not (is_dense and ("Functionalize" in transforms.kinds() or tracing.has_no_data([output]))):
         return tangent.to(output.dtype, copy=True)
-    # Autograd would give it the output's strides with `copy_`, which `functionalize` leaves without a derivative.
-    order = sorted(range(output.dim()), key=output.stride, reverse=True)
+    # Autograd would give it the output's strides with a copy, which has no derivative under `functionalize`, and fails
+    # for symbolic sizes.
+    order = sorted(range(output.dim()), key=lambda dim: -(tracing.hint(output.stride()[dim]) or 0))
     copy = tangent.to(output.dtype).permute(order).clone(memory_format=torch.contiguous_format)
     return copy.permute([order.index(dim) for dim in range(output.dim())])
 

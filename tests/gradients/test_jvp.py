@@ -117,3 +117,19 @@ def test_a_checkpoint_may_recompute_after_forward_mode_has_ended():
         y = checkpoint(lambda: Sine.apply(dual), use_reentrant=False)
         primal, tangent = forward_ad.unpack_dual(y)
     torch.testing.assert_close(torch.autograd.grad((primal + tangent).sum(), x)[0], x.cos() - x.sin())
+
+
+def test_symbolic_sizes_and_a_tangent_with_other_strides_than_its_result():
+    class Transposed(Base):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.square().t().contiguous()
+
+        def jvp(self, tangents, x):
+            return (2 * x * tangents.x).t()
+
+    def tangent(x, direction):
+        return func.jvp(Transposed.apply, (x,), (direction,))[1]
+
+    x, direction = torch.rand(2, 3), torch.rand(2, 3)
+    found = torch.compile(tangent, backend="aot_eager", dynamic=True, fullgraph=True)(x, direction)
+    torch.testing.assert_close(found, (2 * x * direction).t())
