@@ -167,11 +167,8 @@ class Comparison:
             # An op ties each written tensor to all of its arguments, and so a result to one that it does not use.
             if (self.kind.writes or case.body == "unused_argument") and modes(case):
                 self.run_plain(replace(case, uses=tuple(names(case.uses))), compiled=compiles(case))
-            if (
-                self.kind.writes
-                and "grads_batched" in names(case.uses)
-                and not all(map(torch.numel, self.body.inputs[0]))
-            ):
+            is_empty = not all(map(torch.numel, self.body.inputs[0]))
+            if is_empty and not {"grads_batched", "duals_batched"}.isdisjoint(names(case.uses)):
                 raise Discard("torch cannot batch the gradient of a write to an empty view")
             if self.kind.writes and "functionalize" in case.uses and "f" in modes(case):
                 self.check_write_can_bring_a_tangent()
