@@ -88,7 +88,8 @@ def start_up(runs):
         # As an installer would leave it: a copy of the package, with its bytecode.
         shutil.copytree(Path(declop.__file__).parent, Path(folder, "declop"))
         compileall.compile_dir(folder, quiet=1)
-        command, env = [sys.executable, "-c", _START], os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # torch's too
+        # The first run writes torch's bytecode, if that is missing.
+        command, env = [sys.executable, "-c", _START], os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
         found = [json.loads(subprocess.check_output(command, cwd=folder, env=env)) for _ in range(runs)]
     *times, loaded = zip(*found)
     return (*map(min, times), any(loaded))

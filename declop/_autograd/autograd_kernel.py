@@ -178,7 +178,7 @@ def _record(
         declare = direct.declare if direct else None
         function_for(operator).attach(inputs, outputs + extra, saved, backward, forward_mode, declare)
         if forward_mode.constants:
-            returns = forward_mode.without_zero_tangents(returns)
+            returns = forward_mode.without_zero_tangents(returns, own)
     if direct:
         direct.finish()
     elif plan.new:

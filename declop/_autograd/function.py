@@ -98,7 +98,8 @@ def function_for(operator: Operator) -> AutogradFunction:
 def with_room_for_tangent(output: Tensor) -> Tensor:
     """Autograd copies each tangent into a tensor with the strides of its primal, so that must not be expanded.
 
-    Under `functionalize` that copy has no derivative. It is not made for a new tensor whose tangent is laid out alike.
+    Under `functionalize` that copy has no derivative. Autograd skips it if both tensors have the same layout and fill
+    their storage, so the output is always cloned there.
     """
     return output.clone() if memory.is_expanded(output) or "Functionalize" in transforms.kinds() else output
 

@@ -41,13 +41,14 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
                 operator, f"forward is not differentiable torch code ({escape_detection.summary(error)})"
             ) from error
         return None
-    if definition.is_random or definition.options.effects or definition.mutates or definition.options.recompute:
+    if definition.is_pure and not definition.options.recompute:
+        # Most calls of such an op go through `plain_code`, and a selective checkpoint expects the same ops from all.
+        returns = plain_code.without_aliases(operator, returns, flat)
+    else:
         own = [index for index, column in enumerate(signature.returns) if not (column.structural or column.is_view)]
-        # A constant that anything else refers to, such as a global, then shows as a second user of its memory.
+        # Once a constant is detached, any other holder of it, such as a global, counts as a user of its memory.
         returns = map_slots(lambda tensor: tensor if autograd.is_tracked(tensor) else tensor.detach(), returns, own)
         returns = map_slots(functools.partial(_writable, set(map(id, tensors_in(flat)))), returns, own)
-    else:  # Its other calls are not watched, and a selective checkpoint expects the same ops from all.
-        returns = plain_code.without_aliases(operator, returns, flat)
     returns, outputs = lost_outputs.with_known_views(operator, returns, flat)
     if not any(map(autograd.is_tracked, inputs)):
         return returns

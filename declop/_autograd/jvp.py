@@ -59,7 +59,7 @@ def _own_tangent(output: Tensor, tangent: Tensor) -> Tensor:
 
 
 class ForwardMode:
-    """The `jvp` of one node."""
+    """The `jvp` of one node. Once it has run, `constants` has the ids of the outputs that got no tangent from it."""
 
     def __init__(self, call: CallRecord, outputs: Sequence[Tensor]) -> None:
         self.call, self.outputs, self.constants = call, outputs, set[int]()
@@ -70,11 +70,13 @@ class ForwardMode:
         self.constants = {id(output) for output, tangent in zip(self.outputs, found) if tangent is None}
         return found
 
-    def without_zero_tangents(self, returns: Flat) -> Flat:
+    def without_zero_tangents(self, returns: Flat, positions: Sequence[int]) -> Flat:
         """A node must give each output a tangent. But zeros times an infinite derivative, as of `sqrt`, are NaN."""
-        signature = self.call.operator.signature
-        own = [position for position in signature.differentiable_returns if position not in signature.views]
-        return map_slots(lambda t: autograd.unpack_dual(t)[0].clone() if id(t) in self.constants else t, returns, own)
+
+        def primal(result: Tensor) -> Tensor:
+            return autograd.unpack_dual(result)[0].clone() if id(result) in self.constants else result
+
+        return map_slots(primal, returns, positions)
 
 
 def _linear_jvp(call: CallRecord, tangents: Gradients) -> Gradients | None:

@@ -103,7 +103,7 @@ def run(operator: Operator, flat: Flat, is_dual: bool) -> Flat | None:
     for tensor in pick(flat, operator.signature.updated):
         saved_before_write.hide_origin(tensor)
     definition, tensors = operator.definition, tensors_in(flat)
-    if not (definition.is_random or definition.options.effects or definition.mutates or definition.options.recompute):
+    if definition.is_pure and not definition.options.recompute:
         is_traced = tracing.has_no_data(tensors) and not tensors[0].is_meta
         return _traced_without_recompute(operator, flat, is_dual) if is_traced else _without_recompute(operator, flat)
     if not tracing.has_no_data(tensors):

@@ -64,7 +64,8 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
         elif is_batched and is_possible and is_shared and not _is_subclass(tensor):
             remedy = traced_views.WRITE_A_FAKE if view is None else "Give its argument a batch dimension too"
             raise operator.missing("cannot return this View under vmap", "torch cannot take it of the batch", remedy)
-        else:  # A loop over the samples has stacked the copies that they got.
+        else:
+            # After a loop over the samples, the result is a stack of their copies, and so shares no memory.
             is_copy = is_shared or (is_batched and not is_possible)
             found.append(copied_views.copy(operator, flat, tensor) if is_copy else tensor)
     return fill(returns, found, signature.views)
@@ -80,7 +81,7 @@ def _hides_memory(tensor: Tensor) -> bool:
 
 
 def _can_stand_for(view: Tensor, result: Tensor) -> bool:
-    """A view that is not batched cannot take the history of a result that is, nor one with other placements."""
+    """The view must have the result's placements, and be batched as the result is, unless that has no history."""
     levels, own = transforms.batch_levels(view), transforms.batch_levels(result)
     if view.shape != result.shape or not (levels == own or (levels < own and not autograd.is_tracked(result))):
         return False

@@ -30,9 +30,7 @@ def lines(operator: Operator, module: Module, values: Sequence[str], tensors: Se
     definition, signature = operator.definition, operator.signature
     if definition.options.recompute or not definition.has_body or definition.has_written_derivative:
         return []
-    if definition.is_random or definition.options.effects or definition.mutates or definition.forward.takes_needs:
-        return []
-    if signature.views:
+    if not definition.is_pure or definition.forward.takes_needs or signature.views:
         return []
     columns = [
         column for column in (*(slot.column for slot in signature.slots), *signature.returns) if column.is_tensor

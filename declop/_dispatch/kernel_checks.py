@@ -140,6 +140,7 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
     accumulates = "backward" in Mentioned(operator.cls, [rule.function for rule in rules]).names
     if not (accumulates or definition.mutates or definition.options.effects):
         return _run_in_grad_mode(operator, method, flat)
+    # A mode would make compiled code compile again, and cannot tell the author's `no_grad` from the kernel's own.
     if accumulates or mentioned.has_compiled_code() or not mentioned.names.isdisjoint({"no_grad", "inference_mode"}):
         return operator.run(method, flat)
     return _run_following_parameters(operator, method, flat, _not_given(mentioned.parameters(), flat))

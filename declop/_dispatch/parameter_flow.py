@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._torch import autograd
 from .._types import tree
 
-_CUT = ("detach", "data", "grad")
+_WITHOUT_HISTORY = ("detach", "data", "grad")
 
 
 class ParameterFlowMode(TorchFunctionMode):
@@ -36,7 +36,7 @@ class ParameterFlowMode(TorchFunctionMode):
             return result
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
-        if name in _CUT or name.startswith("new_") or name.endswith("_like"):
+        if name in _WITHOUT_HISTORY or name.startswith("new_") or name.endswith("_like"):
             return result
         takes_template = name == "to" or name.endswith("_as")
         if (parameter := self.parameter_behind(args[:1] if takes_template else (args, kwargs))) is not None:

@@ -159,7 +159,7 @@ def as_view_of(argument: Tensor, tensor: Tensor) -> Tensor | None:
     if can_stride_batch:
         return _as_view_of_batch(argument, tensor)
     if is_subclass or is_batched:
-        return None  # A wrapper's strides do not say where its data lies.
+        return None  # A wrapper's strides do not say where its data lies, nor a traced sample's where the batch does.
     return argument.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
@@ -180,7 +180,7 @@ def _as_view_of_batch(argument: Tensor, tensor: Tensor) -> Tensor | None:
 
 
 def _batch_strides(tensor: Tensor) -> list[tuple[int, int]]:
-    """The sizes and strides of the batch dimensions, among those of the sample, in no particular order."""
+    """The size and stride of each dimension that steps through memory, batch dimensions included, sorted."""
     inner = transforms.innermost(tensor)
     return sorted((size, stride) for size, stride in zip(inner.shape, inner.stride()) if size > 1 and stride)
 

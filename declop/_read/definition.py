@@ -213,6 +213,11 @@ class Definition:
         return "a second run of forward would repeat its effects" if self.options.effects else None
 
     @property
+    def is_pure(self) -> bool:
+        """It writes to no argument, draws no random numbers and has no effects."""
+        return not (self.is_random or self.options.effects or self.mutates)
+
+    @property
     def may_run_once(self) -> bool:
         """Whether its gradients may come from the one run of `forward`, under autograd."""
         is_asked = self.is_random or self.options.effects or not self.options.recompute

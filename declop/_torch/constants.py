@@ -79,7 +79,8 @@ class LiftConstants(TorchFunctionMode):
             raise self.refusal(reason)
 
     def has_written(self) -> bool:
-        with C.DisableTorchFunction():  # Where dispatch modes are off they are still real, and would be lifted again.
+        # If dispatch modes are off, a lifted tensor is still real, and this mode would lift it again without end.
+        with C.DisableTorchFunction():
             return any(tracing.version_of(lifted) != version for lifted, version in self._lifted)
 
     def check_writes(self) -> None:

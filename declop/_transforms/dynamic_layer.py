@@ -102,8 +102,7 @@ def _skips_torch_vmap(operator: Operator) -> bool:
 def _is_plain_code(operator: Operator, flat: Flat) -> bool:
     """With `recompute=False`, `forward` may use tensors of this transform that are no arguments."""
     definition = operator.definition
-    is_pure = not (definition.is_random or definition.options.effects or definition.mutates)
-    return is_pure and definition.vmap is None and single_run.skips_recompute(operator, flat)
+    return definition.is_pure and definition.vmap is None and single_run.skips_recompute(operator, flat)
 
 
 def _as_plain_code(operator: Operator, flat: Flat) -> Flat | None:

@@ -74,7 +74,7 @@ class Batch:
             )
         with tracing.real_tensors():
             states = [generator.get_state() for generator in replayed]
-        samples, written, copied = [], [], self._is_written_as_copy()
+        samples, written, copied = [], [], self._written_as_clones()
         for index in range(self.size):
             for generator, state in zip(replayed, states):
                 generator.set_state(state)
@@ -98,7 +98,7 @@ class Batch:
             returns = fill(returns, map(stack, zip(*(pick(sample, [index]) for sample in samples))), [index])
         return returns
 
-    def _is_written_as_copy(self) -> list[bool]:
+    def _written_as_clones(self) -> list[bool]:
         """For each `Mut` tensor, whether the samples of a loop write to clones, which then replace it.
 
         Autograd may save what `forward` writes, and the samples share a version counter. Under `functionalize`, a write

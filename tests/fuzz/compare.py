@@ -239,7 +239,7 @@ class Comparison:
             nest(self.case.uses, innermost, "same")(*(tensor.clone() for tensor in self.body.inputs[0]))
 
     def check_write_can_bring_a_tangent(self):
-        """To a view, torch brings the first one with `as_strided`, which it cannot both functionalize and batch."""
+        """torch gives a view its first tangent with `as_strided`, which it cannot both functionalize and batch."""
 
         def tied(x, y):
             return self.pair.call(self.pair.plain, x.add_(0 * y.sum().real), y)
