@@ -45,11 +45,7 @@ HIGHER = Purpose(
 
 def outputs_of(operator: Operator, returns: Flat, new: Flat) -> list[Tensor]:
     """What has a gradient: the differentiable results, and then the new values of `Mut` arguments."""
-    signature = operator.signature
-    tensors = pick(returns, signature.differentiable_returns)
-    if signature.mutable:
-        tensors += pick(new, [index for index in signature.mutable if index in signature.differentiable])
-    return [tensor for tensor in tensors if autograd.is_inexact(tensor)]
+    return [tensor for tensor in operator.signature.differentiable_outputs(returns, new) if autograd.is_inexact(tensor)]
 
 
 def run_forward(operator: Operator, flat: Flat) -> Flat:
@@ -92,8 +88,7 @@ class ForwardAsFunction:
 
     def __init__(self, operator: Operator, metas: Flat, purpose: Purpose, first_run: FirstRun | None = None) -> None:
         self.operator, self.metas, self.purpose, self.first_run = operator, metas, purpose, first_run
-        signature = operator.signature
-        self.written = [slot for slot in signature.mutable if slot in signature.differentiable]
+        self.written = operator.signature.differentiable_updated
         self.is_strict = bool(self.written) or operator.definition.has_written_derivative
         """Any use of raw memory is refused: it may be a write, or the very work that a written rule differentiates."""
         self.escapes = escape_detection.EscapeMode()

@@ -22,7 +22,7 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     """`forward` as plain code. None if it is not such code, and the op may be run again in another way."""
     signature, definition = operator.signature, operator.definition
     inputs = [tensor for tensor in pick(flat, signature.differentiable) if autograd.is_inexact(tensor)]
-    written = pick(flat, [slot for slot in signature.mutable if slot in signature.differentiable])
+    written = pick(flat, signature.differentiable_updated)
     autograd.bump_versions(pick(flat, signature.mutable))
     before = {
         index: (tensor.detach().clone(), _history(tensor), memory.version(tensor))

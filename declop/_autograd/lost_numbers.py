@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._dispatch import first_calls, kernel_checks
 from .._dispatch.operator import Operator
+from .._dispatch.value_flow import ValueFlowMode
 from .._errors import Place
-from .._lower.signature import Flat, pick, tensors_in
+from .._lower.signature import Flat, tensors_in
 from .._torch import autograd, tracing
 from .._types import tree
 
@@ -78,38 +77,25 @@ def _is_followed(tensor: Tensor) -> bool:
         return autograd.is_forward_enabled() and autograd.has_tangent(tensor)
 
 
-class _NumberFlowMode(TorchFunctionMode):
+class _NumberFlowMode(ValueFlowMode[Escape]):
     """Knows a number by its identity, so it loses sight of one that Python has computed with."""
 
     def __init__(self) -> None:
         super().__init__()
         self.numbers: dict[int, tuple[object, Escape]] = {}
-        self.tensors: Any = WeakIdKeyDictionary()
-        """For each tensor that was computed from such a number, where that left torch."""
 
-    def escape_behind(self, values: object) -> Escape | None:
-        for leaf in tree.leaves(values):
-            if id(leaf) in self.numbers:
-                return self.numbers[id(leaf)][1]
-            if isinstance(leaf, Tensor) and leaf in self.tensors:
-                escape: Escape = self.tensors[leaf]
-                return escape
-        return None
+    def origin_of(self, value: object) -> Escape | None:
+        return self.numbers[id(value)][1] if id(value) in self.numbers else super().origin_of(value)
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_dynamo_compiling() or func is Tensor.detach:
-            return result
-        escape = self.escape_behind((args, kwargs)) if self.numbers or self.tensors else None
+    def mark(self, value: object, origin: Escape) -> None:
+        if isinstance(value, float | complex):
+            self.numbers[id(value)] = value, origin
+        super().mark(value, origin)
+
+    def origin_of_result(self, func: Any, args: Any, kwargs: Any, result: object) -> Escape | None:
         if (name := reads_numbers(func)) and drops_derivative(func, args, kwargs, result):
-            escape = Escape.here(name)
-        if escape is not None:
-            for leaf in tree.leaves(args[0] if func is Tensor.__setitem__ else result):
-                if isinstance(leaf, float | complex):
-                    self.numbers[id(leaf)] = leaf, escape
-                elif isinstance(leaf, Tensor) and autograd.is_inexact(leaf):
-                    self.tensors[leaf] = escape
-        return result
+            return Escape.here(name)
+        return super().origin_of_result(func, args, kwargs, result) if self.numbers or self.tensors else None
 
 
 def check_single_run(operator: Operator, flat: Flat, run: Callable[[], Flat | None]) -> Flat | None:
@@ -125,8 +111,6 @@ def check_single_run(operator: Operator, flat: Flat, run: Callable[[], Flat | No
     mode, signature = _NumberFlowMode(), operator.signature
     with tracing.function_modes_enabled(), mode:
         returns = run()
-    if returns is not None:
-        written = pick(flat, [slot for slot in signature.mutable if slot in signature.differentiable])
-        if escape := mode.escape_behind(pick(returns, signature.differentiable_returns) + written):
-            escape.warn(operator)
+    if returns is not None and (escape := mode.origin_behind(signature.differentiable_outputs(returns, flat))):
+        escape.warn(operator)
     return returns

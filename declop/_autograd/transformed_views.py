@@ -55,13 +55,15 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
             with contextlib.nullcontext() if is_ordinary else autograd.modes(False, False):
                 # A detached tensor is no known view, so this takes a new one.
                 view = shared_results.view_result(operator, flat, position, tensor.detach())
-            lacks_strides = is_shared if _is_subclass(tensor) else is_batched
+            lacks_strides = is_batched or (is_shared and _is_subclass(tensor))
             if view is None and lacks_strides and (views := declared()):
                 view = views[index]
-        if view is not None and _can_stand_for(view, tensor):
+        if view is not None and _can_stand_for(view, tensor, is_shared):
             share_history(view, tensor)
             found.append(view)
-        elif is_batched and is_possible and is_shared and not _is_subclass(tensor):
+        elif is_possible and is_shared and _is_subclass(tensor):
+            raise error_for_subclass(operator, tensor)
+        elif is_possible and is_shared and is_batched:
             remedy = traced_views.WRITE_A_FAKE if view is None else "Give its argument a batch dimension too"
             raise operator.missing("cannot return this View under vmap", "torch cannot take it of the batch", remedy)
         else:
@@ -71,21 +73,28 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
     return fill(returns, found, signature.views)
 
 
+def error_for_subclass(operator: Operator, result: Tensor) -> Exception:
+    what = f"cannot return this View of a {type(transforms.innermost(result)).__name__}"
+    reason = "its strides do not say where the data lies, and a copy would miss later writes"
+    return operator.missing(what, reason, traced_views.WRITE_A_FAKE)
+
+
 def _is_subclass(tensor: Tensor) -> bool:
     return bool(subclasses.among([transforms.innermost(tensor)]))
 
 
 def _hides_memory(tensor: Tensor) -> bool:
-    """A subclass without `__tensor_flatten__` may share any memory."""
-    return _is_subclass(tensor) and not tracing.is_wrapper(transforms.innermost(tensor))
+    """A subclass that shows no inner tensor may share any memory."""
+    return _is_subclass(tensor) and not shared_results.inner_tensors(transforms.innermost(tensor))
 
 
-def _can_stand_for(view: Tensor, result: Tensor) -> bool:
+def _can_stand_for(view: Tensor, result: Tensor, is_shared: bool) -> bool:
     """The view must have the result's placements, and be batched as the result is, unless that has no history."""
     levels, own = transforms.batch_levels(view), transforms.batch_levels(result)
     if view.shape != result.shape or not (levels == own or (levels < own and not autograd.is_tracked(result))):
         return False
-    return not _is_subclass(result) or _hides_memory(result) or shared_results.is_same_view(view, result)
+    can_tell = is_shared and tracing.is_wrapper(transforms.innermost(result))
+    return not can_tell or shared_results.is_same_view(view, result)
 
 
 def share_history(view: Tensor, result: Tensor) -> None:

@@ -25,6 +25,7 @@ from .._types import handles, tree
 from . import extra_runs, first_calls, numerics, random_state, synchronization
 from .mentioned import Mentioned
 from .operator import Operator
+from .value_flow import ValueFlowMode
 
 _AUTOGRAD_STATE = {"requires_grad", "grad_fn", "is_leaf"}
 
@@ -147,13 +148,10 @@ def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:
 
 
 def _run_following_parameters(operator: Operator, method: Method, flat: Flat, parameters: Sequence[Tensor]) -> Flat:
-    from .parameter_flow import ParameterFlowMode
-
-    signature, mode = operator.signature, ParameterFlowMode(parameters)
+    mode = ValueFlowMode((parameter, parameter) for parameter in parameters)
     with tracing.function_modes_enabled(), mode:
         returns = operator.run(method, flat)
-    written = pick(flat, [slot for slot in signature.updated if slot in signature.differentiable])
-    if (parameter := mode.parameter_behind(pick(returns, signature.differentiable_returns) + written)) is not None:
+    if (parameter := mode.origin_behind(operator.signature.differentiable_outputs(returns, flat))) is not None:
         warn_of_free_parameter(operator, method, parameter)
     return returns
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +97,7 @@ def _has_pointer(tensor: Tensor) -> bool:
 
 def sources(operator: Operator, flat: Flat, tensor: Tensor) -> list[Tensor]:
     """The arguments that are only read and have this tensor's storage, with the likeliest origin first."""
-    found = [argument for argument in pick(flat, operator.signature.read_only) if _shares_with([argument], tensor)]
+    found = [argument for argument in pick(flat, operator.signature.read_only) if shares_with([argument], tensor)]
     return sorted(found, key=lambda argument: (argument is not tensor, not _has_base_of(tensor, argument)))
 
 
@@ -104,7 +105,7 @@ def _has_base_of(tensor: Tensor, argument: Tensor) -> bool:
     return writes.base_of(transforms.innermost(tensor)) is writes.base_of(transforms.innermost(argument))
 
 
-def _shares_with(others: Sequence[Tensor], tensor: Tensor) -> bool:
+def shares_with(others: Sequence[Tensor], tensor: Tensor) -> bool:
     return any(not _storages(tensor).isdisjoint(_storages(other)) for other in others)
 
 
@@ -113,7 +114,18 @@ def _storages(tensor: Tensor) -> set[int | None]:
     inner = transforms.innermost(tensor)
     if not subclasses.among([inner]):
         return {memory.storage_identity(inner)} - {None}
-    return {id(writes.base_of(inner)), *map(memory.storage_identity, memory.parts(inner))} - {None}
+    return {id(writes.base_of(inner)), *map(memory.storage_identity, [inner, *inner_tensors(inner)])} - {None}
+
+
+def inner_tensors(subclass: Tensor) -> list[Tensor]:
+    """Without `__tensor_flatten__`, they are looked for among the attributes."""
+    if tracing.is_wrapper(subclass):
+        return memory.parts(subclass)
+    return [value for value in _attributes(subclass).values() if isinstance(value, Tensor)]
+
+
+def _attributes(subclass: Tensor) -> dict[str, object]:
+    return {name: getattr(subclass, name, None) for name in (*vars(subclass), *getattr(subclass, "__slots__", ()))}
 
 
 def has_same_layout(tensor: Tensor, other: Tensor) -> bool:
@@ -130,12 +142,18 @@ def is_same_view(tensor: Tensor, other: Tensor) -> bool:
     first, second = transforms.innermost(tensor), transforms.innermost(other)
     if not subclasses.among([first, second]):
         return has_same_layout(tensor, other) and tracing.surely(tensor.storage_offset() == other.storage_offset())
-    if not (tracing.is_wrapper(first) and type(first) is type(second) and _has_same_form(tensor, other)):
+    if not (type(first) is type(second) and _has_same_form(tensor, other) and _has_same_metadata(first, second)):
         return False
+    pairs = list(zip(inner_tensors(first), inner_tensors(second)))
+    return bool(pairs) and all(shares_with([a], b) and is_same_view(a, b) for a, b in pairs)
+
+
+def _has_same_metadata(first: Any, second: Any) -> bool:
+    if not tracing.is_wrapper(first):
+        others = _attributes(second)
+        return all(isinstance(value, Tensor) or value is others.get(name) for name, value in _attributes(first).items())
     with transforms.cleared():  # The metadata may hold `requires_grad`.
-        is_same_metadata = first.detach().__tensor_flatten__() == second.detach().__tensor_flatten__()  # type: ignore[attr-defined]
-    pairs = zip(memory.parts(first), memory.parts(second))
-    return is_same_metadata and all(_shares_with([a], b) and is_same_view(a, b) for a, b in pairs)
+        return bool(first.detach().__tensor_flatten__() == second.detach().__tensor_flatten__())
 
 
 def _has_same_form(tensor: Tensor, other: Tensor) -> bool:
@@ -187,12 +205,12 @@ def _batch_strides(tensor: Tensor) -> list[tuple[int, int]]:
 
 def refuse_view_of_written(operator: Operator, flat: Flat, tensor: Tensor) -> None:
     signature = operator.signature
-    if _shares_with(pick(flat, signature.scratch), tensor):
+    if shares_with(pick(flat, signature.scratch), tensor):
         raise ContractError(
             f"{operator.title} ({operator.definition.place}) returned a View of a workspace, whose contents mean "
             "nothing after the call.\nAnnotate that result Tensor, so that it is copied."
         )
-    if _shares_with(pick(flat, signature.mutable), tensor):
+    if shares_with(pick(flat, signature.mutable), tensor):
         raise ContractError(
             f"{operator.title} ({operator.definition.place}) returned a View of memory that it writes to.\n"
             "Annotate a written argument in the result as Mut[Tensor], and take the view outside the op."
@@ -259,9 +277,9 @@ def through_lazy_views(operator: Operator, flat: Flat, resolved: Flat, returns: 
 def why_residual_is_copied(operator: Operator, flat: Flat, tensor: Tensor) -> tuple[str, str] | None:
     """For a residual that shares memory, and goes to a node: the reason for a copy and the remedy, if there is one."""
     definition, found = operator.definition, sources(operator, flat, tensor)
-    if _shares_with(pick(flat, operator.signature.scratch), tensor):
+    if shares_with(pick(flat, operator.signature.scratch), tensor):
         return "it lies in a workspace", "Compute it into a new tensor"
-    if _shares_with(pick(flat, operator.signature.mutable), tensor):
+    if shares_with(pick(flat, operator.signature.mutable), tensor):
         return "it shares memory with an argument that is written", "Name that argument's new value in backward"
     if not found:
         return "it shares memory with another result", "Name `result` in backward"

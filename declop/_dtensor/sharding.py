@@ -84,7 +84,7 @@ def _is_transposable(operator: Operator, plan: MeshPlan) -> bool:
             return False
         if any(p.is_partial() and p.reduce_op != "sum" for p in strategy.arguments):
             return False
-    return not set(signature.mutable) & set(signature.differentiable)
+    return not signature.differentiable_updated
 
 
 def gradients(vjp: Vjp, saved: Sequence[Tensor], grads: Gradients) -> Gradients:

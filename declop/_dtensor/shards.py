@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -69,7 +70,13 @@ def run(operator: Operator, flat: Flat, plan: MeshPlan) -> Flat:
     results = results_of(operator, returns)
     placed = _result_placements(operator, flat, plan, results)
     wholes = [_assemble(each, plan, placed[i], shapes[i] if shapes else None, synced) for i, each in enumerate(results)]
-    return with_results(operator, returns, list(map(counting_writes, results, wholes)))
+    assembled = with_results(operator, returns, list(map(counting_writes, results, wholes)))
+    if not signature.views or placements.has_rule(operator):
+        return assembled
+    from . import gathered_views
+
+    gathered = list(itertools.compress(zip(tensors, shards), moves))
+    return gathered_views.of_arguments(operator, flat, gathered, returns, assembled)
 
 
 def write(target: DTensor, value: DTensor) -> None:

@@ -161,6 +161,7 @@ class Signature:
     views: tuple[int, ...] = attrs.field(init=False)
     """The positions of the `View` results among the returns."""
     differentiable: tuple[int, ...] = attrs.field(init=False)
+    differentiable_updated: tuple[int, ...] = attrs.field(init=False)
     returns: tuple[Column, ...] = attrs.field(init=False)
     differentiable_returns: tuple[int, ...] = attrs.field(init=False)
     in_modules: tuple[int, ...] = attrs.field(init=False)
@@ -189,6 +190,7 @@ class Signature:
         self.read_only = tuple(index for index in tensors if index not in self.mutable)
         self.views = tuple(index for index, column in enumerate(self.result.columns) if column.is_view)
         self.differentiable = tuple(index for index in in_order if self.slots[index].column.differentiable)
+        self.differentiable_updated = tuple(index for index in self.updated if index in self.differentiable)
         self.returns = self.result.columns + (self.residuals.columns if self.residuals else ())
         self.differentiable_returns = tuple(i for i, column in enumerate(self.result.columns) if column.differentiable)
         self.in_modules = tuple(index for index in in_order if self.slots[index].column.in_module)
@@ -243,6 +245,10 @@ class Signature:
 
     def spread(self, values: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         return spread(self._styles, values)
+
+    def differentiable_outputs(self, returns: Flat, flat: Flat) -> list[Tensor]:
+        """The results that are not marked `NoGrad`, and then such `Mut` arguments."""
+        return pick(returns, self.differentiable_returns) + pick(flat, self.differentiable_updated)
 
     def read_needs(self, flags: Sequence[bool]) -> Needs:
         key = tuple(flags)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .._autograd import copied_views, transformed_views
+from .._autograd.function import may_differentiate
+from .._compile import traced_views
 from .._dispatch import shared_results, subclasses
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat
@@ -23,16 +25,20 @@ def of_argument(operator: Operator, flat: Flat, position: int, result: Tensor) -
     return view if shared_results.sources(operator, flat, view) else None
 
 
-def stack(operator: Operator, flat: Flat, results: Sequence[Tensor]) -> Tensor:
+def stack(operator: Operator, flat: Flat, sample: Flat, results: Sequence[Tensor]) -> Tensor:
     """`torch.stack` for the results of a loop, but in the argument's memory if they are views of it."""
-    stacked, first = torch.stack(list(results)), results[0]
+    results, first = list(results), results[0]
     inner = [transforms.innermost(result) for result in results]
-    if tracing.has_no_data(results) or subclasses.among(inner) or first.layout is not torch.strided:
-        return stacked  # The view is taken from `fake` or `forward`.
+    if tracing.has_no_data(results) or first.layout is not torch.strided:
+        return torch.stack(results)  # The view is taken from `fake` or `forward`.
     if not (first.numel() and any(shared_results.sources(operator, flat, result) for result in results)):
-        return stacked
-    if not transformed_views.can_be_views(list(results)):
+        return torch.stack(results)
+    if not transformed_views.can_be_views(results):
         return torch.stack([copied_views.copy(operator, flat, result) for result in results])
+    if subclasses.among(inner):
+        if traced_views.declared(operator, sample) is None:
+            raise transformed_views.error_for_subclass(operator, first)
+        return torch.stack(results)
     steps = {after.storage_offset() - before.storage_offset() for before, after in itertools.pairwise(inner)} or {0}
     layouts = {(memory.storage_identity(tensor), tensor.stride()) for tensor in inner}
     if len(layouts) > 1 or len(steps) > 1 or min(steps) < 0:
@@ -43,7 +49,8 @@ def stack(operator: Operator, flat: Flat, results: Sequence[Tensor]) -> Tensor:
         )
     with autograd.modes(False, False):
         view = _repeated(first, len(results), int(steps.pop()))
-    transformed_views.share_history(view, stacked)
+    if may_differentiate(results):
+        transformed_views.share_history(view, torch.stack(results))
     return view
 
 

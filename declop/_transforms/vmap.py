@@ -94,7 +94,7 @@ class Batch:
         for index in self.stacked:
             stack = torch.ops.declop.stack_handles.default if index in handles else torch.stack
             if index in operator.signature.views:
-                stack = functools.partial(batched_views.stack, operator, self.flat)
+                stack = functools.partial(batched_views.stack, operator, self.flat, self.sample(0))
             returns = fill(returns, map(stack, zip(*(pick(sample, [index]) for sample in samples))), [index])
         return returns
 

@@ -18,7 +18,18 @@ from torch.distributed.tensor.experimental import implicit_replication, register
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from declop import ArgumentError, ContractError, HigherOrderOp, Mut, NoGrad, Op, View, WithResiduals, as_module
+from declop import (
+    ArgumentError,
+    ContractError,
+    HigherOrderOp,
+    MissingRuleError,
+    Mut,
+    NoGrad,
+    Op,
+    View,
+    WithResiduals,
+    as_module,
+)
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 
@@ -577,6 +588,41 @@ def case_views(mesh):
         assert_close(x.full_tensor(), whole * torch.tensor([1, 2, 2]))
         with pytest.raises(RuntimeError, match="is a view and"):
             op(x.requires_grad_() * 1).mul_(2)
+
+
+class Logged(Base, effects=True):
+    def forward(self, x: Tensor) -> View[Tensor]:
+        return x
+
+
+class LoggedTail(Tail, effects=True):
+    def fake(self, x):
+        return x[..., 1:]
+
+
+class NumPyTail(Tail):
+    def forward(self, x: Tensor) -> View[Tensor]:
+        return torch.from_numpy(x.numpy()[..., 1:])
+
+    def backward(self, grad):
+        return torch.cat([torch.zeros_like(grad[..., :1]), grad], -1)
+
+
+def case_views_of_gathered_arguments(mesh):
+    class WithFake(NumPyTail):
+        def fake(self, x):
+            return x[..., 1:]
+
+    for (op, start), placement in itertools.product([(Logged(), 0), (LoggedTail(), 1), (WithFake(), 1)], (R, S0)):
+        whole = torch.randn(4, 3)
+        agree(op, lambda x: x[:, start:], mesh, (whole, placement))  # noqa: B023
+        op(x := spread(whole, mesh, placement)).mul_(2)
+        whole[:, start:] *= 2
+        assert_close(x.full_tensor(), whole)
+        with pytest.raises(RuntimeError, match="is a view and"):
+            op(x.requires_grad_() * 1).mul_(2)
+    with pytest.raises(MissingRuleError, match=r"(?s)cannot return this View of a DTensor.*Write a `fake`"):
+        NumPyTail.apply(spread(whole, mesh, S0))
 
 
 class Exp(Base, gufunc="()->()"):

@@ -114,8 +114,9 @@ def test_the_values_that_a_check_makes_up_stay_out_of_the_users_records():
         lambda x: x * torch.as_tensor(x) * x.new_tensor([1.0, 2.0, 3.0]) * torch.full_like(x, 2.0),
         lambda x: ([x.sum().item()], x * x)[1],
         lambda x: x * (x > x.mean().item()),
+        lambda x: x * x + torch.ones_like(x * x[0].item()),
     ],
-    ids=["own module", "detached", "detached list", "factories", "logged", "compared"],
+    ids=["own module", "detached", "detached list", "factories", "logged", "compared", "template"],
 )
 def test_correct_ops_are_not_reported(body, keywords, mode):
     assert_close(MODES[mode](op_of(body, **keywords), leaf().detach()), MODES[mode](body, leaf().detach()))
@@ -128,6 +129,7 @@ def test_correct_ops_are_not_reported(body, keywords, mode):
     ("function", "body"),
     [
         ("Tensor.item", lambda x: (x * x[0].item()).sin()),
+        ("Tensor.item", lambda x: x * torch.full_like(x, x[0].item())),
         ("Tensor.tolist", lambda x: x * torch.tensor(x.tolist())),
         ("torch.tensor", lambda x: x * torch.tensor([x[1], x[0], x[2]])),
     ],
