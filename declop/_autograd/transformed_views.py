@@ -62,7 +62,7 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
             share_history(view, tensor)
             found.append(view)
         elif is_possible and is_shared and _is_subclass(tensor):
-            raise error_for_subclass(operator, tensor)
+            raise traced_views.error_for_subclass(operator, tensor)
         elif is_possible and is_shared and is_batched:
             remedy = traced_views.WRITE_A_FAKE if view is None else "Give its argument a batch dimension too"
             raise operator.missing("cannot return this View under vmap", "torch cannot take it of the batch", remedy)
@@ -71,12 +71,6 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
             is_copy = is_shared or (is_batched and not is_possible)
             found.append(copied_views.copy(operator, flat, tensor) if is_copy else tensor)
     return fill(returns, found, signature.views)
-
-
-def error_for_subclass(operator: Operator, result: Tensor) -> Exception:
-    what = f"cannot return this View of a {type(transforms.innermost(result)).__name__}"
-    reason = "its strides do not say where the data lies, and a copy would miss later writes"
-    return operator.missing(what, reason, traced_views.WRITE_A_FAKE)
 
 
 def _is_subclass(tensor: Tensor) -> bool:

@@ -16,9 +16,15 @@ from .._dispatch import escape_detection, shared_results, subclasses
 from .._dispatch.operator import Operator
 from .._errors import ContractError
 from .._lower.signature import Flat, fill, map_slots, pick
-from .._torch import tracing
+from .._torch import tracing, transforms
 
 WRITE_A_FAKE = "Write a `fake` that takes it with torch's view ops"
+
+
+def error_for_subclass(operator: Operator, result: Tensor) -> Exception:
+    what = f"cannot return this View of a {type(transforms.innermost(result)).__name__}"
+    reason = "its strides do not say where the data lies, and a copy would miss later writes"
+    return operator.missing(what, reason, WRITE_A_FAKE)
 
 
 def declared(operator: Operator, flat: Flat) -> list[Tensor | None] | None:

@@ -7,15 +7,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._autograd import transformed_views
 from .._compile import traced_views
 from .._dispatch import shared_results
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, fill, pick
 from .._torch import autograd
+
+
+class DeclopGatheredView(torch.autograd.Function):
+    """The memory of a view with the history of the result. The autograd kernel then makes that a known view."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, views: list[Tensor]) -> Tensor:
+        return views[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def of_arguments(
@@ -34,9 +47,9 @@ def of_arguments(
             else:
                 view = taken[index] if (taken := declared()) else None
             if view is None:
-                raise transformed_views.error_for_subclass(operator, result)
-            transformed_views.share_history(view, result)
-            return view
+                raise traced_views.error_for_subclass(operator, result)
+            tied: Tensor = DeclopGatheredView.apply(result, [view])  # type: ignore[no-untyped-call]
+            return tied
         return result
 
     pairs = zip(pick(local, views), pick(returns, views))

@@ -15,7 +15,7 @@ from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, pick
 from .._torch import distributed, memory, shared_versions, tracing
 from .._torch.distributed import DTensor, Placements
-from . import placements
+from . import gathered_views, placements
 from .placements import MeshPlan
 
 
@@ -73,8 +73,6 @@ def run(operator: Operator, flat: Flat, plan: MeshPlan) -> Flat:
     assembled = with_results(operator, returns, list(map(counting_writes, results, wholes)))
     if not signature.views or placements.has_rule(operator):
         return assembled
-    from . import gathered_views
-
     gathered = list(itertools.compress(zip(tensors, shards), moves))
     return gathered_views.of_arguments(operator, flat, gathered, returns, assembled)
 

@@ -37,7 +37,7 @@ def stack(operator: Operator, flat: Flat, sample: Flat, results: Sequence[Tensor
         return torch.stack([copied_views.copy(operator, flat, result) for result in results])
     if subclasses.among(inner):
         if traced_views.declared(operator, sample) is None:
-            raise transformed_views.error_for_subclass(operator, first)
+            raise traced_views.error_for_subclass(operator, first)
         return torch.stack(results)
     steps = {after.storage_offset() - before.storage_offset() for before, after in itertools.pairwise(inner)} or {0}
     layouts = {(memory.storage_identity(tensor), tensor.stride()) for tensor in inner}
