@@ -153,47 +153,63 @@ class Comparison:
 
     def check_oracle(self):
         with contextlib.suppress(declop.DefinitionError), self.defined():
-            case, expected = self.case, self.run_plain(self.case)
-            self.run_plain(replace(case, uses=()))  # Under torch.func, `quantile` does not check its arguments.
-            if self.pair.op._declop.definition.has_written_derivative:  # As in a Function, unused results get zeros.
-                self.run_plain(replace(case, results="all"))
-            elif "dual" in names(case.uses) and any(USES[name].for_backward for name in names(case.uses)):
-                self.run_plain(replace(case, results="all"))  # A checkpoint cannot recompute what tangents have saved.
-            if self.kind.runs_once:
-                self.check_result_needs_gradient()
-            if case.warm_up:
-                with discarding("plain torch raises while warming up"):
-                    self.run(self.warm_up, self.pair.plain, self.body.inputs[:1])
-            # An op ties each written tensor to all of its arguments, and so a result to one that it does not use.
-            if (self.kind.writes or case.body == "unused_argument") and modes(case):
-                self.run_plain(replace(case, uses=tuple(names(case.uses))), compiled=compiles(case))
-            is_empty = not all(map(torch.numel, self.body.inputs[0]))
-            if is_empty and not {"grads_batched", "duals_batched"}.isdisjoint(names(case.uses)):
-                raise Discard("torch cannot batch the gradient of a write to an empty view")
-            if self.kind.writes and "functionalize" in case.uses and "f" in modes(case):
-                self.check_write_can_bring_a_tangent()
-            steps = 4 * torch.finfo(getattr(torch, case.dtype)).eps
-            nudged = [[t * (1 + steps * w.real) for t, w in zip(pair, patterns(pair, 0))] for pair in self.body.inputs]
-            if differ(self.run_plain(case, nudged), expected, self.tolerance / 4):
-                raise Discard("rounding errors are as large as the tolerance")
-            is_scalar = case.dtype in ("float32", "complex64") and all(x.dim() == 0 for x in self.body.inputs[0])
-            if is_scalar and any(tensor.dtype is torch.float64 for tensor in expected.values()):
-                raise Discard("torch gives a float32 scalar a float64 tangent")
-            if case.dtype == "float32":
-                self.check_single_precision(expected)
-            if case.body not in FORMULAS:
+            expected = self.run_plain(self.case)
+            self.check_what_the_op_adds()
+            self.check_rounding(expected)
+            if self.case.body not in FORMULAS:
                 self.check_vmap_of_body()
                 self.check_derivatives_of_body()
                 self.check_precision_of_gradients(expected)
-            if "functionalize" in case.uses and modes(case) and not self.kind.forward_only:
-                self.check_rules_can_be_functionalized()
-            essential = [step for step, name in zip(case.uses, names(case.uses)) if _changes_values(name)]
-            bare = replace(case, uses=tuple(essential), view=case.view if self.kind.writes else "plain")
-            if differ(self.run_plain(bare), expected, self.tolerance):
-                raise Discard("plain torch disagrees with itself")
-            if compiles(case) and differ(self.run_plain(case, compiled=True), expected, self.tolerance):
-                raise Discard("plain torch disagrees with itself when compiled")
+            self.check_agrees_with_itself(expected)
         return Outcome("compared")
+
+    def check_what_the_op_adds(self):
+        """An op asks more of torch than the plain code of this case does, and torch must be able to do that too."""
+        case, steps = self.case, names(self.case.uses)
+        has_rule = self.pair.op._declop.definition.has_written_derivative
+        self.run_plain(replace(case, uses=()))  # Under torch.func, `quantile` does not check its arguments.
+        if has_rule:  # As in a Function, unused results get zeros.
+            self.run_plain(replace(case, results="all"))
+        elif "dual" in steps and any(USES[name].for_backward for name in steps):
+            self.run_plain(replace(case, results="all"))  # A checkpoint cannot recompute what tangents have saved.
+        if self.kind.runs_once:
+            self.check_result_needs_gradient()
+        if case.warm_up:
+            with discarding("plain torch raises while warming up"):
+                self.run(self.warm_up, self.pair.plain, self.body.inputs[:1])
+        # An op ties each result, and each written tensor, to all of its arguments, even to one that it does not use.
+        # The rule for an OpInfo computes the gradients of all.
+        ties_all = self.kind.writes or case.body == "unused_argument" or (has_rule and case.body not in FORMULAS)
+        if ties_all and modes(case):
+            self.run_plain(replace(case, uses=tuple(steps)), compiled=compiles(case))
+        is_empty = not all(map(torch.numel, self.body.inputs[0]))
+        if is_empty and not {"grads_batched", "duals_batched"}.isdisjoint(steps):
+            raise Discard("torch cannot batch the gradient of a write to an empty view")
+        if self.kind.writes and "functionalize" in case.uses and "f" in modes(case):
+            self.check_write_can_bring_a_tangent()
+        if "functionalize" in case.uses and modes(case) and not self.kind.forward_only:
+            self.check_rules_can_be_functionalized()
+
+    def check_rounding(self, expected):
+        case = self.case
+        steps = 4 * torch.finfo(getattr(torch, case.dtype)).eps
+        nudged = [[t * (1 + steps * w.real) for t, w in zip(pair, patterns(pair, 0))] for pair in self.body.inputs]
+        if differ(self.run_plain(case, nudged), expected, self.tolerance / 4):
+            raise Discard("rounding errors are as large as the tolerance")
+        is_scalar = case.dtype in ("float32", "complex64") and all(x.dim() == 0 for x in self.body.inputs[0])
+        if is_scalar and any(tensor.dtype is torch.float64 for tensor in expected.values()):
+            raise Discard("torch gives a float32 scalar a float64 tangent")
+        if case.dtype == "float32":
+            self.check_single_precision(expected)
+
+    def check_agrees_with_itself(self, expected):
+        case = self.case
+        essential = [step for step, name in zip(case.uses, names(case.uses)) if _changes_values(name)]
+        bare = replace(case, uses=tuple(essential), view=case.view if self.kind.writes else "plain")
+        if differ(self.run_plain(bare), expected, self.tolerance):
+            raise Discard("plain torch disagrees with itself")
+        if compiles(case) and differ(self.run_plain(case, compiled=True), expected, self.tolerance):
+            raise Discard("plain torch disagrees with itself when compiled")
 
     def check_result_needs_gradient(self):
         """declop cannot tell a result that ignores its differentiated arguments from one that autograd has lost."""

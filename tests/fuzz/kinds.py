@@ -165,6 +165,20 @@ def inline_backward(body, name):
 
 
 @kind()
+def no_grad_backward(body, name):
+    class NoGradBackward(Op, name=name):
+        def forward(self, x: Tensor, y: Tensor) -> body.annotation:
+            return body.fn(x, y)
+
+        def backward(self, grad, x, y):
+            gradients = body.vjp(x, y, grad)
+            with torch.no_grad():
+                return tuple(None if each is None else each * 1 for each in gradients)
+
+    return NoGradBackward
+
+
+@kind()
 def opaque_backward(body, name, **keywords):
     class OpaqueBackward(opaque_base(body), name=name, **keywords):
         def backward(self, grad, x, y):

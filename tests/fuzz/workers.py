@@ -12,6 +12,7 @@ import signal
 from multiprocessing.connection import wait
 
 import torch
+from torch.autograd import forward_ad
 
 from .case import Outcome
 from .compare import check_oracle, compare
@@ -32,10 +33,19 @@ def outcome_of(case):
     return outcome
 
 
+def _has_dual_level():
+    """An error inside a compiled `jvp` leaves its level open in C++, while Python takes it for closed."""
+    try:
+        with forward_ad.dual_level():
+            return False
+    except RuntimeError:
+        return True
+
+
 def _thread_state():
     keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
     modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
-    levels = torch._C._functorch.get_dynamic_layer_stack_depth(), torch.autograd.forward_ad._current_level
+    levels = torch._C._functorch.get_dynamic_layer_stack_depth(), forward_ad._current_level, _has_dual_level()
     hooks = torch._C._autograd._saved_tensors_hooks_is_enabled()
     return f"{keys=}, {modes=}, {levels=}, {hooks=}, grad={torch.is_grad_enabled()}"
 
