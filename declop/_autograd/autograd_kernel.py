@@ -19,7 +19,7 @@ from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, callers, compilers, keys, memory, tracing, transforms
-from . import derived, in_place, jvp, lost_numbers, single_run
+from . import derived, in_place, jvp, lost_numbers, overwritten_arguments, single_run
 from .backward import Backward
 from .call_record import CallRecord
 from .function import function_for, with_room_for_tangent
@@ -174,6 +174,7 @@ def _record(
         if (is_dual or is_transformed) and record.takes_untracked:
             saved = with_anchors(record, saved, inputs)
         backward = Backward(record, is_transformed)
+        backward.watched = overwritten_arguments.watch(saved) if plan.rule is None else ()
         forward_mode = jvp.ForwardMode(call, outputs)
         declare = direct.declare if direct else None
         function_for(operator).attach(inputs, outputs + extra, saved, backward, forward_mode, declare)

@@ -14,6 +14,7 @@ differentiable in turn:
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +26,11 @@ from .._errors import ContractError, MissingRuleError
 from .._read.definition import Rule, Source
 from .._torch import autograd, guards, keys, tracing, transforms
 from .._types import handles
-from . import agreement, deferred, derived, opaque_backward, reverse_from_jvp, written_backward
+from . import agreement, deferred, derived, opaque_backward, overwritten_arguments, reverse_from_jvp, written_backward
 from .attach_derivative import attach_derivative, raise_on_derivative, refusing
 from .call_record import CallRecord
 from .function import Gradients, TensorFunction, may_differentiate
+from .lost_history import BackwardMode
 from .plan import is_opaque_rule, why_not_rerun
 
 
@@ -55,6 +57,7 @@ class Backward:
         self.is_transformed = is_transformed
         """A transform or a graph owns the saved tensors, so a rule may overwrite only copies."""
         self.has_overwritten_residuals = False
+        self.watched: overwritten_arguments.Watched = ()
         self.tokens = handles.keep_alive(record.values)
 
     @staticmethod
@@ -78,7 +81,18 @@ class Backward:
         by_input = dict(zip(self.wanted, found))
         return [by_input.get(meta) for meta in self.record.metas(self.record.plan.inputs)]
 
-    def check_residuals_intact(self) -> None:
+    def unpack(self, ctx: Any) -> Sequence[Tensor]:
+        """`ctx.saved_tensors`, with better errors than torch's."""
+        if self.rule is None:
+            return overwritten_arguments.unpack(self.operator, ctx, self.watched)
+        try:
+            saved: Sequence[Tensor] = ctx.saved_tensors
+        except RuntimeError:
+            self._check_residuals_intact()
+            raise
+        return saved
+
+    def _check_residuals_intact(self) -> None:
         if self.has_overwritten_residuals:
             assert self.rule is not None
             raise residuals_overwritten(self.operator, self.rule)
@@ -108,6 +122,9 @@ class Backward:
         return found if zero is None else self._plus(found, zero)
 
     def _derived(self, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
+        if torch.is_inference_mode_enabled():  # Autograd could not follow the second run.
+            with torch.inference_mode(False), autograd.modes(False, False):
+                return derived.gradients(self.record, saved, grads)
         if not (saved and deferred.can_wait(present)):
             return derived.gradients(self.record, saved, grads)
         # A second trace of forward would make up other data-dependent sizes than those that the first one did.
@@ -170,7 +187,7 @@ class Backward:
     def _run(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients, is_last: bool = True) -> Gradients:
         """`is_last` is false where a higher derivative may come back to the saved tensors."""
         if rule.consumes:
-            self.check_residuals_intact()
+            self._check_residuals_intact()
             present = [grad for grad in grads if grad is not None]
             may_come_back = not is_last or self.is_transformed or transforms.active() or torch.is_grad_enabled()
             self.has_overwritten_residuals = not may_come_back and guards.are_plain([*saved, *present])
@@ -184,8 +201,9 @@ class Backward:
 
     def _run_watched(self, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> tuple[Gradients, bool]:
         """Run `backward` on tensors that only torch code can use. Also tells whether it turned out to be other code."""
-        with escape_detection.watching() as mode:
-            return self._run(rule, saved, grads, is_last=False), bool(mode.memory_escape)
+        with tracing.function_modes_enabled(), (mode := BackwardMode()):
+            found = self._run(rule, saved, grads, is_last=False)
+        return found, mode.is_opaque(found)
 
     def _check_ignored(self, rule: Rule, grads: Gradients) -> Tensor | None:
         """A gradient for a written argument that the rule does not take would be dropped, so it must be zero."""

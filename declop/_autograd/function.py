@@ -37,13 +37,7 @@ def _forward(ctx: Any, parts: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     if torch.compiler.is_dynamo_compiling():
         return None, *compiled_autograd.traced(ctx, grads)
-    try:
-        saved = ctx.saved_tensors
-    except RuntimeError:
-        if hasattr(ctx.vjp, "check_residuals_intact"):  # a better error than torch's, where the rule overwrote them
-            ctx.vjp.check_residuals_intact()
-        raise
-    return None, *ctx.vjp(saved, grads)
+    return None, *ctx.vjp(ctx.vjp.unpack(ctx) if hasattr(ctx.vjp, "unpack") else ctx.saved_tensors, grads)
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:

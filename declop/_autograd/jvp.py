@@ -24,6 +24,7 @@ from . import agreement, deferred, derived, transposition, written_backward, wri
 from .attach_derivative import attach_derivative, raise_on_derivative
 from .call_record import CallRecord, TensorMeta
 from .function import Gradients, vjp
+from .lost_history import BackwardMode
 from .plan import choose_rule, is_opaque_rule, plan_for
 from .saved_tensors import save_call
 
@@ -150,10 +151,10 @@ class _WrittenDerivative:
         function, is_tracked = written_backward.as_function_of_grads(record, rule, self.saved, probes), list[bool]()
 
         def watched(*given: Tensor) -> Sequence[Tensor]:
-            with escape_detection.watching() as mode:
+            with tracing.function_modes_enabled(), (mode := BackwardMode()):
                 found = function(*given)
-            if mode.memory_escape:
-                raise derived.FORWARD.error(self.operator, f"{rule.name} leaves torch")
+            if mode.is_opaque(found):
+                raise derived.FORWARD.error(self.operator, f"{rule.name} is opaque")
             is_tracked.extend(map(autograd.is_tracked, found))
             return found
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -59,15 +58,23 @@ def check(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> Tensor | N
 def _compare(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Whether `<t, backward(h)>` differs from `<transposed(t), h>`, and whether by more than rounding ever would.
 
-    The rule is transposed at another gradient than `h`, with the opposite signs and the opposite order of sizes.
+    The rule is transposed at another gradient than `h`, with the opposite signs and the opposite order of sizes. About
+    one `t` in two hundred hides even a large difference, so two are tried.
     """
     size = agreement.probe_size(record.operator, rule.function)
     probes = agreement.output_probes(record, size)
-    grads, tangents = tensors_in(probes), [numerics.probe(meta, 7) for meta in record.wanted()]
+    grads = tensors_in(probes)
     others = [-grad.sgn() * (1.5 * size - grad.abs()) for grad in grads]
     function = written_backward.as_function_of_grads(record, rule, saved, probes)
-    expected = numerics.dot(vjp(function, grads, [True] * len(grads), tangents), others)
-    differ = functools.partial(agreement.products_differ, record, tangents, function(*others), expected)
+    found, products = function(*others), []
+    for salt in 7, 11:
+        tangents = [numerics.probe(meta, salt) for meta in record.wanted()]
+        products.append((tangents, numerics.dot(vjp(function, grads, [True] * len(grads), tangents), others)))
+
+    def differ(floor: Tensor) -> Tensor:
+        first, second = (agreement.products_differ(record, t, found, expected, floor) for t, expected in products)
+        return first | second
+
     # A normalization multiplies its rounding errors by about a thousand where the variance is zero.
     return differ(agreement.rounding(record, grads, steps=4096)), differ(1e-5 * numerics.norm(grads))
 

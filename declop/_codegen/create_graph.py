@@ -11,8 +11,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from .._autograd.backward import WatchedRuns
+from .._autograd.lost_history import BackwardMode
 from .._autograd.plan import NodePlan
-from .._dispatch.escape_detection import EscapeMode, is_untraceable
+from .._dispatch.escape_detection import is_untraceable
 from .._torch import guards
 
 DECLINED = object()
@@ -32,7 +33,7 @@ class WatchedBackward:
         """What the rule returns, or `DECLINED`."""
         if not (self.runs.last_stayed_in_torch and self.plain.holds(*grads) and guards.function_modes_can_act()):
             return DECLINED
-        mode = EscapeMode()
+        mode = BackwardMode()
         guards.push_function_mode(mode)
         try:
             value = run()
@@ -42,4 +43,4 @@ class WatchedBackward:
             return DECLINED
         finally:
             guards.pop_function_mode()
-        return DECLINED if mode.memory_escape else value
+        return DECLINED if mode.is_opaque(value) else value

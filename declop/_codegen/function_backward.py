@@ -14,7 +14,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from .._autograd import compiled_autograd
+from .._autograd import compiled_autograd, overwritten_arguments
 from .._autograd.backward import residuals_overwritten
 from .._autograd.call_record import TensorMeta, cloned
 from .._read.definition import Rule, Source
@@ -104,7 +104,14 @@ class _BackwardWriter:
         self.grads = "_d_grads[:-1]" if self.is_starred else packing(_grads(self.outputs))
         self.consumes = self.plan.rule is not None and self.plan.rule.consumes
 
-    def _fall_back(self, saved: str = "_d_ctx.saved_tensors") -> str:
+    def _saved_tensors(self) -> str:
+        if self.plan.rule is not None:
+            return "_d_ctx.saved_tensors"
+        unpack, operator = self.name(overwritten_arguments.unpack), self.name(self.node.operator, "operator")
+        return f"{unpack}({operator}, _d_ctx, _d_ctx.watched)"
+
+    def _fall_back(self, saved: str = "") -> str:
+        saved = saved or self._saved_tensors()
         general, overwritten = self.name(backward_fallback.run_backward), ", _d_overwritten" if self.consumes else ""
         return f"return {general}({self.name(self.node, 'node')}, _d_ctx, {saved}, {self.grads}{overwritten})"
 
@@ -146,6 +153,8 @@ class _BackwardWriter:
         unusual = [] if create_graph.is_enough(self.plan) else [f"{name(torch.is_grad_enabled)}()"]
         unusual.append(all_of(*map(self._absent, _grads(used))) or "True")
         unusual += [f"not ({self._absent(grad)})" for grad in _grads(each for each in self.outputs if each not in used)]
+        if self.plan.rule is None:
+            unusual.append(f"{name(torch.is_inference_mode_enabled)}()")
         if takes_saved:
             unusual.append(f"_d_extra and not {name(_all_none)}(_d_extra)")
         if must_be_plain:
@@ -164,7 +173,7 @@ class _BackwardWriter:
             unpack_state=state,
             unusual=any_of(*unusual),
             fall_back=self._fall_back(),
-            saved_tensors="_d_ctx.saved_tensors" if node.saved or takes_saved else "()",
+            saved_tensors=self._saved_tensors() if node.saved or takes_saved else "()",
             unpack_saved=saved,
         )
 

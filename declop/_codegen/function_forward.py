@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._autograd import in_place, saved_tensors
+from .._autograd import in_place, overwritten_arguments, saved_tensors
 from .._autograd.plan import choose_rule, plan_for
 from .._dispatch.operator import Operator
 from .._dispatch.shared_results import ResidualUse
@@ -155,6 +155,8 @@ class _ForwardWriter:
                 lines.append(f"{tensor.name} = {tensor.each('{}.detach()')}")
         if plan.takes_saved:
             return [*lines, *self._run_save(), functions.SAVING.format(packing(node.saved, "*_d_more"))]
+        if plan.rule is None:
+            lines.append(f"_d_ctx.watched = {self.name(overwritten_arguments.watch)}({packing(node.saved)})")
         return [*lines, functions.SAVING.format(packing(node.saved))] if node.saved else lines
 
     def _run_save(self) -> list[str]:

@@ -10,14 +10,15 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._torch import tracing
-from .reached_state import ReachedState, without_collection
+from .reached_state import ReachedState, ReachedVariable, without_collection
 
 
 class UndoableState(ReachedState):
@@ -59,10 +60,14 @@ class UndoableState(ReachedState):
                     value.data = value.data.copy_(before) if value.shape == before.shape else before
 
 
+_after_undoing: ContextVar[contextlib.ExitStack | None] = ContextVar("after_undoing", default=None)
+
+
 @contextlib.contextmanager
 def undone(*roots: object) -> Iterator[UndoableState]:
     """The roots are the function that the block runs, and the objects that it is given."""
     state, debugger = UndoableState(), sys.gettrace()
+    token = _after_undoing.set(afterwards := contextlib.ExitStack())
     sys.settrace(None)
     try:
         with contextlib.suppress(Exception):
@@ -74,3 +79,25 @@ def undone(*roots: object) -> Iterator[UndoableState]:
     finally:
         sys.settrace(debugger)
         state.undo()
+        _after_undoing.reset(token)
+        afterwards.close()
+
+
+@contextlib.contextmanager
+def with_old_values(variables: Iterable[ReachedVariable]) -> Iterator[None]:
+    """For the length of a block, each variable holds what it did when it was noted.
+
+    Inside `undone` that lasts until the undoing is over, which would otherwise take the old values for the right ones.
+    """
+
+    def put_back(now: ReachedVariable, lent: object) -> None:
+        if now.get() is lent:  # Otherwise another thread has assigned to it meanwhile.
+            now.restore()
+
+    with contextlib.ExitStack() as own:
+        afterwards = _after_undoing.get() or own
+        for variable in variables:
+            if variable.get() is not variable.before:
+                afterwards.callback(put_back, ReachedVariable(variable.owner, variable.name), variable.before)
+                variable.restore()
+        yield

@@ -67,7 +67,7 @@ class FirstCalls:
         mentioned = Mentioned(operator.cls, functions)
         kinds = (kind for parameter in definition.parameters + definition.fields for kind in parameter.kind.walk())
         has_objects = any(isinstance(kind, OpaqueKind) for kind in kinds)
-        self._cls = operator.cls
+        self._cls, self._is_random = operator.cls, definition.is_random
         self._mentioned_flags = _flags_in(mentioned) if operator.python_call is None else None
         self.may_hold_parameters = operator.python_call is None and (
             has_objects or not definition.options.recompute or bool(self._mentioned_flags or mentioned.parameters())
@@ -88,6 +88,7 @@ class FirstCalls:
         self._patterns: set[Hashable] = set()
         self._objects: dict[int, _ModuleFlags | None] = {}
         self._objects_met = 0
+        self._descriptions: set[object] = set()
         self._single_runs: list[Hashable] = []
         self._warned: set[str] = set()
         self._occasions = 0
@@ -109,8 +110,10 @@ class FirstCalls:
             self._notify()
 
     def meet_generators(self, mentioned: Mentioned) -> None:
-        self._generators.update(mentioned.generators())
-        self.keep_comparing()
+        if not self._is_random and mentioned.has_generator():
+            if len(self._generators) < _OBJECTS:
+                self._generators.update(mentioned.generators())
+            self.keep_comparing()
 
     def generator_states(self) -> bytes:
         return pickle.dumps([get() for get in list(self._generators.values())])
@@ -156,11 +159,15 @@ class FirstCalls:
     def meet_objects(self, *objects: object) -> bool:
         """Whether the call is to be checked."""
         for value in objects:
-            if id(value) in self._objects:
+            if isinstance(value, Description):
+                if len(self._descriptions) < _OBJECTS and (key := value.key()) not in self._descriptions:
+                    self._descriptions.add(key)
+                    self._set_remaining(max(self.remaining, 1))
+            elif id(value) in self._objects:
                 flags = self._objects[id(value)]
                 if flags is not None and flags.are_new():
                     self._set_remaining(max(self.remaining, 1))
-            elif self._objects_met < _OBJECTS and not isinstance(value, Description):
+            elif self._objects_met < _OBJECTS:
                 self._objects_met += 1
                 with contextlib.suppress(TypeError):  # another object may get the same id later
                     weakref.finalize(value, self._objects.pop, id(value), None)

@@ -84,8 +84,7 @@ def _look_for_tangents(operator: Operator, mentioned: Mentioned, flat: Flat) -> 
 def _look_for_signs(operator: Operator, mentioned: Mentioned, flat: Flat, is_recorded: bool) -> None:
     state = first_calls.of(operator)
     tensors = [transforms.innermost(tensor) for tensor in tensors_in(flat)]
-    if not operator.definition.is_random and mentioned.has_generator():
-        state.meet_generators(mentioned)
+    state.meet_generators(mentioned)
     if operator.python_call is not None:
         return
     if is_recorded:

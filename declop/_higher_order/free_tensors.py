@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from .._dispatch import first_calls
+from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat
 from .._torch import autograd, higher_order, tracing, transforms
@@ -113,7 +115,9 @@ class WatchedFunction:
 
     def __init__(self, operator: Operator, function: Function) -> None:
         self.operator, self.function = operator, within_outer_calls(function)
-        self.outside = OutsideState(function)
+        mentioned = Mentioned(object, [function])
+        first_calls.of(operator).meet_generators(mentioned)
+        self.outside = OutsideState(mentioned)
         self.found: dict[int, Tensor] = {}
         """What it closes over that has a derivative. The tensors of a closure stand for these, in order."""
         self.is_searching, self.depth = True, len(transforms.kinds())

@@ -7,14 +7,13 @@ variables get their old values back for the length of the run. A constant tensor
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._dispatch import extra_runs
 from .._dispatch.mentioned import Mentioned
-from .._dispatch.reached_state import ReachedVariable
 from .._torch import tracing, transforms
 
 
@@ -25,8 +24,8 @@ def _version(tensor: Tensor) -> int:
 class OutsideState:
     """Make it before the function first runs."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.variables = Mentioned(object, [function]).variables_read()
+    def __init__(self, mentioned: Mentioned) -> None:
+        self.variables = mentioned.variables_read()
         self.versions: Any = WeakIdKeyDictionary()
 
     def note(self, tensor: Tensor) -> None:
@@ -41,11 +40,5 @@ class OutsideState:
     def was_overwritten(self, tensor: Tensor) -> bool:
         return tensor in self.versions and self.versions[tensor] != _version(tensor)
 
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        with contextlib.ExitStack() as afterwards:
-            for variable in self.variables:
-                if variable.get() is not variable.before:
-                    afterwards.callback(ReachedVariable(variable.owner, variable.name).restore)
-                    variable.restore()
-            yield
+    def restored(self) -> contextlib.AbstractContextManager[None]:
+        return extra_runs.with_old_values(self.variables)

@@ -31,6 +31,14 @@ class Token(str):
 class Description:
     """The base of what declop itself passes by name, anew for each call. That is none of the author's objects."""
 
+    def key(self) -> object:
+        """It is equal for two descriptions that stand for the same code in the same mode."""
+        raise NotImplementedError
+
+    def held(self) -> list[object]:
+        """The author's code inside, such as hooks."""
+        raise NotImplementedError
+
 
 _live: weakref.WeakValueDictionary[str, Token] = weakref.WeakValueDictionary()
 _in_graphs: dict[str, Token] = {}

@@ -57,7 +57,7 @@ class _Contents(NamedTuple):
 
 
 class _Submodule(NamedTuple):
-    cls: type
+    cls: type[nn.Module]
     attributes: dict[str, Any]
     linked: list[str]
     """The attributes that hold a `Placeholder`."""
@@ -109,6 +109,13 @@ class ModuleTemplate(Description):
             state.update({name: _as_it_was(each) for name, each in contents.items()})
             state.update({name: _replaced(state[name], resolved) for name in linked})
         return copies[0]
+
+    def key(self) -> object:
+        return tuple([(module.cls, module.attributes.get("training")) for module in self._submodules])
+
+    def held(self) -> list[object]:
+        tables = (module.attributes.get(name) for module in self._submodules for name in internals.CONTAINERS)
+        return [*(module.cls.forward for module in self._submodules), *filter(None, tables)]
 
     def has_same_contents(self) -> bool:
         """Whether the module's lists, dicts and helper objects still hold what `build` puts in them."""

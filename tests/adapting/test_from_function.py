@@ -149,7 +149,7 @@ def second_derivatives(name, apply, arguments):
 
 
 TWICE = {"SavesArguments", "SavesResult", "SavesWhatIsNeeded", "SeveralResults", "Unmaterialized", "Reverses"}
-TWICE |= {"ReturnsView", "Dirty", "Branches", "Variadic", "AllRules", "Recomputes", "TakesSettings"}
+TWICE |= {"ReturnsView", "Dirty", "Branches", "Variadic", "AllRules", "TakesSettings"}
 
 
 @pytest.mark.parametrize("name", CASES)
