@@ -196,7 +196,7 @@ class Comparison:
         nudged = [[t * (1 + steps * w.real) for t, w in zip(pair, patterns(pair, 0))] for pair in self.body.inputs]
         if differ(self.run_plain(case, nudged), expected, self.tolerance / 4):
             raise Discard("rounding errors are as large as the tolerance")
-        is_scalar = case.dtype in ("float32", "complex64") and all(x.dim() == 0 for x in self.body.inputs[0])
+        is_scalar = case.dtype in ("float32", "complex64") and any(x.dim() == 0 for x in self.body.inputs[0])
         if is_scalar and any(tensor.dtype is torch.float64 for tensor in expected.values()):
             raise Discard("torch gives a float32 scalar a float64 tangent")
         if case.dtype == "float32":
