@@ -162,7 +162,8 @@ def _record(
     if is_dual:
         returns = map_slots(with_room_for_tangent, returns, own)
     if plan.constants:
-        before = map_distinct(lambda t: t.detach() if t.requires_grad or is_dual else t, before, plan.constants)
+        may_be_followed = is_dual or transforms.active()  # perhaps only by a transform further out
+        before = map_distinct(lambda t: t.detach() if t.requires_grad or may_be_followed else t, before, plan.constants)
     inputs, outputs = pick(before, plan.inputs), derived.outputs_of(operator, returns, new)
     if outputs:
         call, is_transformed = CallRecord.of(plan, before, new, returns, needs), transforms.active()

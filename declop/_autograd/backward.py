@@ -254,8 +254,9 @@ class Backward:
         return linear.attach(self.record, saved, grads, values, otherwise, Backward.replay)
 
     def _as_values(self, found: Gradients) -> list[Tensor]:
+        """An inference tensor could not be given a history."""
         filled = zip(self.wanted, self._filled(found))
-        return [grad if grad.dtype is meta.dtype else grad.to(meta.dtype) for meta, grad in filled]
+        return [grad.to(meta.dtype, copy=grad.is_inference()) for meta, grad in filled]
 
     def _differentiable(self, count: int, grads: Gradients, is_opaque: bool) -> TensorFunction:
         """The gradients as a function that can be differentiated, of the saved tensors and the gradients that came."""

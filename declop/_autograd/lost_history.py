@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.escape_detection import EscapeMode
-from .._torch import autograd
+from .._torch import autograd, writes
 from .._types import tree
 
 _RUN_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -35,7 +35,9 @@ class BackwardMode(EscapeMode):
         result = super().__torch_function__(func, types, args, kwargs)
         is_of_interest = func in _NOTED or self.without_history or not torch.is_grad_enabled()
         # Forward mode is off inside an autograd Function, which has a derivative of its own.
-        if is_of_interest and autograd.is_forward_enabled() >= self.had_forward_mode:
+        if is_of_interest and (
+            autograd.is_forward_enabled() >= self.had_forward_mode or torch.is_inference_mode_enabled()
+        ):
             self._note(func, args, kwargs or {}, result)
         return result
 
@@ -50,7 +52,9 @@ class BackwardMode(EscapeMode):
             sources = _tensors((args, kwargs))
             is_lost = not torch.is_grad_enabled() or all(id(source) in self.without_history for source in sources)
             if sources and is_lost and "zeros" not in getattr(func, "__name__", ""):
-                self.without_history.update((id(tensor), tensor) for tensor in _tensors(result))
+                outputs = sources[:1] if func is Tensor.__setitem__ else _tensors(result)
+                outputs += [writes.base_of(tensor) for tensor in outputs if tensor is sources[0]]  # written in place
+                self.without_history.update((id(tensor), tensor) for tensor in outputs)
 
     def is_opaque(self, gradients: object) -> bool:
         """Given what the rule has returned. It may use a constant from `no_grad`, such as a mask."""

@@ -28,11 +28,16 @@ class _Packed:
     def is_lost(self, unpacked: Tensor) -> bool:
         if not (self.was_written() and _has_version(unpacked)):
             return False
-        is_original = self.storage() is unpacked.untyped_storage()
+        is_original = self._holds(unpacked)
         if not self.is_recomputed:
             return is_original  # Otherwise the hook has kept a copy.
         # A checkpoint reads a tensor from outside as it is now, for plain code too. It may stop before it writes again.
         return not is_original and memory.version(unpacked) > self.version
+
+    def _holds(self, unpacked: Tensor) -> bool:
+        """A tensor that has been through NumPy has another storage in the same memory."""
+        storage = self.storage()
+        return storage is not None and 0 <= unpacked.data_ptr() - storage.data_ptr() < storage.nbytes()
 
 
 def _has_version(tensor: Tensor | None) -> bool:

@@ -40,8 +40,10 @@ class FirstRun:
         self.operator, self.state, self.is_first_call = operator, first_calls.of(operator), is_first_call
         with autograd.modes(False, False), autograd.unseen_by_modes():
             self.outputs = sampled(outputs)
-            self.arguments = sampled(pick(flat, operator.signature.with_values)) if writes.hooks_may_copy() else []
-            """A saved-tensor hook may give them back with fewer digits."""
+            is_packed = writes.has_saved_tensor_hooks()
+            self.arguments = sampled(pick(flat, operator.signature.with_values)) if is_packed else []
+        self.has_other_arguments: Tensor | bool = False
+        """A saved-tensor hook has given them back with fewer digits, so the two runs cannot be compared."""
         self.objects = kernel_checks.objects_in(flat)
         # Under a function mode, compiled code inside forward would be compiled again.
         self.is_thorough = is_first_call and not self._mentioned().has_compiled_code()
@@ -72,6 +74,10 @@ class FirstRun:
         if self.mode is not None and self.state.written_argument is None:
             for tensor in tensors:
                 self.mode.keep_values(tensor)
+        if self.arguments:
+            with autograd.modes(False, False), autograd.unseen_by_modes():
+                pairs = zip(self.arguments, sampled(tensors))
+                self.has_other_arguments = numerics.any_of([((old != new) & (old == old)).any() for old, new in pairs])
         states = self.state.generator_states()
         with tracing.function_modes_enabled(), self.mode or contextlib.nullcontext():
             yield
@@ -92,8 +98,11 @@ class FirstRun:
         with autograd.modes(False, False), autograd.unseen_by_modes():
             if not (self.is_first_call or self.has_drawn or synchronization.is_free(outputs)):
                 # A kernel may differ from forward. Telling that from a draw takes a third run, and a wait.
-                if not (self._has_kernels() or self.arguments):
-                    synchronization.raise_if(operator, numerics.differ(self.outputs, sampled(outputs)), error)
+                if not self._has_kernels():
+                    differ = numerics.differ(self.outputs, sampled(outputs))
+                    if isinstance(self.has_other_arguments, Tensor):
+                        differ = ~self.has_other_arguments & differ
+                    synchronization.raise_if(operator, differ, error)
                 return
             if self._is_repeated(rerun, tensors, sampled(outputs)):
                 synchronization.note_passed(operator, error)
@@ -133,7 +142,7 @@ class FirstRun:
         return bool(operator.kernels or operator.definition.identity.existing or operator.has_foreign_kernel())
 
     def _is_repeated(self, rerun: Rerun, tensors: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-        if numerics.are_close(self.outputs, second) or self._has_other_arguments(tensors):
+        if numerics.are_close(self.outputs, second) or numerics.is_true(self.has_other_arguments):
             return not (self.has_drawn and self._depends_on_draw(rerun, tensors))
         # The first run may have been a kernel's, and had grad mode off. A third run tells whether that is all.
         has_kernels = self._has_kernels()
@@ -154,10 +163,6 @@ class FirstRun:
             )
             return True
         return has_kernels and numerics.are_close(third, second)
-
-    def _has_other_arguments(self, tensors: Sequence[Tensor]) -> bool:
-        pairs = zip(self.arguments, sampled(tensors) if self.arguments else ())
-        return any(numerics.is_true((old != new) & (old == old)) for old, new in pairs)
 
     def _depends_on_draw(self, rerun: Rerun, tensors: Sequence[Tensor]) -> bool:
         """Both runs gave the same results, but a draw that is multiplied by zero still shows in the gradient. It may

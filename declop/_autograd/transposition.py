@@ -22,7 +22,7 @@ from .._read.definition import Rule
 from .._torch import autograd, tracing
 from . import agreement, derived, written_backward
 from .call_record import CallRecord
-from .function import vjp
+from .function import TensorFunction, vjp
 
 
 @cached_per_operator
@@ -56,27 +56,32 @@ def check(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> Tensor | N
 
 
 def _compare(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Whether `<t, backward(h)>` differs from `<transposed(t), h>`, and whether by more than rounding ever would.
-
-    The rule is transposed at another gradient than `h`, with the opposite signs and the opposite order of sizes. About
-    one `t` in two hundred hides even a large difference, so two are tried.
-    """
     size = agreement.probe_size(record.operator, rule.function)
     probes = agreement.output_probes(record, size)
-    grads = tensors_in(probes)
-    others = [-grad.sgn() * (1.5 * size - grad.abs()) for grad in grads]
     function = written_backward.as_function_of_grads(record, rule, saved, probes)
+    return is_not_linear(record, function, tensors_in(probes), size)
+
+
+def is_not_linear(
+    record: CallRecord, function: TensorFunction, probes: Sequence[Tensor], size: float
+) -> tuple[Tensor, Tensor]:
+    """Whether `<t, function(h)>` differs from `<transposed(t), h>`, and whether by more than rounding ever would.
+
+    The function is transposed at `probes`, whose elements are at most `size`. `h` has the opposite signs and the
+    opposite order of sizes. About one `t` in two hundred hides even a large difference, so two are tried.
+    """
+    others = [-probe.sgn() * (1.5 * size - probe.abs()) for probe in probes]
     found, products = function(*others), []
     for salt in 7, 11:
-        tangents = [numerics.probe(meta, salt) for meta in record.wanted()]
-        products.append((tangents, numerics.dot(vjp(function, grads, [True] * len(grads), tangents), others)))
+        weights = [numerics.probe(each, salt) for each in found]
+        products.append((weights, numerics.dot(vjp(function, probes, [True] * len(probes), weights), others)))
 
     def differ(floor: Tensor) -> Tensor:
         first, second = (agreement.products_differ(record, t, found, expected, floor) for t, expected in products)
         return first | second
 
     # A normalization multiplies its rounding errors by about a thousand where the variance is zero.
-    return differ(agreement.rounding(record, grads, steps=4096)), differ(1e-5 * numerics.norm(grads))
+    return differ(agreement.rounding(record, probes, steps=4096)), differ(1e-5 * numerics.norm(probes))
 
 
 def _may_fail_later(record: CallRecord, rule: Rule, saved: Sequence[Tensor]) -> Tensor | bool:

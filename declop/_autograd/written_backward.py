@@ -87,6 +87,10 @@ def run(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradient
             return run_rule(record, rule, saved, grads)
     except (RuntimeError, TypeError) as error:
         reason = f"backward is not plain torch code ({escape_detection.summary(error)})"
+        if "does not require grad" in str(error):
+            reason = "backward runs autograd on a tensor that has no history here"
+            remedy = "Use torch.func.vjp, or differentiate `x.detach().requires_grad_()` in place of `x`"
+            raise operator.missing("cannot be differentiated here", reason, remedy) from error
         if escape_detection.reads_batched_value(error):
             reason = "backward reads a value or branches on one, which vmap cannot do for a batch"
         elif not escape_detection.is_untraceable(error):

@@ -141,6 +141,10 @@ class FirstCalls:
     def count(self) -> None:
         self._set_remaining(self.remaining - 1)
 
+    def take_back_count(self, remaining: int) -> None:
+        """For a call that is about to be recorded again, given what `remaining` was before it."""
+        self._set_remaining(max(self.remaining, remaining))
+
     def _set_remaining(self, count: int) -> None:
         was_due, self.remaining = self.is_due(), count
         if was_due != self.is_due():

@@ -155,17 +155,25 @@ def _run_following_parameters(operator: Operator, method: Method, flat: Flat, pa
     return returns
 
 
-class _NoGradFallbackMode(TorchFunctionMode):
-    """A kernel is written for grad mode off. Where a torch function refuses to run with it on, as `numpy()` and `out=`
-    do, that one call is made again with it off. So the kernel itself need not start again."""
+class _DetachingMode(TorchFunctionMode):
+    """Torch functions get the arguments detached. The kernel gets the arguments themselves, since it may keep them.
+
+    A kernel is written for grad mode off. Where a torch function refuses to run with it on, as `numpy()` and `out=`
+    do, that one call is made again with it off. So the kernel itself need not start again.
+    """
+
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.detached = {id(tensor): tensor.detach() for tensor in arguments if tensor.requires_grad}
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        args, kwargs = tree.map_leaves(lambda leaf: self.detached.get(id(leaf), leaf), (args, kwargs or {}))
         with contextlib.suppress(RuntimeError, TypeError):
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         with torch.no_grad():
-            args, kwargs = tree.map_leaves(_without_history, (args, kwargs or {}))
+            args, kwargs = tree.map_leaves(_without_history, (args, kwargs))
             return func(*args, **kwargs)
 
 
@@ -175,14 +183,13 @@ def _without_history(value: object) -> object:
 
 def _run_in_grad_mode(operator: Operator, method: Method, flat: Flat) -> Flat:
     """With the arguments detached, a result can require a gradient only by way of another tensor."""
-    detached = map_distinct(Tensor.detach, flat)
     with (
         autograd.modes(True, False),
         autograd.without_saved_tensor_hooks(),
         tracing.function_modes_enabled(),
-        _NoGradFallbackMode(),
+        _DetachingMode(tensors_in(flat)),
     ):
-        returns = operator.run(method, detached)
+        returns = operator.run(method, flat)
     outputs = pick(returns, operator.signature.differentiable_returns)
     for tensor in autograd.leaves_behind(outputs, tensors_in(flat)):
         if any(tensor is other for other in mentioned_in_call(operator, flat).parameters()):

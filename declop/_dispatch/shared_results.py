@@ -176,6 +176,8 @@ def as_view_of(argument: Tensor, tensor: Tensor) -> Tensor | None:
         return argument.view(argument.shape) if argument.is_nested else argument.view_as(argument)
     if can_stride_batch:
         return _as_view_of_batch(argument, tensor)
+    if is_subclass and argument.is_inference() and not tracing.has_no_data([tensor]):
+        return tensor  # Autograd knows of no view of an inference tensor.
     if is_subclass or is_batched:
         return None  # A wrapper's strides do not say where its data lies, nor a traced sample's where the batch does.
     return argument.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

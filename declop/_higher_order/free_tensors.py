@@ -117,6 +117,7 @@ class WatchedFunction:
         self.operator, self.function = operator, within_outer_calls(function)
         mentioned = Mentioned(object, [function])
         first_calls.of(operator).meet_generators(mentioned)
+        first_calls.of(operator).meet_objects(*mentioned.modules()[:1])
         self.outside = OutsideState(mentioned)
         self.found: dict[int, Tensor] = {}
         """What it closes over that has a derivative. The tensors of a closure stand for these, in order."""
@@ -140,6 +141,8 @@ class WatchedFunction:
 
         def meet(tensor: Tensor) -> Tensor:
             nonlocal met_new_tensor
+            if torch.nn.parameter.is_lazy(tensor):  # Its module is about to fill it.
+                return tensor
             unused.discard(id(tensor))
             is_new = not (id(tensor) in swaps or id(tensor) in given or id(tensor) in self.seen)
             if id(tensor) not in swaps and self.is_searching:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import autograd_kernel, plain_code
-from .._dispatch import autocast, fast_path
+from .._dispatch import autocast, fast_path, first_calls
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots
 from .._torch import autograd, transforms
@@ -52,17 +52,20 @@ def _run_finding_tensors(operator: Operator, code: WatchedFunction, operands: Fl
     def arguments() -> Flat:
         return Closure(code, list(code.found.values())).slots() + operands
 
-    returns = None
+    returns, state = None, first_calls.of(operator)
+    remaining = state.remaining
     while returns is None:
         try:
             returns = operator.call(flat := keep_for_graph(arguments()))
         except FoundTensor as found:
             if found.args[0] is not code:  # that of an op further out
                 raise
+            state.take_back_count(remaining)
     code.end_search()
     if len(code.found) == len(flat[1]):
         return returns
     # The kernel has run, and must not run twice. Only its place in autograd is made anew, with what was found.
+    state.take_back_count(remaining)
     values = map_slots(Tensor.detach, returns)
     level = autograd_kernel.PlainAutograd(operator, lambda _: values)
     record = functools.partial(

@@ -88,3 +88,10 @@ def test_it_has_the_written_derivative_and_refuses_writes(wrapper, name):
 def test_a_view_that_cannot_be_taken_again_asks_for_a_fake(wrapper, call):
     with pytest.raises(MissingRuleError, match=rf"(?s)cannot return this View of a {wrapper.__name__}.*Write a `fake`"):
         call(wrapper(torch.rand(2, 3)))
+
+
+@WRAPPERS
+@pytest.mark.parametrize("name", CALLS)
+def test_in_inference_mode(wrapper, name):
+    with torch.inference_mode():
+        test_a_write_reaches_the_argument(wrapper, name)

@@ -1,14 +1,15 @@
 """A `backward` whose gradients have no true history gives no higher derivative of zero."""
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
 from torch.autograd.functional import hessian
 from torch.testing import assert_close
 
-from declop import MissingRuleError, Op
+from declop import MissingRuleError, NoGrad, Op
 
-from .tools import every_path, grad, leaf
+from .tools import every_path, grad, leaf, through_numpy
 
 
 def by_autograd(grad, x, **keywords):
@@ -24,11 +25,22 @@ def by_accumulation(grad, x):
     return x.grad
 
 
+def by_item(grad, x, write):
+    found = torch.empty_like(x)
+    with torch.no_grad():
+        for at in range(len(x)):
+            write(found, at, grad[at] * x[at].cos())
+    return found
+
+
 LOSING = {
     "autograd.grad": by_autograd,
     "create_graph on a detached tensor": lambda grad, x: by_autograd(grad, x, create_graph=True),
     "Tensor.backward": by_accumulation,
     "no_grad": torch.no_grad()(lambda grad, x: grad * x.cos()),
+    "inference_mode": torch.inference_mode()(lambda grad, x: grad * x.cos()),
+    "no_grad and indexing": lambda grad, x: by_item(grad, x, Tensor.__setitem__),
+    "no_grad and a view": lambda grad, x: by_item(grad, x, lambda found, at, value: found[at].copy_(value)),
     "no_grad and a broadcast": torch.no_grad()(lambda grad, x: (grad * x.cos() / 2).expand(2, -1)),
 }
 
@@ -106,3 +118,56 @@ def test_forward_mode_where_one_inner_product_hides_the_loss(seed, is_detached):
 
     x, y = torch.randn(2, 3, 3, generator=torch.Generator().manual_seed(seed)).double()
     assert_close(torch.func.jvp(Product.apply, (x, y), (y, x))[1], x * x + y * y)
+
+
+def test_autograd_on_an_argument_with_no_history_names_the_remedy():
+    with pytest.raises(MissingRuleError, match=r"(?s)backward runs autograd on a tensor.*torch.func.vjp"):
+        torch.func.jacrev(sine_with(with_own_history))(leaf().detach())
+
+
+@pytest.mark.parametrize("outer", [torch.func.jacrev, torch.func.jacfwd])
+def test_a_constant_stays_one_for_a_transform_further_out(outer):
+    class Scale(Op):
+        def forward(self, x: Tensor, w: NoGrad[Tensor]) -> Tensor:
+            return x * w
+
+        def backward(self, grad, w):
+            return grad * w
+
+    def mixed(function):
+        return outer(torch.func.grad(lambda x, w: function(x * w, w).square().sum()), 1)(leaf(), leaf(3.0, 4.0, 5.0))
+
+    assert_close(mixed(Scale.apply), mixed(lambda x, w: x * w.detach()))
+
+
+@pytest.mark.parametrize("spoil", [Tensor.detach, lambda tangent: tangent.clamp(min=0)], ids=["detach", "clamp"])
+@pytest.mark.parametrize("size", [3, 10_000])
+def test_a_jvp_that_autograd_sees_in_part_gives_no_gradient_of_zero(spoil, size):
+    def product(name, forward):
+        class Product(Op, name=name):
+            def forward(self, x: Tensor, y: Tensor) -> Tensor:
+                return forward(x, y)
+
+            def jvp(self, tangents, x, y):
+                return tangents.x * y + x * spoil(tangents.y)
+
+        return Product.apply
+
+    x, y = torch.rand(2, size, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(MissingRuleError):
+        torch.autograd.grad(
+            product("opaque_product", lambda x, y: through_numpy(np.multiply, x, y))(x, y).sum(), (x, y)
+        )
+    if spoil is Tensor.detach:
+        assert_close(torch.autograd.grad(product("product", torch.mul)(x, y).sum(), (x, y)), (y, x))
+
+
+def test_a_jvp_may_ignore_the_only_argument_that_needs_a_gradient():
+    class Sine(Op):
+        def forward(self, x: Tensor, unused: Tensor) -> Tensor:
+            return through_numpy(np.sin, x)
+
+        def jvp(self, tangents, x):
+            return tangents.x * x.cos()
+
+    assert torch.func.grad(lambda y: Sine.apply(leaf().detach(), y).sum())(leaf()).tolist() == [0, 0, 0]

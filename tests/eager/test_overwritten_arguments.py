@@ -45,11 +45,15 @@ def offloading():
     return graph.saved_tensors_hooks(filled, filled)
 
 
+def in_numpy():
+    return graph.saved_tensors_hooks(lambda tensor: tensor.detach().numpy(), torch.from_numpy)
+
+
 checkpointed = functools.partial(checkpoint, use_reentrant=False)
 
 
 @every_path
-@pytest.mark.parametrize("run", [under(contextlib.nullcontext), under(graph.save_on_cpu), checkpointed])
+@pytest.mark.parametrize("run", [*map(under, [contextlib.nullcontext, graph.save_on_cpu, in_numpy]), checkpointed])
 def test_it_is_refused(path, run):
     x = leaf()
     with path(), pytest.raises(MissingRuleError, match=REFUSAL):
@@ -103,10 +107,11 @@ def test_writes_that_do_no_harm_in_a_checkpoint(path):
 
 
 @every_path
-def test_a_hook_may_round_what_it_keeps(path):
+@pytest.mark.parametrize("run", [under(contextlib.nullcontext), checkpointed])
+def test_a_hook_may_round_what_it_keeps(path, run):
     x, op = leaf(1.1, 2.3), op_of(body)
     with path(), graph.saved_tensors_hooks(Tensor.half, Tensor.double):
-        y = op(x)
+        y = run(op, x)
     assert_close(grad(y, x), 2 * (2 * x.detach().half().double()).cos())
 
 
@@ -118,3 +123,10 @@ def test_the_backward_pass_may_run_in_inference_mode(path):
         with torch.inference_mode():
             (found,) = torch.autograd.grad(y, x)
     assert_close(found, grad(body(x), x))
+
+
+def test_a_write_through_data_is_not_taken_for_a_hook_that_rounds():
+    with graph.save_on_cpu():
+        y = op_of(lambda x: (x.data.mul_(2), x.sin())[1])((x := leaf()) * 1)
+    with pytest.raises(MissingRuleError, match="other results than the first"):
+        grad(y, x)

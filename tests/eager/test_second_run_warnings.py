@@ -154,3 +154,18 @@ def test_an_extra_run_leaves_a_changed_closure_variable_as_it_is():
     y = Call.apply(lambda t: t * state.scale, x)
     state.scale = 3.0
     assert grad(y, x).tolist() == [2, 2, 2] and state.scale == 3
+
+
+def test_a_kept_argument_is_the_callers_own_on_the_first_calls_too():
+    state = {"kept": [], "unrelated": leaf() * 2}
+    op, x = op_of(lambda x: state["kept"].append(x) or x.sin()), leaf()
+    y = op(x * 1)
+    assert_close(grad(y + state["kept"][0], x), x.cos() + 1)
+
+
+def test_a_new_module_as_the_function_is_watched():
+    run, x = function_runner(), torch.rand(4, 3, requires_grad=True)
+    for net in nn.Linear(3, 3), nn.LazyLinear(3), nn.Linear(3, 3):
+        assert_close(grad(run(net, x), net.weight), grad(net(x), net.weight))
+    with pytest.warns(DeclopWarning, match="changed that tensor a second time"):
+        grad(run(nn.BatchNorm1d(3), x), x)
