@@ -93,7 +93,8 @@ class FirstRun:
             what,
             "a second run of forward, which gives the derivative, had other results than the first. It draws random "
             "numbers, or reads state that has changed",
-            "Pass random=True or recompute=False as a class keyword, so that it runs once",
+            f"Pass random=True{' or recompute=False' if self._can_run_once() else ''} as a class keyword, so that it "
+            "runs once",
         )
         with autograd.modes(False, False), autograd.unseen_by_modes():
             if not (self.is_first_call or self.has_drawn or synchronization.is_free(outputs)):
@@ -141,6 +142,13 @@ class FirstRun:
         operator = self.operator
         return bool(operator.kernels or operator.definition.identity.existing or operator.has_foreign_kernel())
 
+    def _can_run_once(self) -> bool:
+        """Whether `recompute=False` is sure to have an effect."""
+        return not (self._has_kernels() or self.operator.definition.has_written_derivative)
+
+    def _or_run_once(self, remedy: str) -> str:
+        return f"{remedy}, or pass recompute=False as a class keyword." if self._can_run_once() else f"{remedy}."
+
     def _is_repeated(self, rerun: Rerun, tensors: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
         if numerics.are_close(self.outputs, second) or numerics.is_true(self.has_other_arguments):
             return not (self.has_drawn and self._depends_on_draw(rerun, tensors))
@@ -158,8 +166,8 @@ class FirstRun:
             self._warn(
                 "requires_grad",
                 "computes something else in grad mode. The result comes from a run with grad mode off, and the "
-                "gradient from one with it on.\nGive forward the parameter `*, needs: Needs = Needs()` and ask "
-                "`needs.x`, or pass recompute=False as a class keyword.",
+                "gradient from one with it on.\n"
+                + self._or_run_once("Give forward the parameter `*, needs: Needs = Needs()` and ask `needs.x`"),
             )
             return True
         return has_kernels and numerics.are_close(third, second)
@@ -189,12 +197,14 @@ class FirstRun:
             changed = mode.written(variables)
             if changed:
                 is_given = any(changed[0] is tensor for tensor in tensors)
+                remedy = "Pass the tensor as a Mut[NoGrad[Tensor]] argument"
+                if self.operator.python_call is not None:  # A higher-order op cannot write to an argument.
+                    remedy = "Change it outside of the op, and keep a module with running statistics in eval mode"
                 self._warn(
                     "state",
                     f"changes a tensor of shape {tuple(changed[0].shape)} that is not "
                     f"{'marked Mut' if is_given else 'among its arguments'}. Its derivative runs it again, which has "
-                    "now changed that tensor a second time.\n"
-                    "Pass the tensor as a Mut[NoGrad[Tensor]] argument, or pass recompute=False as a class keyword.",
+                    f"now changed that tensor a second time.\n{self._or_run_once(remedy)}",
                 )
             elif mode.with_effects is not None:
                 self._warn(

@@ -146,7 +146,14 @@ def test_a_parameter_that_changed_inside_a_list_is_an_error():
 
 def test_a_constant_that_was_overwritten_is_an_error_unless_the_function_does_that():
     x, constant, norm = torch.randn(4, 3, requires_grad=True), torch.ones(3), nn.BatchNorm1d(3)
-    grads = [torch.autograd.grad(op(norm, op(norm, x).cos()).sin().sum(), x) for op in ORACLES["kernel"]]
+
+    class Fresh(OnCpu):
+        """An op warns only once."""
+
+    with pytest.warns(declop.DeclopWarning, match=r"a second time.\nChange it outside of the op.* in eval mode.$"):
+        grads = [
+            torch.autograd.grad(op(norm, op(norm, x).cos()).sin().sum(), x) for op in (Fresh(), ORACLES["kernel"][1])
+        ]
     assert_close(*grads, atol=1e-3, rtol=1e-3)
     y = OnCpu.apply(lambda t: t * constant, x)
     constant.mul_(5)
