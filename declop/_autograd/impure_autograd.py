@@ -115,6 +115,6 @@ def _draws_differ(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor |
 
 
 def _history(tensor: Tensor) -> object:
-    """This changes with each write that autograd sees."""
-    tangent = autograd.unpack_dual(tensor)[1]
-    return tensor.grad_fn, None if tangent is None else memory.version(tangent)
+    """This changes with each write that any level of autograd sees."""
+    nodes = [layer.grad_fn for layer in transforms.layers(tensor)]
+    return nodes, [memory.version(tangent) for tangent in autograd.tangents_of(tensor)]

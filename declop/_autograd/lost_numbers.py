@@ -74,7 +74,7 @@ def _is_followed(tensor: Tensor) -> bool:
     with autograd.unseen_by_modes():
         if torch.is_grad_enabled():
             return autograd.is_tracked(tensor)
-        return autograd.is_forward_enabled() and autograd.has_tangent(tensor)
+        return autograd.is_forward_enabled() and autograd.has_any_tangent(tensor)
 
 
 class _NumberFlowMode(ValueFlowMode[Escape]):

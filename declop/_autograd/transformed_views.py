@@ -50,7 +50,6 @@ def at_this_level(operator: Operator, flat: Flat, returns: Flat) -> Flat:
     is_batched = "Vmap" in transforms.kinds()
     for index, (position, tensor) in enumerate(places):
         view, is_shared = None, _hides_memory(tensor) or bool(shared_results.sources(operator, flat, tensor))
-        # `is_tracked` misses a tangent of a transform further out, but that transform has then made a copy.
         if is_possible or (is_ordinary and is_shared):
             with contextlib.nullcontext() if is_ordinary else autograd.modes(False, False):
                 # A detached tensor is no known view, so this takes a new one.

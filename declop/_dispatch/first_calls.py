@@ -70,7 +70,9 @@ class FirstCalls:
         self._cls, self._is_random = operator.cls, definition.is_random
         self._mentioned_flags = _flags_in(mentioned) if operator.python_call is None else None
         self.may_hold_parameters = operator.python_call is None and (
-            has_objects or not definition.options.recompute or bool(self._mentioned_flags or mentioned.parameters())
+            has_objects
+            or not definition.options.recompute
+            or bool(self._mentioned_flags or mentioned.parameters() or mentioned.with_tangents())
         )
         """A call may use a tensor that requires a gradient although none of its arguments does."""
         self.remaining = _CALLS

@@ -67,18 +67,10 @@ def is_first_call(operator: Operator, flat: Flat, is_recorded: bool) -> bool:
         _look_for_signs(operator, mentioned, flat, is_recorded)
     if tracing.has_no_data(tensors):
         return False
-    if operator.python_call is None and (autograd.in_dual_level() or "Jvp" in transforms.kinds()):
-        _look_for_tangents(operator, mentioned, flat)
+    if operator.python_call is None and (free := _not_given(mentioned.with_tangents(), flat)):
+        warn_of_free_parameter(operator, operator.definition.forward, free[0])
     state.count()
     return True
-
-
-def _look_for_tangents(operator: Operator, mentioned: Mentioned, flat: Flat) -> None:
-    for tensor in _not_given(filter(guards.is_plain, mentioned.tensors()), flat):
-        # The op may mention a tensor of a transform that has ended, which torch refuses to touch.
-        with contextlib.suppress(RuntimeError), autograd.unseen_by_modes():
-            if autograd.has_tangent(tensor):
-                warn_of_free_parameter(operator, operator.definition.forward, tensor)
 
 
 def _look_for_signs(operator: Operator, mentioned: Mentioned, flat: Flat, is_recorded: bool) -> None:

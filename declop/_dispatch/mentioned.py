@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .._read.code import closure_of, functions_in, names_in
+from .._torch import autograd, guards, transforms
 from . import random_state, reached_state
 from .reached_state import UNSET, ReachedVariable, generator_access
 
@@ -90,6 +91,15 @@ class Mentioned:
     def parameters(self) -> list[Tensor]:
         """The tensors that require a gradient."""
         return [tensor for tensor in self.tensors() if tensor.requires_grad]
+
+    def with_tangents(self) -> list[Tensor]:
+        found: list[Tensor] = []
+        if autograd.in_dual_level() or "Jvp" in transforms.kinds():
+            for tensor in filter(guards.is_plain, self.tensors()):
+                # The op may mention a tensor of a transform that has ended, which torch refuses to touch.
+                with contextlib.suppress(RuntimeError), autograd.unseen_by_modes():
+                    found += [tensor] if autograd.has_any_tangent(tensor) else []
+        return found
 
     def modules(self) -> list[torch.nn.Module]:
         return self._instances(torch.nn.Module)

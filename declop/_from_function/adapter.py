@@ -385,7 +385,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _as_leaf(residual: Tensor) -> Tensor:
     """A residual is an output of the op's node. To the Function it is a leaf, on which it may set `requires_grad`."""
-    return residual.detach() if residual.requires_grad and not autograd.has_tangent(residual) else residual
+    return residual.detach() if residual.requires_grad and not autograd.has_any_tangent(residual) else residual
 
 
 def _resolved(tensor: Tensor) -> Tensor:
@@ -408,6 +408,6 @@ def _none_for_zeros(grads: list[Tensor | None]) -> list[Tensor | None]:
     """For `set_materialize_grads(False)`. An op gets zeros for an unused result, and only their values can tell."""
     if len(tensors_of(grads)) < 2:
         return grads
-    is_tracked = autograd.is_tracked if torch.is_grad_enabled() else lambda _: False
-    kept = [None if g is None or not (is_tracked(g) or autograd.has_tangent(g) or g.any()) else g for g in grads]
+    is_tracked = autograd.is_tracked if torch.is_grad_enabled() else autograd.has_any_tangent
+    kept = [None if g is None or not (is_tracked(g) or g.any()) else g for g in grads]
     return kept if tensors_of(kept) else grads

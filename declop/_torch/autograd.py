@@ -124,7 +124,7 @@ def is_tracked(tensor: Tensor) -> bool:
     """Whether any level of autograd follows this tensor, in either mode."""
     *wrappers, inner = transforms.layers(tensor)
     layers = [*(w for w in wrappers if not (transforms.is_batched(w) or T._is_functional_tensor(w))), inner]
-    return any(layer.requires_grad for layer in layers) or has_tangent(layers[0])
+    return any(layer.requires_grad for layer in layers) or has_any_tangent(layers[0])
 
 
 @contextlib.contextmanager
@@ -186,7 +186,24 @@ def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def has_tangent(tensor: Tensor) -> bool:
+    """At the innermost level only. A transform hides the tangents of those around it."""
     return unpack_dual(tensor)[1] is not None
+
+
+def has_any_tangent(tensor: Tensor) -> bool:
+    return bool(tangents_of(tensor))
+
+
+def tangents_of(tensor: Tensor) -> list[Tensor]:
+    """Those of this level, and of all further out."""
+    level = transforms.TransformLevel() if transforms.active() else None
+    tangent = unpack_dual(tensor)[1] if level is None or level.kind == "Jvp" else None
+    found = [] if tangent is None else [tangent]
+    if level is None or not (in_dual_level() or "Jvp" in transforms.kinds()):
+        return found
+    inner = level.unbatch(tensor)[0] if level.kind == "Vmap" else level.unwrap(tensor)
+    with level.lowered():
+        return found + tangents_of(inner)
 
 
 class _Typed(Protocol):

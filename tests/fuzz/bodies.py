@@ -111,6 +111,11 @@ FORMULAS = {
         lambda x, y, g: (g[0] * y.conj() + g[1] * x.exp().conj(), g[0] * x.conj()),
         lambda x, y, dx, dy: (dx * y + x * dy, dx * x.exp()),
     ),
+    "separate_results": Formula(
+        lambda x, y: (x.sin(), y * y),
+        lambda x, y, g: (g[0] * x.cos().conj(), 2 * g[1] * y.conj()),
+        lambda x, y, dx, dy: (dx * x.cos(), 2 * dy * y),
+    ),
     "integer_result": Formula(
         lambda x, y: (x * x * y, x.real.argmax(0)),
         lambda x, y, g: (2 * g[0] * (x * y).conj(), g[0] * (x * x).conj()),
