@@ -178,8 +178,9 @@ class Comparison:
             with discarding("plain torch raises while warming up"):
                 self.run(self.warm_up, self.pair.plain, self.body.inputs[:1])
         # An op ties each result, and each written tensor, to all of its arguments, even to one that it does not use.
-        # The rule for an OpInfo computes the gradients of all.
-        ties_all = self.kind.writes or case.body == "unused_argument" or (has_rule and case.body not in FORMULAS)
+        # A rule that asks torch for the body's gradients asks for those of all.
+        asks_torch = has_rule and (case.body not in FORMULAS or FORMULAS[case.body].vjp is None)
+        ties_all = self.kind.writes or case.body == "unused_argument" or asks_torch
         if ties_all and modes(case):
             self.run_plain(replace(case, uses=tuple(steps)), compiled=compiles(case))
         is_empty = not all(map(torch.numel, self.body.inputs[0]))
