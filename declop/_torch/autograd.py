@@ -197,7 +197,7 @@ def has_any_tangent(tensor: Tensor) -> bool:
 def tangents_of(tensor: Tensor) -> list[Tensor]:
     """Those of this level, and of all further out."""
     level = transforms.TransformLevel() if transforms.active() else None
-    tangent = unpack_dual(tensor)[1] if level is None or level.kind == "Jvp" else None
+    tangent = unpack_dual(tensor)[1] if level is None or level.kind in ("Grad", "Jvp") else None
     found = [] if tangent is None else [tangent]
     if level is None or not (in_dual_level() or "Jvp" in transforms.kinds()):
         return found

@@ -121,7 +121,7 @@ def _can_nest(case, outer_name, inner_name):
     return not (
         (inner.cuts_graph and (outer.mode or outer.transform))
         or (inner.for_backward and outer.transform)
-        or (inner_name in ("create_graph", "dual") and outer.transform)
+        or (inner_name == "create_graph" and outer.transform)
         or (inner_name == "checkpoint_reentrant" and outer_name in ("create_graph", "grads_batched"))
         or ("dual" in (outer_name, inner_name) and outer.mode == inner.mode)
         or (outer_name == "inference_mode" and inner.mode)
