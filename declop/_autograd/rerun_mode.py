@@ -74,7 +74,8 @@ class RerunMode(escape_detection.EscapeMode):
         for tensor in leaves + self._inside_op(func, leaves):
             if isinstance(tensor, Tensor) and id(tensor) not in self.own:
                 self.own[id(tensor)] = tensor
-                self.keep_values(tensor)
+                if not self.has_made(tensor):  # as it has the tensors inside a wrapper of torch.func
+                    self.keep_values(tensor)
         self.value_escape, earlier = None, self.value_escape
         result = super().__torch_function__(func, types, args, kwargs)
         method, self.value_escape = self.value_escape, self.value_escape or earlier

@@ -212,15 +212,14 @@ class Attachment:
         return borrowed.with_composite(operator, self._composite) if has_kernel else None
 
     def _at_autograd(self, ours: KeyRule, theirs: KeyRule, operator: Operator, key_set: KeySet, flat: Flat) -> Flat:
-        tensors = tensors_in(flat)
-        is_dual = bool(operator.definition.jvp) and any(map(autograd.has_tangent, tensors))
-        found = self.differentiator(keys.backend_of(tensors), is_dual)
+        found = self.differentiator(keys.backend_of(tensors_in(flat)), _asks_for_jvp(operator, flat))
         return (ours if found else theirs)(found or operator, key_set, flat)
 
     def _at_transforms(self, ours: KeyRule, theirs: KeyRule, operator: Operator, key_set: KeySet, flat: Flat) -> Flat:
         kind = transforms.TransformLevel().kind
         if kind in ("Grad", "Jvp"):
-            found = self.differentiator(keys.backend_of(tensors_in(flat)), kind == "Jvp")
+            is_dual = kind == "Jvp" or _asks_for_jvp(operator, flat)
+            found = self.differentiator(keys.backend_of(tensors_in(flat)), is_dual)
         else:
             found = None if self._is_complete() and not operator.definition.vmap else operator
         return (ours if found else theirs)(found or operator, key_set, flat)
@@ -279,6 +278,10 @@ class _RunningForwards(threading.local):
 
 
 _running = _RunningForwards()
+
+
+def _asks_for_jvp(operator: Operator, flat: Flat) -> bool:
+    return bool(operator.definition.jvp) and any(map(autograd.has_tangent, tensors_in(flat)))
 
 
 def _calls_itself(operator: Operator) -> MissingRuleError:

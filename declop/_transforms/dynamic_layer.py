@@ -54,7 +54,8 @@ def _kept_apart(flat: Flat, inner: Flat, slots: Sequence[int]) -> Flat:
 def _announce_write(tensor: Tensor) -> None:
     """A write to no element, so that the transform counts it, and refuses it if the tensor is from outside."""
     with autograd.modes(False, False):
-        if tensor.layout is torch.strided and not tensor.is_nested:
+        # `functionalize` would compute the whole tensor anew, and without its history.
+        if tensor.layout is torch.strided and not tensor.is_nested and not transforms.is_functionalized(tensor):
             tensor.unsqueeze(0)[:0].zero_()
         else:
             autograd.bump_versions([tensor])

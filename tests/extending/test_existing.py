@@ -4,6 +4,7 @@ import warnings
 import pytest
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import declop
 from declop import DefinitionError, MissingRuleError, Mut, Op, kernel
@@ -281,6 +282,12 @@ class TestDifferentiableOp:
 
         x = torch.ones(1)
         assert (gradient(Own.apply), torch.func.jvp(Own.apply, (x,), (x,))[1]) == (7, 9)
+
+        def slope(scale):
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(Own.apply(forward_ad.make_dual(x, x))).tangent.sum() * scale
+
+        assert torch.func.grad(slope)(torch.ones(())) == 9
 
     def test_override_replaces_backward(self, name):
         class Own(Op, existing=name, override=True):

@@ -14,6 +14,7 @@ from .kinds import KINDS
 from .uses import USES, names
 
 DTYPES = {"float64": 4, "complex128": 4, "float32": 1, "complex64": 0.5}
+SELECTIONS = ("", "", "", "", ":x", ":x", ":y", ":y", ":neither")
 WARM_UPS = (0, 0, 0, 1, 12)
 FEATURES = {"OpInfo", *KINDS, *USES, *FORMULAS, *DTYPES, *VIEWS, *SHARINGS, *RESULTS, *ENTRIES, *PATHS}
 
@@ -59,7 +60,7 @@ def _draw_uses(rng, compiled):
     def draw(count, allowed):
         pool = [name for name, use in USES.items() if allowed(use)]
         drawn = rng.choices(pool, [USES[name].weight for name in pool], k=count)
-        return tuple(name + rng.choice(["", "", ":x", ":y"]) if USES[name].selective else name for name in drawn)
+        return tuple(name + rng.choice(SELECTIONS) if USES[name].selective else name for name in drawn)
 
     if not compiled:
         return draw(rng.choice([2, 3, 3]), lambda use: not use.compiles)

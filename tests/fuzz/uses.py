@@ -23,7 +23,7 @@ class Use:
     wrap: Callable  # (function, randomness) -> function
     weight: float = 1  # how often the generator picks it
     mode: str = ""  # "r" or "f" if it takes a derivative in reverse or forward mode
-    selective: bool = False  # it can act on one argument alone, as in "grad:x"
+    selective: bool = False  # it can act on one argument alone, as in "grad:x", or on another tensor: "grad:neither"
     transform: bool = False  # it is from torch.func
     hooks: bool = False  # it installs saved-tensor hooks, under which `func.vjp` raises
     for_backward: bool = False  # it does nothing unless a backward pass follows
@@ -62,7 +62,13 @@ def _apply(wrap, argument, function, randomness):
         return lambda x, y: wrap(lambda x: function(x, y), randomness)(x)
     if argument == "y":
         return lambda x, y: wrap(lambda y: function(x, y), randomness)(y)
+    if argument == "neither":
+        return lambda x, y: wrap(lambda z: _scaled(function(x, y), z), randomness)(torch.ones(1).to(x.real))
     return wrap(function, randomness)
+
+
+def _scaled(results, factor):
+    return tuple(result * factor if differentiable([result]) else result for result in results)
 
 
 def pattern(like, salt):

@@ -1,4 +1,4 @@
-"""A tensor that only an outer level of autograd follows looks like a constant to the inner one."""
+"""Nested levels of autograd. A tensor that only one of them follows looks like a constant to the other."""
 
 import warnings
 
@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import declop
-from declop import DeclopWarning, Mut, Op
+from declop import DeclopWarning, Mut, Op, WithResiduals
 
 
 def by_dual(function, y):
@@ -27,6 +27,7 @@ OUTER = {
     "dual": by_dual,
     "grad": lambda function, y: func.grad(lambda y: function(y).sin().sum())(y),
     "backward": by_backward,
+    "grad(dual)": lambda function, y: func.grad(lambda scale: (by_dual(function, y) * scale).sum())(torch.ones_like(y)),
 }
 INNER = {
     "nothing": lambda function, x: function(x),
@@ -38,7 +39,7 @@ INNER = {
 KEYWORDS = [{}, {"random": True}, {"effects": True}, {"recompute": False}]
 
 
-@pytest.fixture(params=[(a, b) for a in OUTER for b in INNER if (a, b) != ("dual", "jvp")], ids="-".join)
+@pytest.fixture(params=[(a, b) for a in OUTER for b in INNER if not ("dual" in a and b == "jvp")], ids="-".join)
 def derivative(request):
     """Of `function(x, y)` with respect to `y`, around a transform of `x`."""
     outer, inner = OUTER[request.param[0]], INNER[request.param[1]]
@@ -114,3 +115,46 @@ def test_outside_the_arguments_it_is_reported_or_followed(derivative):
         got = derivative(through_op)
     if not any("not among its arguments" in str(warning.message) for warning in caught):
         assert_close(got, derivative(lambda x, y: x * y + y))  # `vmap` runs forward as plain code
+
+
+@pytest.mark.parametrize("outer", ["grad", "jvp", "backward"])
+@pytest.mark.parametrize("keywords", KEYWORDS, ids=str)
+def test_a_write_under_functionalize_and_a_transform_that_follows_no_argument(outer, keywords):
+    class Scale(Op, **keywords):
+        def forward(self, h: Mut[Tensor], w: Tensor) -> None:
+            h.mul_(w)
+
+    def using(write):
+        def loss(head, x):
+            write(h := x * x, w)
+            return (head * h).sum()
+
+        return func.functionalize(lambda x: func.grad(loss)(torch.ones(3), x))
+
+    x, w = torch.randn(2, 3)
+    assert_close(OUTER[outer](using(Scale.apply), x), OUTER[outer](using(Tensor.mul_), x))
+
+
+def test_the_gradient_of_a_tangent_follows_a_residual():
+    class Cube(Op):
+        def forward(self, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+            return WithResiduals(x**3, 3 * x**2)
+
+        def backward(self, grad, x, residuals):
+            return grad * residuals
+
+    x = torch.randn(3)
+    assert_close(*(OUTER["grad"](lambda x, f=f: by_dual(f, x), x) for f in (Cube.apply, lambda x: x**3)))
+
+
+def test_running_statistics_under_a_transform_are_updated_once_and_with_no_warning():
+    class Calls(Op):
+        def forward(self, x: Tensor, net: nn.Module) -> Tensor:
+            return net(x)
+
+    def loss(x, call):
+        net = nn.BatchNorm1d(3)
+        return call(x, net).sin().sum(), dict(net.named_buffers())
+
+    x = torch.randn(4, 3)
+    assert_close(*(func.grad(loss, has_aux=True)(x, call) for call in (Calls.apply, lambda x, net: net(x))))
