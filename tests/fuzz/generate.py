@@ -122,8 +122,11 @@ def _can_nest(case, outer_name, inner_name):
     return not (
         (inner.cuts_graph and (outer.mode or outer.transform))
         or (inner.for_backward and outer.transform)
-        or (inner_name == "create_graph" and outer.transform)
-        or (inner_name == "checkpoint_reentrant" and outer_name in ("create_graph", "grads_batched"))
+        # `torch.autograd` cannot take a batched tensor.
+        or (inner_name in ("create_graph", "grads_under_vmap", "dual") and outer_name.startswith("vmap"))
+        or (
+            inner_name == "checkpoint_reentrant" and outer_name in ("create_graph", "grads_batched", "grads_under_vmap")
+        )
         or ("dual" in (outer_name, inner_name) and outer.mode == inner.mode)
         or (outer_name == "inference_mode" and inner.mode)
         # `func.vjp` raises under saved-tensor hooks, in the caller's code and in our written rules alike.

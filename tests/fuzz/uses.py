@@ -171,25 +171,30 @@ def retain_graph(fn, randomness):
     return _backward(fn, loss, passes=2)
 
 
-def _autograd_grad(fn, make_cotangent, **options):
+def _autograd_grad(fn, differentiate):
     @torch.enable_grad()
     def run(*args):
         # Adding a leaf keeps the history and the tangent that an argument already has.
         args = [a + torch.zeros(a.shape, dtype=a.dtype, device=a.device, requires_grad=True) for a in args]
         total = loss(fn(*args)) + 0 * loss(args)
-        return torch.autograd.grad(total, args, make_cotangent(total), **options)
+        return differentiate(functools.partial(torch.autograd.grad, total, args), total.new_tensor([1.0, -2.0]))
 
     return run
 
 
 @use(weight=3, mode="r", selective=True)
 def create_graph(fn, randomness):
-    return _autograd_grad(fn, torch.ones_like, create_graph=True)
+    return _autograd_grad(fn, lambda grad, _: grad(create_graph=True))
 
 
 @use(weight=0.5, mode="r", selective=True, cuts_graph=True)
 def grads_batched(fn, randomness):
-    return _autograd_grad(fn, lambda total: total.new_tensor([1.0, -2.0]), is_grads_batched=True)
+    return _autograd_grad(fn, lambda grad, cotangents: grad(cotangents, is_grads_batched=True))
+
+
+@use(mode="r", selective=True)
+def grads_under_vmap(fn, randomness):
+    return _autograd_grad(fn, lambda grad, cotangents: torch.vmap(grad)(cotangents, create_graph=True))
 
 
 # Forward mode.
