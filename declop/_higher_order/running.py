@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from .._autograd import autograd_kernel, plain_code
 from .._dispatch import autocast, fast_path, first_calls
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots
-from .._torch import autograd, transforms
+from .._torch import autograd, transforms, writes
 from .closure import FUNCTION_SLOTS, Closure, closure_of, keep_for_graph
 from .free_tensors import FoundTensor, WatchedFunction, as_one_function, tensors_of, within_outer_calls
 
@@ -54,15 +55,18 @@ def _run_finding_tensors(operator: Operator, code: WatchedFunction, operands: Fl
 
     returns, state = None, first_calls.of(operator)
     remaining = state.remaining
+    # Hooks must not get the tensors of a node that is then replaced: a checkpoint counts them.
+    avoids_hooks = writes.has_saved_tensor_hooks() and not (code.interrupts or operator.definition.may_run_once)
     while returns is None:
         try:
-            returns = operator.call(flat := keep_for_graph(arguments()))
+            with autograd.without_saved_tensor_hooks() if avoids_hooks else contextlib.nullcontext():
+                returns = operator.call(flat := keep_for_graph(arguments()))
         except FoundTensor as found:
             if found.args[0] is not code:  # that of an op further out
                 raise
             state.take_back_count(remaining)
     code.end_search()
-    if len(code.found) == len(flat[1]):
+    if len(code.found) == len(flat[1]) and not avoids_hooks:
         return returns
     # The kernel has run, and must not run twice. Only its place in autograd is made anew, with what was found.
     state.take_back_count(remaining)

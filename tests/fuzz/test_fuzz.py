@@ -23,6 +23,9 @@ def test_eager_cases():
     counts = compared("--cases", 620)
     assert sum(counts["KIND"].values()) > 375
     assert counts["BODY"]["OpInfo"] > 100
+    # A kind with no derivative is refused by most uses, so it may take more cases until one is compared.
+    if missed := [name for name in KINDS if not counts["KIND"].get(name)]:
+        counts["KIND"] |= compared("--only", ",".join(missed), "--cases", 60 * len(missed))["KIND"]
     assert [name for name in KINDS if not counts["KIND"].get(name)] == []
     assert [name for name, use in USES.items() if not use.compiles and not counts["USE"].get(name)] == []
 

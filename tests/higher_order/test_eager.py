@@ -390,3 +390,27 @@ def test_a_kernel_under_functionalize_in_a_selective_checkpoint():
     contexts = lambda: create_selective_checkpoint_contexts([torch.ops.aten.mul.Tensor])  # noqa: E731
     result = checkpoint(region, x, y, use_reentrant=False, context_fn=contexts)
     torch.testing.assert_close(torch.autograd.grad(result.sum(), (x, y)), (x.cos() * y, x.sin()))
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_a_checkpoint_that_is_recomputed_under_vmap(name):
+    x, weight, found = torch.randn(4, 3), torch.randn(3, requires_grad=True), []
+    for op in ORACLES[name]:
+        result = checkpoint(op, lambda t: (t * weight).sin(), x.requires_grad_(), use_reentrant=False).sum()
+        found.append(torch.vmap(functools.partial(torch.autograd.grad, result, (x, weight)))(torch.tensor([1.0, -2.0])))
+    assert_close(*found)
+
+
+def test_a_residual_that_is_saved_through_a_hook_does_not_share_the_memory_of_an_argument():
+    class Square(HigherOrderOp):
+        def forward(self, fn: Function, x: Tensor) -> WithResiduals[Tensor, Tensor]:
+            return WithResiduals(fn(x) ** 2, x)
+
+        def backward(self, grad, residuals):
+            return 2 * grad * residuals
+
+    x = torch.randn(3, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        result = Square.apply(torch.clone, argument := x.clone())
+    argument.mul_(5)
+    assert_close(torch.autograd.grad(result.sum(), x)[0], 2 * x)
