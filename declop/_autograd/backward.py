@@ -122,9 +122,6 @@ class Backward:
         return found if zero is None else self._plus(found, zero)
 
     def _derived(self, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
-        if torch.is_inference_mode_enabled():  # Autograd could not follow the second run.
-            with torch.inference_mode(False), autograd.modes(False, False):
-                return derived.gradients(self.record, saved, grads)
         if not (saved and deferred.can_wait(present)):
             return derived.gradients(self.record, saved, grads)
         # A second trace of forward would make up other data-dependent sizes than those that the first one did.

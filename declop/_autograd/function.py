@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.operator import Operator, cached_per_operator
-from .._torch import autograd, memory, tracing, transforms
+from .._torch import autograd, memory, tracing, transforms, writes
 from . import compiled_autograd
 
 Gradients: TypeAlias = Sequence[Tensor | None]
@@ -37,7 +37,24 @@ def _forward(ctx: Any, parts: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     if torch.compiler.is_dynamo_compiling():
         return None, *compiled_autograd.traced(ctx, grads)
-    return None, *ctx.vjp(ctx.vjp.unpack(ctx) if hasattr(ctx.vjp, "unpack") else ctx.saved_tensors, grads)
+    saved = ctx.vjp.unpack(ctx) if hasattr(ctx.vjp, "unpack") else ctx.saved_tensors
+    return None, *in_ordinary_state(ctx.vjp, saved, grads)
+
+
+def in_ordinary_state(backward: Vjp, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+    """Run the backward pass of a node outside inference mode and saved-tensor hooks, since it may use autograd itself.
+
+    In inference mode autograd would give zeros. A checkpoint around the backward pass tells saved tensors apart by
+    their order, which changes with the checks that are due, and so would mix them up.
+    """
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), autograd.modes(False, False):
+            grads = [grad.clone() if grad is not None and grad.is_inference() else grad for grad in grads]
+            return in_ordinary_state(backward, saved, grads)
+    if not writes.has_saved_tensor_hooks():
+        return backward(saved, grads)
+    with autograd.without_saved_tensor_hooks():
+        return backward(saved, grads)
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:

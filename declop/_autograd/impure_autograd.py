@@ -117,4 +117,5 @@ def _draws_differ(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor |
 def _history(tensor: Tensor) -> object:
     """This changes with each write that any level of autograd sees."""
     nodes = [layer.grad_fn for layer in transforms.layers(tensor)]
-    return nodes, [memory.version(tangent) for tangent in autograd.tangents_of(tensor)]
+    tangents = (transforms.LegacyVmapLevel().unbatch(tangent)[0] for tangent in autograd.tangents_of(tensor))
+    return nodes, list(map(memory.version, tangents))

@@ -65,8 +65,7 @@ def run(operator: Operator, rule: Rule, values: Sequence[Any], call: Callable[[]
     arguments = [given.get(index) for index in range(len(operator.signature.arguments))]
     modules = list(module_calls.submodules(operator.signature, arguments))
     calls = _ModuleCalls(operator, rule)
-    hooks = autograd.without_saved_tensor_hooks() if calls.runs_autograd else contextlib.nullcontext()
-    with hooks, calls.wrapping(modules), module_calls.repeated(calls.where, modules):
+    with calls.wrapping(modules), module_calls.repeated(calls.where, modules):
         result = call()
     if calls.runs_autograd and not _has_named_tensors(result):
         for path, module in modules:

@@ -45,7 +45,7 @@ def watch(tensor: Tensor) -> Callable[[], bool]:
     inner = transforms.innermost(tensor)
     if inner.is_inference():
         return lambda: False
-    if type(inner) is Tensor:
+    if type(inner) is Tensor and not (inner.is_conj() or inner.is_neg()):  # Not every device gives those other data.
         with tracing.real_tensors():
             inner = inner.detach()  # This shares the version counter, and keeps it when it gets other data.
             inner.data = inner.new_empty(0)
@@ -53,9 +53,13 @@ def watch(tensor: Tensor) -> Callable[[], bool]:
     return lambda: inner._version != version
 
 
+saved_tensor_hooks: Callable[[bool], object] = C._autograd._top_saved_tensors_default_hooks
+"""Given True, the innermost pair of hooks, or None."""
+
+
 def has_saved_tensor_hooks() -> bool:
     """Autograd does not check the version of a tensor that a hook has packed."""
-    return C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks(True) is not None
 
 
 def hooks_may_copy() -> bool:

@@ -133,6 +133,8 @@ def _functionalized(operator: Operator, level: _Wrapped, flat: Flat) -> Flat:
     for tensor, value in zip(written, pick(new, operator.signature.updated)):
         if level.level.owns(tensor):
             level.level.replace(tensor, value)
-        else:
-            tensor.copy_(value)
+        else:  # It is from outside, and torch would refuse a value that is not.
+            inner = level.level.unwrap(value)
+            with level.level.lowered():
+                tensor.copy_(inner)
     return returns

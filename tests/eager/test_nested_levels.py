@@ -158,3 +158,25 @@ def test_running_statistics_under_a_transform_are_updated_once_and_with_no_warni
 
     x = torch.randn(4, 3)
     assert_close(*(func.grad(loss, has_aux=True)(x, call) for call in (Calls.apply, lambda x, net: net(x))))
+
+
+@pytest.mark.parametrize("keywords", KEYWORDS, ids=str)
+def test_a_write_with_batched_tangents(keywords):
+    class Scale(Op, **keywords):
+        def forward(self, h: Mut[Tensor], w: Tensor) -> Mut[Tensor]:
+            return h.mul_(w)
+
+    x, w = torch.randn(2, 3)
+    options = {"vectorize": True, "strategy": "forward-mode"}
+    assert_close(torch.autograd.functional.jacobian(lambda x: Scale.apply(x * 1, w), x, **options), w.diag())
+
+
+def test_functionalize_leaves_a_write_to_a_tensor_from_outside_in_place():
+    class Counts(Op):
+        def forward(self, count: Mut[Tensor], x: Tensor) -> Tensor:
+            count.add_(1)
+            return x.sin()
+
+    count, x = torch.zeros(()), torch.randn(3)
+    assert_close(func.functionalize(lambda x: Counts.apply(count, x))(x), x.sin())
+    assert count == 1

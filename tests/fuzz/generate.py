@@ -15,6 +15,7 @@ from .uses import USES, names
 
 DTYPES = {"float64": 4, "complex128": 4, "float32": 1, "complex64": 0.5}
 SELECTIONS = ("", "", "", "", ":x", ":x", ":y", ":y", ":neither")
+AUTOGRAD_GRAD = ("create_graph", "constant_grad", "grads_batched", "grads_under_vmap")
 WARM_UPS = (0, 0, 0, 1, 12)
 FEATURES = {"OpInfo", *KINDS, *USES, *FORMULAS, *DTYPES, *VIEWS, *SHARINGS, *RESULTS, *ENTRIES, *PATHS}
 
@@ -117,21 +118,16 @@ def _fits(kind, outside, name, inside):
 
 def _can_nest(case, outer_name, inner_name):
     kind, outer, inner = KINDS[case.kind], USES[outer_name], USES[inner_name]
-    formula = FORMULAS.get(case.body)
-    rules_use_func = kind.higher_order or formula is None or formula.vjp is None
     return not (
         (inner.cuts_graph and (outer.mode or outer.transform))
         or (inner.for_backward and outer.transform)
         # `torch.autograd` cannot take a batched tensor.
-        or (inner_name in ("create_graph", "grads_under_vmap", "dual") and outer_name.startswith("vmap"))
-        or (
-            inner_name == "checkpoint_reentrant" and outer_name in ("create_graph", "grads_batched", "grads_under_vmap")
-        )
+        or (inner.mode and not inner.transform and outer_name.startswith("vmap"))
+        or (inner_name == "checkpoint_reentrant" and outer_name in AUTOGRAD_GRAD)
+        or (inner_name.startswith("checkpoint") and outer_name == "backward_in_inference_mode")
         or ("dual" in (outer_name, inner_name) and outer.mode == inner.mode)
         or (outer_name == "inference_mode" and inner.mode)
-        # `func.vjp` raises under saved-tensor hooks, in the caller's code and in our written rules alike.
-        or (outer.hooks and inner.mode and (rules_use_func or (inner.transform and inner.mode == "r")))
-        or (inner.hooks and outer.mode == "f" and rules_use_func)
+        or (outer.hooks and inner.transform and inner.mode == "r")  # `func.vjp` raises under saved-tensor hooks
         or (outer_name.startswith("export") and (inner.mode or inner.for_backward))  # torch cannot export these
         # docs/higher-order.md: inside a compiled transform, such an op breaks the graph.
         or (outer.compiles and inner.transform and kind.higher_order and not kind.runs_once)

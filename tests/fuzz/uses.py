@@ -4,6 +4,7 @@ So uses nest freely. Tangents, cotangents and batches are made on the spot from 
 numbers, which gives the op and the plain code the same ones and lets Dynamo trace them.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -142,7 +143,7 @@ def jacrev(fn, randomness):
     return run
 
 
-def _backward(fn, reduce, passes):
+def _backward(fn, reduce, passes, mode=contextlib.nullcontext):
     @torch.enable_grad()
     def run(*args):
         leaves = [a.detach().requires_grad_() for a in args]
@@ -150,7 +151,8 @@ def _backward(fn, reduce, passes):
         total = reduce(results)
         if total.requires_grad:
             for remaining in reversed(range(passes)):
-                total.backward(retain_graph=remaining > 0)
+                with mode():
+                    total.backward(retain_graph=remaining > 0)
         return *results, *(torch.zeros_like(a) if a.grad is None else a.grad for a in leaves)
 
     return run
@@ -185,6 +187,18 @@ def _autograd_grad(fn, differentiate):
 @use(weight=3, mode="r", selective=True)
 def create_graph(fn, randomness):
     return _autograd_grad(fn, lambda grad, _: grad(create_graph=True))
+
+
+@use(mode="r", selective=True)
+def constant_grad(fn, randomness):
+    """The gradients have no history, but what is computed from them has."""
+    gradients = _autograd_grad(fn, lambda grad, _: grad(retain_graph=True))
+    return lambda *args: tuple((g.detach() * a).sin() for g, a in zip(gradients(*args), args))
+
+
+@use(mode="r", selective=True, cuts_graph=True)
+def backward_in_inference_mode(fn, randomness):
+    return _backward(fn, loss, passes=1, mode=torch.inference_mode)
 
 
 @use(weight=0.5, mode="r", selective=True, cuts_graph=True)
