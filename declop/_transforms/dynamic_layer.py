@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._autograd import plain_code, single_run, transformed_views
+from .._autograd import in_place, plain_code, single_run, transformed_views
 from .._autograd.autograd_kernel import differentiate
 from .._dispatch import autocast, kernels, mutation
 from .._dispatch.operator import Operator
@@ -53,6 +53,7 @@ def _kept_apart(flat: Flat, inner: Flat, slots: Sequence[int]) -> Flat:
 
 def _announce_write(tensor: Tensor) -> None:
     """A write to no element, so that the transform counts it, and refuses it if the tensor is from outside."""
+    in_place.protect_saved(transforms.innermost(tensor))
     with autograd.modes(False, False):
         # `functionalize` would compute the whole tensor anew, and without its history.
         if tensor.layout is torch.strided and not tensor.is_nested and not transforms.is_functionalized(tensor):

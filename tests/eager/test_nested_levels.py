@@ -180,3 +180,18 @@ def test_functionalize_leaves_a_write_to_a_tensor_from_outside_in_place():
     count, x = torch.zeros(()), torch.randn(3)
     assert_close(func.functionalize(lambda x: Counts.apply(count, x))(x), x.sin())
     assert count == 1
+
+
+def test_the_samples_of_a_loop_keep_the_new_values_that_an_outer_level_has_saved():
+    class Doubles(Op):
+        def forward(self, h: Mut[Tensor], w: Tensor) -> Tensor:
+            return h.mul_(2) * w
+
+        def backward(self, grad, grad_h, new_h, w):
+            return 2 * (grad * w + grad_h), grad * new_h
+
+    def through_op(w):
+        return func.grad(lambda head: (head * func.vmap(Doubles.apply, (0, None))(x * 1, w)).sum())(torch.ones(3))
+
+    x, w = torch.randn(2, 3), torch.randn(3)
+    assert_close(by_backward(through_op, w), by_backward(lambda w: (2 * x * w).sum(0), w))
