@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch.escape_detection import EscapeMode
+from .._dispatch.escape_detection import ESCAPES, EscapeMode
 from .._torch import autograd, writes
 from .._types import tree
 
@@ -32,8 +32,10 @@ class BackwardMode(EscapeMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
         is_of_interest = func in _NOTED or self.without_history or not torch.is_grad_enabled()
+        if not (is_of_interest or func in ESCAPES):
+            return func(*args, **kwargs) if kwargs else func(*args)
+        result = super().__torch_function__(func, types, args, kwargs)
         # Forward mode is off inside an autograd Function, which has a derivative of its own.
         if is_of_interest and (
             autograd.is_forward_enabled() >= self.had_forward_mode or torch.is_inference_mode_enabled()

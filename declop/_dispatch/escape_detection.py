@@ -19,7 +19,7 @@ from .._errors import DeclopError
 from .._torch import autograd, tracing, transforms
 
 _MEMORY_ESCAPES = frozenset({"numpy", "data_ptr", "__array__", "__dlpack__"})
-_ESCAPES = {getattr(Tensor, name): name for name in (*_MEMORY_ESCAPES, "tolist", "item", "__float__", "__complex__")}
+ESCAPES = {getattr(Tensor, name): name for name in (*_MEMORY_ESCAPES, "tolist", "item", "__float__", "__complex__")}
 
 _OPAQUE = re.compile(
     r"numpy\(\)|to numpy|data pointer|have storage|export tensors that require|out=\.\.\. arguments|"
@@ -77,7 +77,7 @@ class EscapeMode(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self.called.add(func)
-        name = _ESCAPES.get(func)
+        name = ESCAPES.get(func)
         if name in _MEMORY_ESCAPES and (tracing.has_no_data(args[:1]) or transforms.is_functionalized(args[0])):
             raise LeftTorch(f"it calls Tensor.{name}()")
         # Forward mode is off inside an autograd Function, which has a derivative of its own.

@@ -1,6 +1,7 @@
 """Runs one case as an op and as plain code, and judges the difference."""
 
 import contextlib
+import itertools
 import re
 import traceback
 import uuid
@@ -66,10 +67,17 @@ def may_refuse(case):
         or (kind.writes and case.sharing in ("same", "aliased") and (modes(case) != "" or functional))
         or (kind.writes and "checkpoint_selective" in steps)
         or (case.kind == "opaque_function" and is_wrapped and modes(case) != "")
+        or (case.kind == "effects_alone" and compiles(case) and modes(case) != "" and _is_transformed_inside(case))
         or (kind.runs_once and case.body == "unused_argument" and only_y)  # no result is differentiable
         or (case.kind.startswith("view") and _shares_x_between_derivatives(case))
         or (kind.random and not kind.runs_once and batches and compiles(case))
     )
+
+
+def _is_transformed_inside(case):
+    """Whether the compiled code holds a `torch.func` transform."""
+    inside = itertools.dropwhile(lambda name: not USES[name].compiles, names(case.uses))
+    return any(USES[name].transform for name in inside)
 
 
 def _shares_x_between_derivatives(case):
