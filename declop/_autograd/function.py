@@ -38,10 +38,10 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     if torch.compiler.is_dynamo_compiling():
         return None, *compiled_autograd.traced(ctx, grads)
     saved = ctx.vjp.unpack(ctx) if hasattr(ctx.vjp, "unpack") else ctx.saved_tensors
-    return None, *in_ordinary_state(ctx.vjp, saved, grads)
+    return None, *without_hooks_or_inference_mode(ctx.vjp, saved, grads)
 
 
-def in_ordinary_state(backward: Vjp, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+def without_hooks_or_inference_mode(backward: Vjp, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
     """Run the backward pass of a node outside inference mode and saved-tensor hooks, since it may use autograd itself.
 
     In inference mode autograd would give zeros. A checkpoint around the backward pass tells saved tensors apart by
@@ -50,7 +50,7 @@ def in_ordinary_state(backward: Vjp, saved: Sequence[Tensor], grads: Gradients) 
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), autograd.modes(False, False):
             grads = [grad.clone() if grad is not None and grad.is_inference() else grad for grad in grads]
-            return in_ordinary_state(backward, saved, grads)
+            return without_hooks_or_inference_mode(backward, saved, grads)
     if not writes.has_saved_tensor_hooks():
         return backward(saved, grads)
     with autograd.without_saved_tensor_hooks():

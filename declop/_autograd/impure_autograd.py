@@ -27,7 +27,8 @@ def run_under_autograd(operator: Operator, flat: Flat) -> Flat | None:
     before = {
         index: (tensor.detach().clone(), _history(tensor), memory.version(tensor))
         for index, tensor in enumerate(written)
-        if autograd.is_tracked(tensor) and not transforms.is_functionalized(tensor)  # that has no memory to write to
+        # A functionalized tensor has no memory through which a write could bypass autograd.
+        if autograd.is_tracked(tensor) and not transforms.is_functionalized(tensor)
     }
     rewinding = random_state.restored(tensors_in(flat), tensors_in(flat, torch.Generator), always=False)
     try:

@@ -119,7 +119,7 @@ class _WrittenDerivative:
     def from_jvp(self) -> Gradients:
         with escape_detection.watching() as mode:
             found = written_jvp.run(self.record, self.rule, self.saved, _or_zeros(self.tangents, self.inputs))
-        return self._differentiable(_or_zeros(found, self.outputs), bool(mode.memory_escape))
+        return self._with_higher_derivatives(_or_zeros(found, self.outputs), bool(mode.memory_escape))
 
     def from_backward(self) -> Gradients:
         probes = agreement.output_probes(self.record)
@@ -168,13 +168,13 @@ class _WrittenDerivative:
         if not (is_trusted or definition.is_random):
             found = deferred.plus_each(found, transposition.check(record, rule, self.saved))
         agreement.check_closed_over(record, self.saved, self.arguments)
-        return self._differentiable(found, False)
+        return self._with_higher_derivatives(found, False)
 
     def _from_agreeing_forward(self, purpose: derived.Purpose) -> list[Tensor]:
         found = _or_zeros(_from_forward(self.call, purpose), self.outputs)
         return deferred.plus_each(found, agreement.check_forward(self.record, self.saved, self.arguments, purpose))
 
-    def _differentiable(self, found: list[Tensor], is_opaque: bool) -> list[Tensor]:
+    def _with_higher_derivatives(self, found: list[Tensor], is_opaque: bool) -> list[Tensor]:
         """Where the rule is opaque or takes untracked values, autograd cannot differentiate the tangents by itself."""
         inputs = self.inputs + tensors_in(self.tangents)
         is_followed = any(kind in ("Grad", "Jvp") for kind in transforms.kinds()[:-1]) or (

@@ -74,7 +74,8 @@ class RerunMode(escape_detection.EscapeMode):
         for tensor in leaves + self._inside_op(func, leaves):
             if isinstance(tensor, Tensor) and id(tensor) not in self.own:
                 self.own[id(tensor)] = tensor
-                if not self.has_made(tensor):  # as it has the tensors inside a wrapper of torch.func
+                # Under torch.func, a tensor that the code has made may come back without its wrapper.
+                if not self.has_made(tensor):
                     self.keep_values(tensor)
         self.value_escape, earlier = None, self.value_escape
         result = super().__torch_function__(func, types, args, kwargs)

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._autograd import check_grads, compiled_autograd
 from .._autograd.backward import Backward
 from .._autograd.call_record import CallRecord, TensorMeta
-from .._autograd.function import Gradients, in_ordinary_state
+from .._autograd.function import Gradients, without_hooks_or_inference_mode
 from .._autograd.saved_tensors import FromSave, make_record
 from .._lower.signature import Flat, map_slots
 from .._read.definition import Rule
@@ -105,7 +105,9 @@ def _run(
     complete, tensors, grads = _complete(record, saved, grads)
     backward = Backward(complete, is_transformed=overwritten is None)
     try:
-        return _spread(record, complete.metas(record.plan.inputs), in_ordinary_state(backward, tensors, grads))
+        return _spread(
+            record, complete.metas(record.plan.inputs), without_hooks_or_inference_mode(backward, tensors, grads)
+        )
     finally:
         if overwritten is not None and backward.has_overwritten_residuals:
             overwritten.append(True)

@@ -18,7 +18,7 @@ from .._autograd import compiled_autograd, overwritten_arguments
 from .._autograd.backward import residuals_overwritten
 from .._autograd.call_record import TensorMeta, cloned
 from .._read.definition import Rule, Source
-from .._torch import guards, keys, writes
+from .._torch import autograd, guards, keys
 from .._types import tree
 from .._types.kind import all_of, tupled
 from .._types.leaves import Nothing
@@ -153,7 +153,7 @@ class _BackwardWriter:
         unusual = [] if create_graph.is_enough(self.plan) else [f"{name(torch.is_grad_enabled)}()"]
         unusual.append(all_of(*map(self._absent, _grads(used))) or "True")
         unusual += [f"not ({self._absent(grad)})" for grad in _grads(each for each in self.outputs if each not in used)]
-        unusual += [f"{name(torch.is_inference_mode_enabled)}()", f"{name(writes.saved_tensor_hooks)}(True)"]
+        unusual += [f"{name(torch.is_inference_mode_enabled)}()", f"{name(autograd.saved_tensor_hooks)}(True)"]
         if takes_saved:
             unusual.append(f"_d_extra and not {name(_all_none)}(_d_extra)")
         if must_be_plain:

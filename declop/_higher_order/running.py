@@ -55,7 +55,8 @@ def _run_finding_tensors(operator: Operator, code: WatchedFunction, operands: Fl
 
     returns, state = None, first_calls.of(operator)
     remaining = state.remaining
-    # Hooks must not get the tensors of a node that is then replaced: a checkpoint counts them.
+    # The node may be replaced below, and a checkpoint counts the tensors that are saved. So only the final node saves
+    # through hooks.
     avoids_hooks = writes.has_saved_tensor_hooks() and not (code.interrupts or operator.definition.may_run_once)
     while returns is None:
         try:

@@ -16,6 +16,8 @@ set_grad_enabled: Callable[[bool], None] = C._set_grad_enabled
 is_forward_enabled: Callable[[], bool] = C._is_fwd_grad_enabled
 set_forward_enabled: Callable[[bool], None] = C._set_fwd_grad_enabled
 bump_versions: Callable[[Sequence[Tensor]], None] = C._increment_version
+saved_tensor_hooks: Callable[[bool], Any] = C._autograd._top_saved_tensors_default_hooks
+"""Given True, the innermost pair of hooks, or None."""
 
 _raw_apply = vars(C._FunctionBase)["apply"]
 
@@ -131,7 +133,7 @@ def is_tracked(tensor: Tensor) -> bool:
 def without_saved_tensor_hooks() -> Iterator[None]:
     """For a graph that is used at once. A checkpoint would recompute its region for it, and `torch.func` refuses."""
     hooks = []
-    while (top := C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+    while (top := saved_tensor_hooks(True)) is not None:
         hooks.append(top)
         C._autograd._pop_saved_tensors_default_hooks()
     try:
@@ -161,12 +163,12 @@ def profiled(name: str) -> contextlib.AbstractContextManager[object]:
 
 def may_be_replaying() -> bool:
     """Whether a backward pass is running code with no saved-tensor hooks, as it does for a reentrant checkpoint."""
-    return C._current_graph_task_id() != -1 and C._autograd._top_saved_tensors_default_hooks(True) is None
+    return C._current_graph_task_id() != -1 and saved_tensor_hooks(True) is None
 
 
 def is_recomputing() -> bool:
     """Whether a checkpoint that is not reentrant is running its function again, for the tensors that it saves."""
-    hooks = C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensor_hooks(True)
     return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook.")
 
 
@@ -195,7 +197,7 @@ def has_any_tangent(tensor: Tensor) -> bool:
 
 
 def tangents_of(tensor: Tensor) -> list[Tensor]:
-    """Those of this level, and of all further out."""
+    """Its tangent at each level of autograd that gives it one, from the innermost outwards."""
     level = transforms.TransformLevel() if transforms.active() else None
     tangent = unpack_dual(tensor)[1] if level is None or level.kind in ("Grad", "Jvp") else None
     found = [] if tangent is None else [tangent]

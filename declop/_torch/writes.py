@@ -45,7 +45,8 @@ def watch(tensor: Tensor) -> Callable[[], bool]:
     inner = transforms.innermost(tensor)
     if inner.is_inference():
         return lambda: False
-    if type(inner) is Tensor and not (inner.is_conj() or inner.is_neg()):  # Not every device gives those other data.
+    # On some devices, `data` cannot be assigned to a conjugate or negative view, so that keeps its memory.
+    if type(inner) is Tensor and not (inner.is_conj() or inner.is_neg()):
         with tracing.real_tensors():
             inner = inner.detach()  # This shares the version counter, and keeps it when it gets other data.
             inner.data = inner.new_empty(0)
@@ -53,18 +54,14 @@ def watch(tensor: Tensor) -> Callable[[], bool]:
     return lambda: inner._version != version
 
 
-saved_tensor_hooks: Callable[[bool], object] = C._autograd._top_saved_tensors_default_hooks
-"""Given True, the innermost pair of hooks, or None."""
-
-
 def has_saved_tensor_hooks() -> bool:
     """Autograd does not check the version of a tensor that a hook has packed."""
-    return saved_tensor_hooks(True) is not None
+    return autograd.saved_tensor_hooks(True) is not None
 
 
 def hooks_may_copy() -> bool:
     """Whether a saved-tensor hook may keep a copy in place of the tensor. A checkpoint computes it again instead."""
-    hooks = C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = autograd.saved_tensor_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
 
 

@@ -55,7 +55,7 @@ def _announce_write(tensor: Tensor) -> None:
     """A write to no element, so that the transform counts it, and refuses it if the tensor is from outside."""
     in_place.protect_saved(transforms.innermost(tensor))
     with autograd.modes(False, False):
-        # `functionalize` would compute the whole tensor anew, and without its history.
+        # `functionalize` would turn this write into a new tensor, which would have no history.
         if tensor.layout is torch.strided and not tensor.is_nested and not transforms.is_functionalized(tensor):
             tensor.unsqueeze(0)[:0].zero_()
         else:
@@ -134,7 +134,7 @@ def _functionalized(operator: Operator, level: _Wrapped, flat: Flat) -> Flat:
     for tensor, value in zip(written, pick(new, operator.signature.updated)):
         if level.level.owns(tensor):
             level.level.replace(tensor, value)
-        else:  # It is from outside, and torch would refuse a value that is not.
+        else:  # The tensor is from outside `functionalize`, and torch refuses to copy a functional tensor into it.
             inner = level.level.unwrap(value)
             with level.level.lowered():
                 tensor.copy_(inner)

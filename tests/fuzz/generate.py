@@ -15,7 +15,7 @@ from .uses import USES, names
 
 DTYPES = {"float64": 4, "complex128": 4, "float32": 1, "complex64": 0.5}
 SELECTIONS = ("", "", "", "", ":x", ":x", ":y", ":y", ":neither")
-AUTOGRAD_GRAD = ("create_graph", "constant_grad", "grads_batched", "grads_under_vmap")
+CALL_AUTOGRAD_GRAD = ("create_graph", "constant_grad", "grads_batched", "grads_under_vmap")
 WARM_UPS = (0, 0, 0, 1, 12)
 FEATURES = {"OpInfo", *KINDS, *USES, *FORMULAS, *DTYPES, *VIEWS, *SHARINGS, *RESULTS, *ENTRIES, *PATHS}
 
@@ -123,7 +123,7 @@ def _can_nest(case, outer_name, inner_name):
         or (inner.for_backward and outer.transform)
         # `torch.autograd` cannot take a batched tensor.
         or (inner.mode and not inner.transform and outer_name.startswith("vmap"))
-        or (inner_name == "checkpoint_reentrant" and outer_name in AUTOGRAD_GRAD)
+        or (inner_name == "checkpoint_reentrant" and outer_name in CALL_AUTOGRAD_GRAD)
         or (inner_name.startswith("checkpoint") and outer_name == "backward_in_inference_mode")
         or ("dual" in (outer_name, inner_name) and outer.mode == inner.mode)
         or (outer_name == "inference_mode" and inner.mode)
