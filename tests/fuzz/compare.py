@@ -196,6 +196,8 @@ class Comparison:
             raise Discard("torch cannot batch the gradient of a write to an empty view")
         if self.kind.writes and "functionalize" in case.uses and "f" in modes(case):
             self.check_write_can_bring_a_tangent()
+        if has_rule and modes(case).count("f") > 1:
+            self.check_tangent_can_be_constant()
         if "functionalize" in case.uses and modes(case) and not self.kind.forward_only:
             self.check_rules_can_be_functionalized()
 
@@ -263,6 +265,15 @@ class Comparison:
             innermost = with_arguments(self.case, with_derivatives, False)
             nest(self.case.uses, innermost, "same")(*(tensor.clone() for tensor in self.body.inputs[0]))
 
+    def check_tangent_can_be_constant(self):
+        """As in a Function, a result that ignores the dual arguments gets zeros for its tangent.
+
+        Inside another jvp, torch fails an assertion if a complex tensor of one element has such a constant tangent.
+        """
+        x = self.body.inputs[0][0]
+        with discarding("torch cannot take a nested jvp with a constant tangent"):
+            func.jvp(lambda z: func.jvp(lambda z: (z * 3).real, (z,), (torch.zeros_like(x),)), (x,), (x,))
+
     def check_write_can_bring_a_tangent(self):
         """torch gives a view its first tangent with `as_strided`, which it cannot both functionalize and batch."""
 
@@ -297,6 +308,9 @@ class Comparison:
             self.check_gradients_add_up()
         if len(modes(self.case)) > 1 and "f" in modes(self.case):
             self.check_nested_derivatives()
+        definition = self.pair.op._declop.definition
+        if len(modes(self.case)) > 1 and definition.jvp and not definition.backward:
+            self.check_gradient_from_jvp()
         if modes(self.case) and any(name.startswith("vmap") for name in names(self.case.uses)):
             self.check_batched_gradients()
         for _ in modes(self.case):
@@ -364,6 +378,23 @@ class Comparison:
                 first, second = (dict(enumerate(derivative(flag)(x.clone(), y.clone()))) for flag in (True, False))
             if differ(first, second, self.tolerance / 4):
                 raise Discard("torch's nested derivatives of the body differ")
+
+    def check_gradient_from_jvp(self):
+        """An op with only a `jvp` transposes it. For `layer_norm`, torch differentiates that gradient wrongly."""
+        function = self.body.floating
+
+        def directly(*primals):
+            results, pull_back = func.vjp(function, *primals)
+            return pull_back(patterns(results, 0))
+
+        def from_jvp(*primals):
+            tangents, pull_back = func.vjp(lambda *given: transposed_vjp(function, primals, given), *primals)
+            return pull_back(patterns(tangents, 0))
+
+        with discarding("torch lacks a nested derivative of the body"):
+            first, second = (dict(enumerate(grad(way, "error")(*self.body.inputs[0]))) for way in (from_jvp, directly))
+        if differ(first, second, self.tolerance / 4):
+            raise Discard("torch's nested derivatives of the body differ")
 
 
 def _tangents(function, by_reverse_mode):
