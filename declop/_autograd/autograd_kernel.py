@@ -19,7 +19,7 @@ from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, callers, compilers, keys, memory, tracing, transforms
-from . import derived, in_place, jvp, lost_numbers, overwritten_arguments, single_run
+from . import changed_state, derived, in_place, jvp, lost_numbers, overwritten_arguments, single_run
 from .backward import Backward
 from .call_record import CallRecord
 from .function import function_for, with_room_for_tangent
@@ -151,8 +151,14 @@ def _record(
             before = map_slots(torch.clone, flat, plan.new)
         else:
             before = map_slots(saved_before_write.snapshot, flat, plan.read_before_write)
+    state = None
+    if plan.rule is None and not tracing.has_no_data(tensors_in(flat)):
+        # The function of a higher-order op looks after its own variables.
+        state = changed_state.reader_for(operator).snapshot(() if operator.python_call else flat)
     with undeclared_writes.watching(operator, flat) if is_first_call else contextlib.nullcontext():
         returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
+    if state is not None:
+        state.end_forward_pass()
     if operator.signature.views and not transforms.active():
         returns = _with_safe_views(operator, flat, returns, is_dual)
     own = [at for at in operator.signature.differentiable_returns if at not in operator.signature.views]
@@ -176,6 +182,7 @@ def _record(
             saved = with_anchors(record, saved, inputs)
         backward = Backward(record, is_transformed)
         backward.watched = overwritten_arguments.watch(saved) if plan.rule is None else ()
+        backward.state = state
         forward_mode = jvp.ForwardMode(call, outputs)
         declare = direct.declare if direct else None
         function_for(operator).attach(inputs, outputs + extra, saved, backward, forward_mode, declare)

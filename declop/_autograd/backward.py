@@ -13,13 +13,14 @@ differentiable in turn:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection
+from .._dispatch import escape_detection, extra_runs
 from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._errors import ContractError, MissingRuleError
@@ -29,6 +30,7 @@ from .._types import handles
 from . import agreement, deferred, derived, opaque_backward, overwritten_arguments, reverse_from_jvp, written_backward
 from .attach_derivative import attach_derivative, raise_on_derivative, refusing
 from .call_record import CallRecord
+from .changed_state import StateSnapshot
 from .function import Gradients, TensorFunction, may_differentiate
 from .lost_history import BackwardMode
 from .plan import is_opaque_rule, why_not_rerun
@@ -58,6 +60,7 @@ class Backward:
         """A transform or a graph owns the saved tensors, so a rule may overwrite only copies."""
         self.has_overwritten_residuals = False
         self.watched: overwritten_arguments.Watched = ()
+        self.state: StateSnapshot | None = None
         self.tokens = handles.keep_alive(record.values)
 
     @staticmethod
@@ -109,10 +112,9 @@ class Backward:
             raise self._no_higher_derivative()
         grads = grads[:count]
         present = [grad for grad in grads if grad is not None]
-        if self.rule is None and self.operator.definition.jvp and self._forward_can_stand_in():
-            return reverse_from_jvp.gradients(self.record, saved, grads, lambda: self._derived(saved, grads, present))
         if self.rule is None:
-            return self._derived(saved, grads, present)
+            compute = functools.partial(self._without_rule, saved, grads, present)
+            return compute() if self.state is None else self.state.gradients(self.record, compute)
         zero = self._check_ignored(self.rule, grads) if self.record.plan.grads_ignored else None
         if self.rule.derived_slots and self._forward_can_stand_in():
             agreement.check_closed_over(
@@ -120,6 +122,13 @@ class Backward:
             )
         found = self._written(self.rule, saved, grads, present)
         return found if zero is None else self._plus(found, zero)
+
+    def _without_rule(self, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
+        if self.operator.definition.jvp and self._forward_can_stand_in():
+            from_forward = functools.partial(self._derived, saved, grads, present)
+            with extra_runs.with_old_values(self.record.assigned):
+                return reverse_from_jvp.gradients(self.record, saved, grads, from_forward)
+        return self._derived(saved, grads, present)
 
     def _derived(self, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
         if not (saved and deferred.can_wait(present)):

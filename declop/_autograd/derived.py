@@ -14,8 +14,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection, mutation, numerics, random_state, synchronization, undeclared_writes
+from .._dispatch import (
+    escape_detection,
+    extra_runs,
+    mutation,
+    numerics,
+    random_state,
+    synchronization,
+    undeclared_writes,
+)
 from .._dispatch.operator import Operator
+from .._dispatch.reached_state import ReachedVariable
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, memory, tracing, transforms
@@ -86,8 +95,17 @@ def explaining(operator: Operator, purpose: Purpose) -> Iterator[None]:
 class ForwardAsFunction:
     """`forward` as a pure function from all the tensors of one call to the outputs that have gradients."""
 
-    def __init__(self, operator: Operator, metas: Flat, purpose: Purpose, first_run: FirstRun | None = None) -> None:
+    def __init__(
+        self,
+        operator: Operator,
+        metas: Flat,
+        purpose: Purpose,
+        first_run: FirstRun | None = None,
+        assigned: Sequence[ReachedVariable] = (),
+    ) -> None:
         self.operator, self.metas, self.purpose, self.first_run = operator, metas, purpose, first_run
+        self.assigned = assigned
+        """These have their old values while `forward` runs. The `backward` of a Function inside it sees the new."""
         self.written = operator.signature.differentiable_updated
         self.is_strict = bool(self.written) or operator.definition.has_written_derivative
         """Any use of raw memory is refused: it may be a write, or the very work that a written rule differentiates."""
@@ -123,7 +141,7 @@ class ForwardAsFunction:
 
     def _run_aside(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """One more run, which leaves what is known of the last one as it is."""
-        return ForwardAsFunction(self.operator, self.metas, self.purpose)._run(tensors)
+        return ForwardAsFunction(self.operator, self.metas, self.purpose, assigned=self.assigned)._run(tensors)
 
     def _run_watched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with escape_detection.watching() as self.escapes:
@@ -140,7 +158,7 @@ class ForwardAsFunction:
         flat = map_slots(torch.clone, _with_constants_detached(self.operator, given), self.operator.signature.updated)
         pairs = zip(pick(given, self.written), pick(flat, self.written))
         copies = [(old, new, new.grad_fn, memory.version(new)) for old, new in pairs if new.requires_grad]
-        with explaining(self.operator, self.purpose):
+        with explaining(self.operator, self.purpose), extra_runs.with_old_values(self.assigned):
             returns = _run_on_detached(self.operator, flat)
         self.unseen_writes = {
             id(new): was_written(old, new, version) for old, new, node, version in copies if new.grad_fn is node
@@ -270,6 +288,6 @@ def gradients(record: CallRecord, saved: Sequence[Tensor], grads: Gradients, pur
 
 def gradients_of(record: CallRecord, arguments: Sequence[Tensor], grads: Gradients, purpose: Purpose) -> Gradients:
     metas = record.metas(record.plan.tensor_arguments)
-    function = ForwardAsFunction(record.operator, record.flat, purpose, record.first_run)
+    function = ForwardAsFunction(record.operator, record.flat, purpose, record.first_run, record.assigned)
     found = dict(zip(metas, function.vjp(arguments, [meta.requires_grad for meta in metas], grads)))
     return [found[meta] for meta in record.wanted()]

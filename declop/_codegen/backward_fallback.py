@@ -14,6 +14,7 @@ from torch import Tensor
 from .._autograd import check_grads, compiled_autograd
 from .._autograd.backward import Backward
 from .._autograd.call_record import CallRecord, TensorMeta
+from .._autograd.changed_state import StateSnapshot
 from .._autograd.function import Gradients, without_hooks_or_inference_mode
 from .._autograd.saved_tensors import FromSave, make_record
 from .._lower.signature import Flat, map_slots
@@ -98,12 +99,17 @@ def _spread(record: CallRecord, metas: Iterable[TensorMeta], found: Gradients) -
 
 
 def _run(
-    record: CallRecord, saved: Sequence[Tensor | None], grads: Gradients, overwritten: list[bool] | None = None
+    record: CallRecord,
+    saved: Sequence[Tensor | None],
+    grads: Gradients,
+    overwritten: list[bool] | None = None,
+    outside: StateSnapshot | None = None,
 ) -> Gradients:
     if all(grad is None for grad in grads):
         return _spread(record, (), ())
     complete, tensors, grads = _complete(record, saved, grads)
     backward = Backward(complete, is_transformed=overwritten is None)
+    backward.state = outside
     try:
         return _spread(
             record, complete.metas(record.plan.inputs), without_hooks_or_inference_mode(backward, tensors, grads)
@@ -124,7 +130,7 @@ def run_backward(
 
     A rule may overwrite the residuals only if there is a list `overwritten` to note that in.
     """
-    found = _run(_from_state(node, ctx), saved, grads, overwritten)
+    found = _run(_from_state(node, ctx), saved, grads, overwritten, ctx.outside if node.reads_state else None)
     return (None, *found) if node.constants else tuple(found)
 
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from .._autograd import serialized_backward
 from .._dispatch import current_device, forcing, kernel_options, kernels
 from .._read.definition import BackwardKernel, Function, Kernel, Rule, Source
-from .._types.handles import OpaqueKind
 from .._types.kind import all_of
 from . import backward_fallback, choose_kernel
 from .node_variables import NodeVariables
@@ -93,8 +92,7 @@ def _ordering(node: NodeVariables, backend: str) -> Callable[[Any, Sequence[Tens
     # A tuning takes the serialized call, which is slow to make, so its answer for a call like an earlier one is kept.
     known: dict[Hashable, Order] = {}
     definition = node.operator.definition
-    kinds = (kind for parameter in definition.parameters + definition.fields for kind in parameter.kind.walk())
-    may_remember = not (node.plan.takes_saved or any(isinstance(kind, OpaqueKind) for kind in kinds))
+    may_remember = not (node.plan.takes_saved or definition.takes_opaque)
 
     def tuned(ctx: Any, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> Order:
         forms = [None if each is None else (each.shape, each.dtype, each.device) for each in saved]

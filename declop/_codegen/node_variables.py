@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from .._autograd import changed_state
 from .._autograd.call_record import cloned, shape_of
 from .._autograd.plan import NodePlan
 from .._markers import Shapes
@@ -52,6 +53,8 @@ class NodeVariables(NodeInputs):
         self.outputs, self.extra_outputs, self.saved = map(self.of, (plan.outputs, plan.extra_outputs, plan.saved))
         self.is_single = signature.result.is_plain and not (self.tracked or self.extra_outputs or plan.takes_saved)
         """The node gives one tensor, and not a tuple."""
+        self.reads_state = plan.rule is None and changed_state.reader_for(operator).has_state()
+        """Then `ctx.outside` is a `StateSnapshot`, for the second run of `forward`."""
 
         # Each item of the state costs time on every call, so it holds only what cannot be found out later: from a saved
         # tensor, from the gradient of a single output, or from autograd's own record of an input's dtype and device.

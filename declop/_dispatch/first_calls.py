@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from .._errors import Place, warn
 from .._torch import tracing
-from .._types.handles import Description, OpaqueKind
+from .._types.handles import Description
 from .mentioned import Mentioned
 from .operator import Operator
 
@@ -65,12 +65,10 @@ class FirstCalls:
         definition = operator.definition
         functions = [definition.forward.function, *(kernel.method.function for kernel in operator.kernels)]
         mentioned = Mentioned(operator.cls, functions)
-        kinds = (kind for parameter in definition.parameters + definition.fields for kind in parameter.kind.walk())
-        has_objects = any(isinstance(kind, OpaqueKind) for kind in kinds)
         self._cls, self._is_random = operator.cls, definition.is_random
         self._mentioned_flags = _flags_in(mentioned) if operator.python_call is None else None
         self.may_hold_parameters = operator.python_call is None and (
-            has_objects
+            definition.takes_opaque
             or not definition.options.recompute
             or bool(self._mentioned_flags or mentioned.parameters() or mentioned.with_tangents())
         )

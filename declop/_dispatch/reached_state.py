@@ -91,9 +91,9 @@ def names_in(code: types.CodeType) -> CodeNames:
 
 
 class ReachedVariable:
-    """An item of a dict, or an attribute of a class, a closure cell or an object with slots."""
+    """An item of a dict or a list, or an attribute of a class, a closure cell or an object with slots."""
 
-    def __init__(self, owner: Any, name: str) -> None:
+    def __init__(self, owner: Any, name: Any) -> None:
         self.owner, self.name = owner, name
         self.attribute = "cell_contents" if isinstance(owner, types.CellType) else name
         self.get: Callable[[], Any] = self._get_slot
@@ -103,14 +103,18 @@ class ReachedVariable:
 
     def _get_slot(self) -> object:
         try:
+            if isinstance(self.owner, list):
+                return self.owner[self.name]
             return object.__getattribute__(self.owner, self.attribute)
-        except (AttributeError, ValueError):
+        except (AttributeError, ValueError, IndexError):
             return UNSET
 
     def restore(self) -> None:
         base: Any = type if isinstance(self.owner, type) else object
         if isinstance(self.owner, dict) and self.before is UNSET:
             self.owner.pop(self.name, None)
+        elif isinstance(self.owner, list):  # It may have been emptied.
+            self.owner[self.name : self.name + 1] = [] if self.before is UNSET else [self.before]
         elif isinstance(self.owner, dict):
             self.owner[self.name] = self.before
         elif self.before is UNSET:
@@ -280,7 +284,7 @@ class ReachedState:
             self._pending += [value.args, value.keywords]
         if kind.__module__ in ("builtins", "functools"):
             self._pending += functions_in(value)
-        if is_authors(kind.__module__) or kind in (types.FunctionType, _LRU_CACHE) or _holds_data(kind):
+        if is_authors(kind.__module__) or kind in (types.FunctionType, _LRU_CACHE) or holds_data(kind):
             attributes, inherited = _attributes(value), _class_attributes(kind)
             slots = {name for name in inherited if isinstance(getattr(kind, name, None), types.MemberDescriptorType)}
             self._add_container(attributes, inherited - slots)
@@ -403,7 +407,7 @@ def _cached_values(cache: Any, entries: dict[Any, Any]) -> list[Any]:
     return [*itertools.islice(entries.values(), _ITEMS), *itertools.islice(outside, _ITEMS)]
 
 
-def _holds_data(kind: type) -> bool:
+def holds_data(kind: type) -> bool:
     return issubclass(kind, torch.nn.Module) or kind.__name__ in _HOLDS_DATA
 
 
@@ -452,7 +456,7 @@ def _holds_fake(value: Any, or_symbol: bool = True, depth: int = 6) -> bool:
         parts = [*closure_of(value), value.__defaults__, value.__kwdefaults__]
     elif kind is functools.partial:
         parts = [value.func, value.args, value.keywords]
-    elif (is_authors(kind.__module__) or _holds_data(kind)) and not issubclass(kind, type):
+    elif (is_authors(kind.__module__) or holds_data(kind)) and not issubclass(kind, type):
         parts = [part for part in gc.get_referents(value) if part is not kind]
     else:
         return False

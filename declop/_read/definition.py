@@ -12,6 +12,7 @@ import attrs
 import torch
 
 from .._errors import Place
+from .._types.handles import holds_opaque
 from .._types.kind import Kind
 
 Function: TypeAlias = Callable[..., Any]
@@ -211,6 +212,10 @@ class Definition:
         if self.is_random:
             return "a second run of forward would draw other random numbers"
         return "a second run of forward would repeat its effects" if self.options.effects else None
+
+    @property
+    def takes_opaque(self) -> bool:
+        return any(holds_opaque(each.kind) for each in self.parameters + self.fields)
 
     @property
     def is_pure(self) -> bool:

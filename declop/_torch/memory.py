@@ -66,6 +66,12 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    """No mode or subclass sees this."""
+    with C.DisableTorchFunction():
+        return [tensor._version for tensor in tensors]
+
+
 def edge_metadata(node: Any) -> list[tuple[torch.dtype, torch.device]]:
     """The dtype and device of each input of an autograd node that needs a gradient."""
     found = (following._input_metadata[position] for following, position in node.next_functions if following)

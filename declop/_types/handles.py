@@ -13,7 +13,7 @@ import torch
 
 from .._errors import ArgumentError
 from .._torch import compilers, identity, tracing
-from .kind import Arity, Column, Mismatch, Namer, Shortcut, a
+from .kind import Arity, Column, Kind, Mismatch, Namer, Shortcut, a
 from .leaves import Leaf
 from .snapshot import ObjectSnapshot
 
@@ -82,6 +82,10 @@ def keep_alive(slots: Iterable[object]) -> list[Token]:
     """The tokens that these slots name, for whoever will read the slots after the call."""
     names = [name for slot in slots for name in (slot if isinstance(slot, list) else [slot]) if isinstance(name, str)]
     return [_live[name] for name in names if name in _live]
+
+
+def holds_opaque(kind: Kind) -> bool:
+    return any(isinstance(part, OpaqueKind) for part in kind.walk())
 
 
 class OpaqueKind(Leaf):

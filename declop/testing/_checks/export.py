@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._compare.named import Inputs, Outputs, after_call
-from ..._types.handles import OpaqueKind
+from ..._types.handles import holds_opaque
 from .._errors import first_line, raised, succeeds
 from .._report import Failed, Finding, Passed, Skipped
 from .._trial import Trial
@@ -48,7 +48,7 @@ def _run_clones(trial: Trial, saved: bool) -> None:
 def _by_identity(trial: Trial) -> list[str]:
     parameters = trial.definition.parameters + trial.definition.fields
     given = [parameter for parameter, value in zip(parameters, trial.values) if value is not None]
-    return [p.name for p in given if p.kind.holds_modules or any(isinstance(k, OpaqueKind) for k in p.kind.walk())]
+    return [p.name for p in given if p.kind.holds_modules or holds_opaque(p.kind)]
 
 
 @check(rank=100)

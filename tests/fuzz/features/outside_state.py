@@ -1,0 +1,29 @@
+"""Ops whose `forward` reads a variable that the caller assigns to between the call and the backward pass."""
+
+import types
+
+from torch import Tensor
+
+from declop import Op
+
+from ..kinds import Pair, kind
+
+
+@kind(compiles=False)  # A graph makes the caller's assignments only after it has run.
+def changing_state(body, name):
+    settings = types.SimpleNamespace(scale=0.5)
+
+    def plain(x, y):
+        return body.fn(x * settings.scale, y)
+
+    class ChangingState(Op, name=name):
+        def forward(self, x: Tensor, y: Tensor) -> body.annotation:
+            return plain(x, y)
+
+    def call(function, x, y):
+        settings.scale = 1.0
+        results = function(x, y)
+        settings.scale = 0.5
+        return results
+
+    return Pair(ChangingState, plain, call)
