@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -19,20 +20,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import first_calls, numerics, synchronization
+from .._dispatch import first_calls, mutation, numerics, synchronization
+from .._dispatch.escape_detection import ESCAPES
 from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator, cached_per_operator
 from .._dispatch.reached_state import is_authors
 from .._errors import MissingRuleError
-from .._lower.signature import map_distinct, tensors_in
+from .._lower.signature import fill, map_distinct, map_slots, tensors_in
 from .._read.code import has_while_loop
 from .._read.definition import Function, Rule
 from .._torch import autograd, distributed, keys, tracing, transforms
 from . import deferred, derived, written_backward, written_jvp
-from .call_record import CallRecord
-from .function import Gradients, vjp
+from .call_record import CallRecord, TensorMeta
+from .function import Gradients, TensorFunction, vjp
 
 _DETACHING = {"detach", "data", "no_grad", "set_grad_enabled"}
+_READ_VALUES = {Tensor.__bool__, Tensor.__int__, Tensor.allclose, Tensor.equal, torch.allclose, torch.equal, *ESCAPES}
 
 
 @cached_per_operator
@@ -44,9 +47,19 @@ def probe_size(operator: Operator, function: Function) -> int:
     return 1 if any(has_while_loop(each.__code__) for each in authors) else 64
 
 
-@cached_per_operator
-def _may_detach(operator: Operator) -> bool:
-    return not Mentioned(operator.cls, [operator.definition.forward.function]).names.isdisjoint(_DETACHING)
+class Shortcuts:
+    """Whether `forward` may have the right first derivative and a wrong second one.
+
+    A solver has if it ends with one Newton step: after a detached solve, or since it was started at the solution and
+    so has left its loop at once.
+    """
+
+    def __init__(self, operator: Operator) -> None:
+        names = Mentioned(operator.cls, [operator.definition.forward.function]).names
+        self.are_possible = not names.isdisjoint(_DETACHING)
+
+    def note(self, function: derived.ForwardAsFunction) -> None:
+        self.are_possible |= not _READ_VALUES.isdisjoint(function.escapes.called)
 
 
 @contextlib.contextmanager
@@ -110,7 +123,8 @@ def check_forward(
     assert record.plan.rule is not None
     with outside_transforms([*saved, *arguments]) as tensors:
         fails = _forward_disagrees(record, record.plan.rule, tensors[: len(saved)], tensors[len(saved) :], purpose)
-        if purpose.what == derived.HIGHER.what and isinstance(fails, Tensor) and _may_detach(record.operator):
+        is_higher = purpose.what == derived.HIGHER.what
+        if is_higher and isinstance(fails, Tensor) and record.operator.kept(Shortcuts).are_possible:
             fails = fails | _second_derivative_is_lost(record, tensors[len(saved) :], purpose)
         return require(record, fails, _disagrees(record, record.plan.rule, purpose))
 
@@ -159,7 +173,9 @@ def _forward_disagrees(
     grads = output_probes(record, probe_size(record.operator, rule.function))
     if all(grad is None for grad in grads):
         return False
-    expected = derived.gradients_of(record, arguments, grads, purpose)
+    function = derived.function_of(record, purpose)
+    expected = derived.gradients_of(record, function, arguments, grads)
+    record.operator.kept(Shortcuts).note(function)
     if rule is record.operator.definition.jvp:
         return _compare_jvp(record, rule, saved, arguments, grads, expected)
     saved = written_backward.with_copied_residuals(record, saved) if rule.consumes else saved
@@ -171,6 +187,8 @@ def _forward_disagrees(
     tolerance, epsilon = _tolerance(record), numerics.epsilon(record.wanted() + record.outputs())
     noise = rounding(record, grads)
     floor = 0.1 * tolerance * numerics.norm(ours) + noise
+    if may_reverse:  # A solver's result depends on its initial guess a little, for which a rule rightly gives zero.
+        floor = floor + (numerics.norm(ours) == 0) * tolerance * numerics.norm(tensors_in(grads))
     flags = [numerics.norm([a - b]) > tolerance * numerics.norm([a]) + floor for a, b in zip(ours, theirs)]
     if not may_reverse and (sizes := [a.abs().max() for a in ours if a.numel()]):
         floor = epsilon**0.6 * sum(sizes) + noise
@@ -185,33 +203,37 @@ def _far_apart(first: Tensor, second: Tensor, floor: Tensor | float) -> Tensor:
 
 
 def _second_derivative_is_lost(record: CallRecord, arguments: list[Tensor], purpose: derived.Purpose) -> Tensor | bool:
-    """A `forward` that detaches may have the right first derivative and a wrong second one, as a solver does that ends
-    with one Newton step. So finite differences of the first are compared with the second, where two steps agree."""
-    metas, grads = record.metas(record.plan.tensor_arguments), output_probes(record)
+    """Compare the second derivative of `forward` with finite differences of the op's first, where two steps agree."""
+    operator, metas, grads = record.operator, record.metas(record.plan.tensor_arguments), output_probes(record)
     moving = {id(tensor): tensor for tensor, meta in zip(arguments, metas) if meta.requires_grad}
     points, epsilon = list(moving.values()), numerics.epsilon(record.wanted() + record.outputs())
     if epsilon > 1e-6 or any(point.layout is not torch.strided or point.is_nested for point in points):
         return False
-    function = derived.ForwardAsFunction(record.operator, record.flat, purpose)
 
-    def first_derivative(*given: Tensor) -> list[Tensor]:
-        moved = dict(zip(moving, given))
+    def op(*tensors: Tensor) -> list[Tensor]:
+        flat = map_slots(
+            torch.clone, fill(record.flat, tensors, record.plan.tensor_arguments, TensorMeta), record.plan.new
+        )
+        return derived.outputs_of(operator, operator.call(mutation.with_new_scratch(operator, flat)), flat)
+
+    def first_derivative(function: TensorFunction, *given: Tensor) -> list[Tensor]:
         found = vjp(
-            lambda *own: function(*(dict(zip(moved, own)).get(id(t), t) for t in arguments)), given, wanted, grads
+            lambda *own: function(*(dict(zip(moving, own)).get(id(t), t) for t in arguments)), given, wanted, grads
         )
         return [torch.zeros_like(point) if grad is None else grad for point, grad in zip(given, found)]
 
     def difference(step: float) -> list[Tensor]:
-        ahead, behind = (first_derivative(*(p + s * d for p, d in zip(points, directions))) for s in (step, -step))
+        ahead, behind = (first_derivative(op, *(p + s * d for p, d in zip(points, directions))) for s in (step, -step))
         return [numerics.widened(a - b) / (2 * step) for a, b in zip(ahead, behind)]
 
     wanted, directions = [True] * len(points), [point * numerics.probe(point, 3).real for point in points]
-    second = vjp(first_derivative, points, wanted, directions)
+    of_forward = functools.partial(first_derivative, derived.ForwardAsFunction(operator, record.flat, purpose))
+    second, step = vjp(of_forward, points, wanted, directions), max(epsilon ** (1 / 3), 1e-3)
     try:
-        long, short = difference(epsilon ** (1 / 3)), difference(epsilon ** (1 / 3) / 3)
-    except RuntimeError:  # the step has left the domain of forward
+        long, short = difference(step), difference(step / 3)
+    except (RuntimeError, ValueError):  # the step has left the domain of the op
         return False
-    floor = 0.01 * sum(grad.abs().max() for grad in first_derivative(*points) if grad.numel())
+    floor = 0.01 * sum(grad.abs().max() for grad in of_forward(*points) if grad.numel())
     flags = [
         (_far_apart(a, 0 * a if own is None else numerics.widened(own), floor) & ((a - b).abs() < 0.01 * a.abs())).any()
         for a, b, own in zip(long, short, second)

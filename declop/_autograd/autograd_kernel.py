@@ -19,9 +19,10 @@ from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, callers, compilers, keys, memory, tracing, transforms
-from . import changed_state, derived, in_place, jvp, lost_numbers, overwritten_arguments, single_run
+from . import derived, in_place, jvp, lost_numbers, overwritten_arguments, single_run
 from .backward import Backward
 from .call_record import CallRecord
+from .changed_state import CallState
 from .function import function_for, with_room_for_tangent
 from .plan import NodePlan, choose_rule, plan_for
 from .rerun_checks import FirstRun
@@ -125,6 +126,8 @@ def differentiate(operator: Operator, given: Flat, level: AutogradLevel, maybe_d
         further_in, flat, given = flat[signature.needs] or needs, flat.copy(), given.copy()
         flat[signature.needs] = given[signature.needs] = [here or bool(there) for here, there in zip(needs, further_in)]
 
+    if signature.mutable:
+        kernel_checks.warn_of_cut_history(operator, flat, active)
     for tensor in pick(flat, plan.new):
         in_place.protect_saved(transforms.innermost(tensor))
     run_once = functools.partial(single_run.if_needed, plan, given, flat, needs, is_reverse, is_dual)
@@ -151,10 +154,7 @@ def _record(
             before = map_slots(torch.clone, flat, plan.new)
         else:
             before = map_slots(saved_before_write.snapshot, flat, plan.read_before_write)
-    state = None
-    if plan.rule is None and not tracing.has_no_data(tensors_in(flat)):
-        # The function of a higher-order op looks after its own variables.
-        state = changed_state.reader_for(operator).snapshot(() if operator.python_call else flat)
+    state = CallState(operator, flat) if plan.rule is None and not tracing.has_no_data(tensors_in(flat)) else None
     with undeclared_writes.watching(operator, flat) if is_first_call else contextlib.nullcontext():
         returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
     if state is not None:

@@ -27,10 +27,19 @@ from .._errors import ContractError, MissingRuleError
 from .._read.definition import Rule, Source
 from .._torch import autograd, guards, keys, tracing, transforms
 from .._types import handles
-from . import agreement, deferred, derived, opaque_backward, overwritten_arguments, reverse_from_jvp, written_backward
+from . import (
+    agreement,
+    backward_numbers,
+    deferred,
+    derived,
+    opaque_backward,
+    overwritten_arguments,
+    reverse_from_jvp,
+    written_backward,
+)
 from .attach_derivative import attach_derivative, raise_on_derivative, refusing
 from .call_record import CallRecord
-from .changed_state import StateSnapshot
+from .changed_state import CallState
 from .function import Gradients, TensorFunction, may_differentiate
 from .lost_history import BackwardMode
 from .plan import is_opaque_rule, why_not_rerun
@@ -60,7 +69,7 @@ class Backward:
         """A transform or a graph owns the saved tensors, so a rule may overwrite only copies."""
         self.has_overwritten_residuals = False
         self.watched: overwritten_arguments.Watched = ()
-        self.state: StateSnapshot | None = None
+        self.state: CallState | None = None
         self.tokens = handles.keep_alive(record.values)
 
     @staticmethod
@@ -166,7 +175,7 @@ class Backward:
             if not isinstance(error.__cause__, RuntimeError) or transforms.active() or tracing.has_no_data(tensors):
                 raise
             is_opaque = True  # NumPy takes no tensor that autograd follows
-        self.operator.kept(WatchedRuns).last_stayed_in_torch = not is_opaque
+            self.operator.kept(WatchedRuns).last_stayed_in_torch = False
         if is_opaque:
             return self._with_other_derivative(rule, saved, grads, tensors, is_opaque=True)
         return self._with_anchors(found, saved) if self.record.takes_untracked else found
@@ -209,7 +218,11 @@ class Backward:
         """Run `backward` on tensors that only torch code can use. Also tells whether it turned out to be other code."""
         with tracing.function_modes_enabled(), (mode := BackwardMode()):
             found = self._run(rule, saved, grads, is_last=False)
-        return found, mode.is_opaque(found)
+        is_opaque = mode.is_opaque(found)
+        self.operator.kept(WatchedRuns).last_stayed_in_torch = not (is_opaque or mode.value_escape)
+        if mode.value_escape and not is_opaque:
+            return found, backward_numbers.loses_derivative(self.record, rule, saved, grads)
+        return found, is_opaque
 
     def _check_ignored(self, rule: Rule, grads: Gradients) -> Tensor | None:
         """A gradient for a written argument that the rule does not take would be dropped, so it must be zero."""

@@ -13,8 +13,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from .._dispatch.extra_runs import OldValue
 from .._dispatch.operator import Operator
-from .._dispatch.reached_state import ReachedVariable
 from .._lower.signature import Flat, map_slots, spread, tensors_in
 from .._markers import Shapes
 from .._read.definition import Rule, RuleParameter, Source
@@ -71,7 +71,7 @@ class CallRecord:
     is_first_call: bool = False
     first_run: Any = None
     """The `FirstRun`, where a second run of `forward` is to be checked against it."""
-    assigned: Sequence[ReachedVariable] = ()
+    assigned: Sequence[OldValue] = ()
     """During a backward pass, the variables that have had other values since the call, each with its old one."""
     kept: Sequence[object] = ()
     """It keeps `Opaque` residuals alive where the saved tensors may not."""

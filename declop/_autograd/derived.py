@@ -23,8 +23,8 @@ from .._dispatch import (
     synchronization,
     undeclared_writes,
 )
+from .._dispatch.extra_runs import OldValue
 from .._dispatch.operator import Operator
-from .._dispatch.reached_state import ReachedVariable
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, memory, tracing, transforms
@@ -101,7 +101,7 @@ class ForwardAsFunction:
         metas: Flat,
         purpose: Purpose,
         first_run: FirstRun | None = None,
-        assigned: Sequence[ReachedVariable] = (),
+        assigned: Sequence[OldValue] = (),
     ) -> None:
         self.operator, self.metas, self.purpose, self.first_run = operator, metas, purpose, first_run
         self.assigned = assigned
@@ -283,11 +283,16 @@ def saved_arguments(record: CallRecord, saved: Sequence[Tensor], purpose: Purpos
 
 def gradients(record: CallRecord, saved: Sequence[Tensor], grads: Gradients, purpose: Purpose = REVERSE) -> Gradients:
     """A gradient, or None, for each input of a recorded call that wants one."""
-    return gradients_of(record, saved_arguments(record, saved, purpose), grads, purpose)
+    return gradients_of(record, function_of(record, purpose), saved_arguments(record, saved, purpose), grads)
 
 
-def gradients_of(record: CallRecord, arguments: Sequence[Tensor], grads: Gradients, purpose: Purpose) -> Gradients:
+def function_of(record: CallRecord, purpose: Purpose) -> ForwardAsFunction:
+    return ForwardAsFunction(record.operator, record.flat, purpose, record.first_run, record.assigned)
+
+
+def gradients_of(
+    record: CallRecord, function: ForwardAsFunction, arguments: Sequence[Tensor], grads: Gradients
+) -> Gradients:
     metas = record.metas(record.plan.tensor_arguments)
-    function = ForwardAsFunction(record.operator, record.flat, purpose, record.first_run, record.assigned)
     found = dict(zip(metas, function.vjp(arguments, [meta.requires_grad for meta in metas], grads)))
     return [found[meta] for meta in record.wanted()]

@@ -172,23 +172,37 @@ class _WrittenDerivative:
 
     def _from_agreeing_forward(self, purpose: derived.Purpose) -> list[Tensor]:
         found = _or_zeros(_from_forward(self.call, purpose), self.outputs)
-        return deferred.plus_each(found, agreement.check_forward(self.record, self.saved, self.arguments, purpose))
+        found = deferred.plus_each(found, agreement.check_forward(self.record, self.saved, self.arguments, purpose))
+        if self.operator.kept(agreement.Shortcuts).are_possible and self._is_followed():
+            return self._with_derivative_of([tangent.detach() for tangent in found], found)
+        return found
+
+    def _is_followed(self) -> bool:
+        """Whether a derivative of the tangents may be taken."""
+        inputs = self.inputs + tensors_in(self.tangents)
+        return any(kind in ("Grad", "Jvp") for kind in transforms.kinds()[:-1]) or (
+            torch.is_grad_enabled() and any(layer.requires_grad for t in inputs for layer in transforms.layers(t))
+        )
+
+    def _higher(self) -> derived.Purpose:
+        return derived.HIGHER._replace(remedy=derived.HIGHER.remedy.replace("backward", self.rule.name))
 
     def _with_higher_derivatives(self, found: list[Tensor], is_opaque: bool) -> list[Tensor]:
         """Where the rule is opaque or takes untracked values, autograd cannot differentiate the tangents by itself."""
-        inputs = self.inputs + tensors_in(self.tangents)
-        is_followed = any(kind in ("Grad", "Jvp") for kind in transforms.kinds()[:-1]) or (
-            torch.is_grad_enabled() and any(layer.requires_grad for t in inputs for layer in transforms.layers(t))
-        )
-        if not (is_followed and (is_opaque or self.record.takes_untracked)):
+        if not ((is_opaque or self.record.takes_untracked) and self._is_followed()):
             return found
-        purpose = derived.HIGHER._replace(remedy=derived.HIGHER.remedy.replace("backward", self.rule.name))
         try:
-            exact = _or_zeros(_from_forward(self.call, purpose), found)
+            exact = _or_zeros(_from_forward(self.call, self._higher()), found)
         except MissingRuleError as error:
             message = str(error)
-            return raise_on_derivative(found, lambda: MissingRuleError(message), inputs)
-        saved, arguments = agreement.without_transforms(self.saved, self.arguments)
+            return raise_on_derivative(
+                found, lambda: MissingRuleError(message), self.inputs + tensors_in(self.tangents)
+            )
+        return self._with_derivative_of(found, exact)
+
+    def _with_derivative_of(self, found: list[Tensor], exact: list[Tensor]) -> list[Tensor]:
+        """`exact` has the tangents of `forward`, which is tested once their derivative is taken."""
+        purpose, (saved, arguments) = self._higher(), agreement.without_transforms(self.saved, self.arguments)
 
         def checked(*same: Tensor) -> list[Tensor]:
             return deferred.times_one_plus(same, agreement.check_forward(self.record, saved, arguments, purpose))

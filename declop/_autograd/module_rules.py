@@ -65,7 +65,11 @@ def run(operator: Operator, rule: Rule, values: Sequence[Any], call: Callable[[]
     arguments = [given.get(index) for index in range(len(operator.signature.arguments))]
     modules = list(module_calls.submodules(operator.signature, arguments))
     calls = _ModuleCalls(operator, rule)
-    with calls.wrapping(modules), module_calls.repeated(calls.where, modules):
+    with (
+        calls.wrapping(modules),
+        module_calls.repeated(calls.where, modules),
+        internals.without_cached_parametrizations(),
+    ):
         result = call()
     if calls.runs_autograd and not _has_named_tensors(result):
         for path, module in modules:

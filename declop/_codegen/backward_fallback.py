@@ -14,7 +14,7 @@ from torch import Tensor
 from .._autograd import check_grads, compiled_autograd
 from .._autograd.backward import Backward
 from .._autograd.call_record import CallRecord, TensorMeta
-from .._autograd.changed_state import StateSnapshot
+from .._autograd.changed_state import CallState
 from .._autograd.function import Gradients, without_hooks_or_inference_mode
 from .._autograd.saved_tensors import FromSave, make_record
 from .._lower.signature import Flat, map_slots
@@ -103,7 +103,7 @@ def _run(
     saved: Sequence[Tensor | None],
     grads: Gradients,
     overwritten: list[bool] | None = None,
-    outside: StateSnapshot | None = None,
+    outside: CallState | None = None,
 ) -> Gradients:
     if all(grad is None for grad in grads):
         return _spread(record, (), ())

@@ -43,4 +43,4 @@ class WatchedBackward:
             return DECLINED
         finally:
             guards.pop_function_mode()
-        return DECLINED if mode.is_opaque(value) else value
+        return DECLINED if mode.value_escape or mode.is_opaque(value) else value

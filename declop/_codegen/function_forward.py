@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._autograd import changed_state, in_place, overwritten_arguments, saved_tensors
+from .._autograd import in_place, overwritten_arguments, saved_tensors
+from .._autograd.changed_state import CallState
 from .._autograd.plan import choose_rule, plan_for
 from .._dispatch.operator import Operator
 from .._dispatch.shared_results import ResidualUse
@@ -131,9 +132,7 @@ class _ForwardWriter:
         given = [(each.kind, node.value(index, self.name)) for index, each in enumerate(node.parameters)]
         given += [(field.kind, f"_d_op.{field.name}") for field in fields]
         slots = [f"*{self.name(kind, 'kind')}.flatten({value})" for kind, value in given if holds_opaque(kind)]
-        return (
-            f"_d_ctx.outside = {self.name(changed_state.reader_for(node.operator), 'reader')}.snapshot({tupled(slots)})"
-        )
+        return f"_d_ctx.outside = {self.name(CallState)}({self.name(node.operator, 'operator')}, {tupled(slots)})"
 
     def _unpack_result(self) -> list[str]:
         node, definition = self.variables, self.definition

@@ -17,7 +17,7 @@ from .._compare.tensors import is_dense, show
 from .._errors import ContractError, place_of
 from .._lower.signature import Flat, fill, map_slots, pick
 from .._read.definition import Method, Rule
-from .._torch import checking, memory, transforms
+from .._torch import checking, memory, tracing, transforms
 from . import aliasing, escape_detection, mutation, random_state, shared_results
 from .operator import Operator, cached_per_operator
 
@@ -145,9 +145,13 @@ def _against_forward(operator: Operator, flat: Flat, returns: Flat, old: named.I
 def around_backward(operator: Operator, rule: Rule, inputs: named.Inputs) -> Iterator[None]:
     """`inputs` holds the tensors that the rule gets and must not write to, by name."""
     is_real = all(is_dense(tensor) and checking.has_storage(tensor) for tensor in inputs.values())
-    snapshots = [TensorSnapshot(*item) for item in inputs.items()] if is_real and not transforms.active() else []
+    is_watched = is_real and not transforms.active()
+    with tracing.real_tensors():  # A tracer, or a mode that watches the rule, must not see the check.
+        snapshots = [TensorSnapshot(*item) for item in inputs.items()] if is_watched else []
     yield
     for snapshot in snapshots:
-        if change := snapshot.change():
+        with tracing.real_tensors():
+            change = snapshot.change()
+        if change:
             remedy = "Work on a copy: others may hold that tensor. Only residuals annotated Mut[...] may be overwritten"
             raise _fault(operator, rule, change, remedy, inputs)

@@ -56,7 +56,7 @@ def _flags_in(mentioned: Mentioned) -> _ModuleFlags | None:
         return None
 
 
-def _is_checked(occasion: int) -> bool:
+def is_checked(occasion: int) -> bool:
     return occasion <= 4 or occasion.bit_count() == 1
 
 
@@ -102,7 +102,7 @@ class FirstCalls:
         One that is not cheap, since it waits for an accelerator, is made only as often as the others of first calls.
         """
         self._occasions += 1
-        return _is_checked(self._occasions) if is_cheap else self._occasions <= _CALLS
+        return is_checked(self._occasions) if is_cheap else self._occasions <= _CALLS
 
     def keep_comparing(self) -> None:
         if not self.is_endless:
@@ -129,7 +129,7 @@ class FirstCalls:
     def count_unchecked_single_run(self, tensors: Sequence[Tensor]) -> bool:
         """For a shortcut. False, with nothing counted, if the call is to be checked and so needs the general rules."""
         pattern = tuple([tensor.requires_grad for tensor in tensors])
-        if self._is_single_run_due(pattern) or _is_checked(self._occasions + 1):
+        if self._is_single_run_due(pattern) or is_checked(self._occasions + 1):
             return False
         self._occasions += 1
         return True

@@ -11,7 +11,7 @@ that draws or has effects is never run twice for that, and any other op's extra 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -114,6 +114,22 @@ def warn_of_free_parameter(operator: Operator, method: Method, tensor: Tensor) -
         f"{operator.title}.{method.name} uses a tensor of shape {tuple(tensor.shape)} that requires a gradient, but is "
         f"not among its arguments, so it gets none.\n{remedy}.",
     )
+
+
+def warn_of_cut_history(operator: Operator, flat: Flat, followed: Container[int]) -> None:
+    """`followed` has the ids of the arguments that require a gradient or have a tangent."""
+    signature = operator.signature
+    for argument in signature.arguments:
+        slots = [slot for slot in argument.slots if slot in signature.updated and slot not in signature.differentiable]
+        if any(id(tensor) in followed for tensor in pick(flat, slots)):
+            name = argument.parameter.name
+            first_calls.of(operator).warn(
+                "cut history",
+                operator.definition.forward.place,
+                f"{operator.title} writes to {name}, which is NoGrad but has a history. All of {name} is a constant "
+                "from now on, even where it was not written.\n"
+                "Pass a view of only the part that is written, or drop NoGrad. If that is meant, detach the tensor.",
+            )
 
 
 def run_kernel(operator: Operator, method: Method, flat: Flat) -> Flat:

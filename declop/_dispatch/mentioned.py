@@ -19,7 +19,7 @@ from torch import Tensor
 from .._read.code import closure_of, functions_in, names_in
 from .._torch import autograd, guards, transforms
 from . import random_state, reached_state
-from .reached_state import UNSET, ReachedVariable, generator_access
+from .reached_state import ReachedVariable, generator_access
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "declop", "numpy", "scipy", "triton", "attr", "attrs"}
 _GENERATORS = {"Generator", "Random", "RandomState"}
@@ -112,13 +112,6 @@ class Mentioned:
     def tensor_variables(self) -> list[ReachedVariable]:
         """The variables, attributes and items that hold a tensor now."""
         return [variable for variable in self._variables() if issubclass(type(variable.before), Tensor)]
-
-    def variables_read(self) -> list[ReachedVariable]:
-        """Those that the author's code names, closure variables, and what torch's own modules read."""
-        names = {"", "training", *self.names}
-        tables = {id(vars(module).get(name)) for module in self.modules() for name in ("_parameters", "_buffers")}
-        variables = (variable for variable in self._variables() if variable.before is not UNSET)
-        return [each for each in variables if each.name in names or id(each.owner) in tables]
 
     def generators(self) -> dict[int, Callable[[], object]]:
         """For each generator of Python or NumPy, and each `torch.Generator`, a function that gives its state."""

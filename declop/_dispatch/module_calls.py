@@ -89,7 +89,11 @@ def run(signature: Signature, method: str, flat: Flat, call: Callable[..., Any],
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
     ]
     args, kwargs = signature.spread(values)
-    with repeated(where, modules) if recomputes and torch.is_grad_enabled() else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if recomputes and torch.is_grad_enabled():
+            stack.enter_context(repeated(where, modules))
+        if recomputes or not torch.is_grad_enabled():
+            stack.enter_context(internals.without_cached_parametrizations())
         result = call(*args, **kwargs)
     writes: dict[Tensor, Tensor] = {}
     for path, module, name, buffer, version in buffers:

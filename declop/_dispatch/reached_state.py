@@ -91,9 +91,9 @@ def names_in(code: types.CodeType) -> CodeNames:
 
 
 class ReachedVariable:
-    """An item of a dict or a list, or an attribute of a class, a closure cell or an object with slots."""
+    """An item of a dict, or an attribute of a class, a closure cell or an object with slots."""
 
-    def __init__(self, owner: Any, name: Any) -> None:
+    def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name
         self.attribute = "cell_contents" if isinstance(owner, types.CellType) else name
         self.get: Callable[[], Any] = self._get_slot
@@ -103,24 +103,31 @@ class ReachedVariable:
 
     def _get_slot(self) -> object:
         try:
-            if isinstance(self.owner, list):
-                return self.owner[self.name]
             return object.__getattribute__(self.owner, self.attribute)
-        except (AttributeError, ValueError, IndexError):
+        except (AttributeError, ValueError):
             return UNSET
 
     def restore(self) -> None:
         base: Any = type if isinstance(self.owner, type) else object
         if isinstance(self.owner, dict) and self.before is UNSET:
             self.owner.pop(self.name, None)
-        elif isinstance(self.owner, list):  # It may have been emptied.
-            self.owner[self.name : self.name + 1] = [] if self.before is UNSET else [self.before]
         elif isinstance(self.owner, dict):
             self.owner[self.name] = self.before
         elif self.before is UNSET:
             base.__delattr__(self.owner, self.attribute)
         else:
             base.__setattr__(self.owner, self.attribute, self.before)
+
+    def lend(self) -> Callable[[], None]:
+        """Restore it for a while. The result puts back what it holds now."""
+        now = ReachedVariable(self.owner, self.name)
+        self.restore()
+
+        def put_back() -> None:
+            if now.get() is self.before:  # Otherwise another thread has assigned to it meanwhile.
+                now.restore()
+
+        return put_back
 
 
 class ReachedState:
@@ -295,7 +302,7 @@ class ReachedState:
 
     def _add_container(self, container: Any, inherited: Iterable[str] = ()) -> None:
         if not isinstance(container, tuple | frozenset):
-            self._containers.append((container, _contents(container)))
+            self._containers.append((container, contents_of(container)))
         if isinstance(container, dict):
             self._namespaces.append((container, set(inherited), set()))
 
@@ -335,21 +342,21 @@ class ReachedState:
         return bool(moved)
 
     def _changed_containers(self) -> list[tuple[Any, list[Any]]]:
-        return [(c, before) for c, before in self._containers if list(map(id, _contents(c))) != list(map(id, before))]
+        return [(c, before) for c, before in self._containers if list(map(id, contents_of(c))) != list(map(id, before))]
 
     def undo_stores(self) -> None:
         """Put back every variable and container."""
         for variable in self.changed_variables():
             variable.restore()
         for container, before in self._changed_containers():
-            _refill(container, before)
+            refill(container, before)
 
     def remove_fakes(self) -> None:
         """If the method has stored or filled a fake tensor, undo all that it has stored: a flag may describe that."""
         variables, has_leaked = self.changed_variables(), self.has_lost_write
         for container, before in self._changed_containers():
             # A list of symbolic sizes is a log, and nothing will compute with it.
-            has_leaked |= _holds_fake(_added(_contents(container), before), isinstance(container, dict))
+            has_leaked |= _holds_fake(_added(contents_of(container), before), isinstance(container, dict))
         caches = [(entries, _added(entries, keys), cache) for cache, entries, keys in self._caches]
         has_leaked |= any(added and _holds_fake(gc.get_referents(cache)) for _, added, cache in caches)
         if not (has_leaked or _holds_fake([variable.get() for variable in variables])):
@@ -422,7 +429,7 @@ def _attributes(value: object) -> dict[str, Any]:
         return {}
 
 
-def _contents(container: Any) -> list[Any]:
+def contents_of(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
@@ -431,7 +438,7 @@ def _added(now: Iterable[Any], before: Iterable[Any]) -> list[Any]:
     return [item for item in now if id(item) not in known]
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
+def refill(container: Any, contents: list[Any]) -> None:
     if not isinstance(container, dict):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)
@@ -442,6 +449,9 @@ def _refill(container: Any, contents: list[Any]) -> None:
             del container[key]
     for key, value in zip(contents[:half], contents[half:]):  # The `update` of a Counter would add.
         container[key] = value
+    if len(container) == half and list(container) != contents[:half]:
+        for key in contents[:half]:
+            container[key] = container.pop(key)
 
 
 def _holds_fake(value: Any, or_symbol: bool = True, depth: int = 6) -> bool:
@@ -451,7 +461,7 @@ def _holds_fake(value: Any, or_symbol: bool = True, depth: int = 6) -> bool:
     if kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
         return or_symbol
     if issubclass(kind, (dict, *_SEQUENCES)):
-        parts = _contents(value)
+        parts = contents_of(value)
     elif kind is types.FunctionType:
         parts = [*closure_of(value), value.__defaults__, value.__kwdefaults__]
     elif kind is functools.partial:

@@ -10,20 +10,22 @@ import collections
 import contextlib
 import functools
 import itertools
+import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from operator import attrgetter, itemgetter, methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .._torch import modules
 from .reached_state import UNSET, holds_data, is_authors, names_in
 
-_ITEMS, _STEPS = 64, 2000
+_ITEMS, _STEPS = 64, 8000
 """So many items of a container are followed, until so many steps have been taken."""
 _CALLED = ("forward", "jvp", "__call__", "__wrapped__")
-_IN_MODULES = ("training", "_parameters", "_buffers", "_modules")
+CONTAINERS = (dict, list, set, collections.deque)
 _WRAPPED: dict[type, Sequence[str]] = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
@@ -47,7 +49,9 @@ class PathStep(NamedTuple):
 class VariablePaths:
     def __init__(self, cls: type, roots: Sequence[object]) -> None:
         """`cls` is the op's class."""
-        self.steps = _PathFinder(cls, roots).useful_steps()
+        finder = _PathFinder(cls, roots)
+        self.steps, self.containers = finder.useful_steps()
+        """The second has the positions of the lists, dicts, sets and NumPy arrays among the values."""
         values = self.follow(roots)
         self.types = list(map(type, values))
         self.tensors = [at for at, value in enumerate(values) if _counts_writes(value)]
@@ -76,9 +80,12 @@ class _PathFinder:
         self.steps: list[PathStep] = []
         self.names = set(_CALLED)
         """The attributes and strings in the code that has been found."""
-        self._namespaces: list[tuple[Callable[[str], object], Iterable[str], set[str]]] = []
-        """How to add a step to a member, the names of the members, and the names that have been tried."""
+        self._namespaces: list[tuple[Callable[[str], object], Collection[Any]]] = []
+        """How to add a step to a member, and the names of the members."""
+        self._tried: list[int] = []
+        """For each of those, how many names were known when it was last searched."""
         self._taken: set[tuple[int, Hashable]] = set()
+        self._containers: set[int] = set()
         self._pending = collections.deque(range(len(roots)))
         opened = set()
         while self._pending and len(self.steps) < _STEPS:
@@ -90,19 +97,23 @@ class _PathFinder:
             if not self._pending:
                 self._add_named_members()
 
-    def _add(self, owner: int, get: Callable[[Any], Any], name: Hashable = FIXED, opens: bool = True) -> int:
-        if name is FIXED or (id(self.values[owner]), name) not in self._taken:
-            self._taken.add((id(self.values[owner]), name))
-            self.values.append(get(self.values[owner]))
-            self.steps.append(PathStep(owner, get, name))
-            self._pending += [len(self.values) - 1] if opens else []
+    def _add(self, owner: int, get: Callable[[Any], Any], name: object = FIXED, opens: bool = True) -> int:
+        self.values.append(get(self.values[owner]))
+        self.steps.append(PathStep(owner, get, name))
+        if opens:
+            self._pending.append(len(self.values) - 1)
         return len(self.values) - 1
 
-    def _add_item(self, owner: int, key: Hashable) -> None:
+    def _add_once(self, owner: int, get: Callable[[Any], Any], name: str, is_variable: bool = True) -> None:
+        if (key := (id(self.values[owner]), name)) not in self._taken:
+            self._taken.add(key)
+            self._add(owner, get, name if is_variable else FIXED)
+
+    def _add_item(self, owner: int, key: str) -> None:
         value: Any = dict.get(self.values[owner], key)
         # What an `import`, `def` or `class` statement has bound is no variable, but it may lead to some.
         is_code = issubclass(type(value), _CODE) and (value.__name__ == key or isinstance(value, types.ModuleType))
-        self._add(owner, methodcaller("get", key, UNSET), FIXED if is_code else key)
+        self._add_once(owner, methodcaller("get", key, UNSET), key, not is_code)
 
     def _has_own_globals(self, home: dict[str, Any]) -> bool:
         """The globals of another installed package are its own affair, and too many to follow."""
@@ -112,28 +123,31 @@ class _PathFinder:
 
     def _add_named_members(self) -> None:
         """An object can be handed from one function to another, so an attribute in any of them may be its own."""
-        for add, members, tried in self._namespaces:
-            for name in sorted(self.names - tried):
-                with contextlib.suppress(Exception):  # A slot may be empty.
-                    if name in members:
+        self._tried += [0] * (len(self._namespaces) - len(self._tried))
+        for index, (add, members) in enumerate(self._namespaces):
+            if self._tried[index] < len(self.names):
+                self._tried[index] = len(self.names)
+                for name in sorted(filter(members.__contains__, self.names)):
+                    with contextlib.suppress(Exception):  # A slot may be empty.
                         add(name)
-            tried |= self.names
 
     def _open(self, at: int, value: Any) -> None:
         kind = type(value)
+        if issubclass(kind, CONTAINERS) or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            self._containers.add(at)
         if kind is types.FunctionType:
             self._open_function(at, value)
         elif kind in _WRAPPED:
             for name in _WRAPPED[kind]:
                 self._add(at, attrgetter(name))
         elif issubclass(kind, dict):
-            self._namespaces.append((functools.partial(self._add_item, at), value, set()))
+            self._namespaces.append((functools.partial(self._add_item, at), value))
             for key in itertools.islice(dict.keys(value), _ITEMS):
                 if type(key) in (str, int, bool):  # Another key might be a large object.
-                    self._add_item(at, key)
-        elif issubclass(kind, list | tuple):
+                    self._add(at, methodcaller("get", key, UNSET))
+        elif issubclass(kind, list | tuple | collections.deque):
             for index in range(min(len(value), _ITEMS)):
-                self._add(at, itemgetter(index), index if issubclass(kind, list) else FIXED)
+                self._add(at, itemgetter(index))
         elif issubclass(kind, type):
             self._open_class(at, value)
         elif issubclass(kind, types.ModuleType):
@@ -143,55 +157,54 @@ class _PathFinder:
             self._open_object(at, value)
 
     def _open_function(self, at: int, function: types.FunctionType) -> None:
-        names = names_in(function.__code__)
+        is_library = not is_authors(function.__globals__.get("__name__"))
         self._open_attributes(at)
-        if is_authors(function.__globals__.get("__name__")):
-            self.names |= {name for name in names.attributes if not name.startswith(("__", "_declop"))}
-        if not self._has_own_globals(function.__globals__):
-            return
-        home = self._add(at, attrgetter("__globals__"), opens=False)
-        for name in sorted(names.loaded & function.__globals__.keys() - set(function.__code__.co_freevars)):
-            self._add_item(home, name)
-        self._add(at, attrgetter("__defaults__"))
         cells = self._add(at, attrgetter("__closure__"), opens=False)
-        for index in range(len(function.__closure__ or ())):
+        for index, cell in enumerate(function.__closure__ or ()):
             with contextlib.suppress(ValueError):  # It is not assigned yet.
-                self._add(self._add(cells, itemgetter(index), opens=False), attrgetter("cell_contents"), "")
+                if not is_library or type(cell.cell_contents) in (types.FunctionType, functools.partial):
+                    own = self._add(cells, itemgetter(index), opens=False)
+                    self._add_once(own, attrgetter("cell_contents"), "", not is_library)
+        if is_library:
+            return
+        names = names_in(function.__code__)
+        self.names |= {name for name in names.attributes if not name.startswith(("__", "_declop"))}
+        self._add(at, attrgetter("__defaults__"))
+        if self._has_own_globals(function.__globals__):
+            home = self._add(at, attrgetter("__globals__"), opens=False)
+            for name in sorted(names.loaded & function.__globals__.keys() - set(function.__code__.co_freevars)):
+                self._add_item(home, name)
 
     def _open_class(self, at: int, cls: type) -> None:
         def add(name: str) -> None:
             member = vars(cls)[name]
             is_method = hasattr(type(member), "__get__") or ("_declop" in vars(cls) and callable(member))
-            self._add(at, _class_member(name), FIXED if is_method else name)
+            self._add_once(at, _class_member(name), name, not is_method)
 
         if is_authors(cls.__module__):
-            self._namespaces.append((add, vars(cls), set()))
+            self._namespaces.append((add, vars(cls)))
             self._add(at, attrgetter("__bases__"))
         elif issubclass(cls, nn.Module) and type(forward := cls.forward) is types.FunctionType:
-            self.names |= {*_IN_MODULES, *names_in(forward.__code__).attributes}
+            self.names |= {*modules.READ_BY_CALL, *names_in(forward.__code__).attributes}
 
     def _open_object(self, at: int, value: Any) -> None:
-        kind = type(value)
-        slots = {
-            name
-            for base in kind.__mro__
-            for name, member in vars(base).items()
-            if type(member) is types.MemberDescriptorType and name != "__dict__"
-        }
-        self._namespaces.append((lambda name: self._add(at, attrgetter(name), name), slots, set()))
+        members = (item for base in type(value).__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+        if slots := {name for name, member in members if type(member) is types.MemberDescriptorType}:
+            self._namespaces.append((lambda name: self._add_once(at, attrgetter(name), name), slots))
         self._add(at, type)
         self._open_attributes(at)
 
     def _open_attributes(self, at: int) -> None:
         attributes = self._add(at, vars, opens=False)
-        self._namespaces.append((functools.partial(self._add_item, attributes), self.values[attributes], set()))
+        self._namespaces.append((functools.partial(self._add_item, attributes), self.values[attributes]))
 
-    def useful_steps(self) -> list[PathStep]:
-        """Those that lead to a variable or a tensor, with their owners numbered anew."""
+    def useful_steps(self) -> tuple[list[PathStep], list[int]]:
+        """Those that lead to a variable, a container or a tensor, numbered anew; and where the containers are."""
         first = len(self.values) - len(self.steps)
-        useful = set(range(first))
+        useful = {*range(first), *self._containers}
         for at, step in reversed(list(enumerate(self.steps, first))):
             if at in useful or step.name is not FIXED or _counts_writes(self.values[at]):
                 useful |= {at, step.owner}
         position = {old: new for new, old in enumerate(sorted(useful))}
-        return [step._replace(owner=position[step.owner]) for at, step in enumerate(self.steps, first) if at in useful]
+        steps = [step._replace(owner=position[step.owner]) for at, step in enumerate(self.steps, first) if at in useful]
+        return steps, [position[at] for at in sorted(self._containers)]

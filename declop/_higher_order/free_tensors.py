@@ -15,7 +15,7 @@ from .._dispatch import first_calls
 from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat
-from .._torch import autograd, higher_order, tracing, transforms
+from .._torch import autograd, higher_order, modules, tracing, transforms
 from .._types import tree
 from .closure import Closure
 from .outside_state import OutsideState
@@ -60,7 +60,7 @@ class FreeTensorMode(TorchFunctionMode):
     def call(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], aliased: bool = True) -> Any:
         """The function may also close over a tensor that it is given. An alias tells the two uses apart."""
         args, kwargs = self._owning(tree.map_leaves(_alias, (args, kwargs)) if aliased else (args, kwargs))
-        with tracing.function_modes_enabled(), self:
+        with tracing.function_modes_enabled(), modules.without_cached_parametrizations(), self:
             result = function(*args, **kwargs)
         return tree.map_leaves(self._leaf, result)
 
@@ -117,8 +117,9 @@ class WatchedFunction:
         self.operator, self.function = operator, within_outer_calls(function)
         mentioned = Mentioned(object, [function])
         first_calls.of(operator).meet_generators(mentioned)
-        first_calls.of(operator).meet_objects(*mentioned.modules()[:1])
-        self.outside = OutsideState(mentioned)
+        self.modules = mentioned.modules()
+        first_calls.of(operator).meet_objects(*self.modules[:1])
+        self.outside = OutsideState(operator, function)
         self.found: dict[int, Tensor] = {}
         """What it closes over that has a derivative. The tensors of a closure stand for these, in order."""
         self.is_searching, self.depth = True, len(transforms.kinds())
@@ -132,7 +133,7 @@ class WatchedFunction:
 
     def end_search(self) -> None:
         self.is_searching = False
-        self.outside.end_forward_pass()
+        self.outside.end_forward_pass(self.modules)
 
     def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         swaps = dict(zip(self.found, closure.tensors))
@@ -163,6 +164,8 @@ class WatchedFunction:
 
         if self.is_searching:
             return FreeTensorMode(meet).call(self.function, args, kwargs)
+        if (buffer := self.outside.updated_buffer) is not None and self.operator.definition.has_written_derivative:
+            self._warn_of_update(buffer)  # Without one, the checks of the second run of `forward` see it.
         with self.outside.restored():
             result = FreeTensorMode(meet).call(self.function, args, kwargs)
         can_walk = torch.is_grad_enabled() and not (self.interrupts or transforms.active())
@@ -173,6 +176,16 @@ class WatchedFunction:
                 "that has changed since, or hands a parameter to an autograd.Function"
             )
         return result
+
+    def _warn_of_update(self, buffer: Tensor) -> None:
+        definition = self.operator.definition
+        first_calls.of(self.operator).warn(
+            "state",
+            definition.forward.place,
+            f"{self.operator.title} calls {definition.parameters[0].name} again for its derivative, and that updates a "
+            f"buffer of shape {tuple(buffer.shape)} a second time.\n"
+            "Update it outside of the op, and keep the module in eval mode.",
+        )
 
     def _add(self, tensor: Tensor) -> None:
         # Each attempt must get further than the last, or there would be no end to them.

@@ -88,12 +88,13 @@ def gradients(
 
 def leaves_behind(outputs: Iterable[Tensor], inputs: Iterable[Tensor]) -> list[Tensor]:
     """The leaves to which autograd leads from the outputs, other than by way of the inputs."""
-    seen, pending, found = {None, *_nodes(inputs)}, _nodes(outputs), []
+    given = {id(tensor): tensor for tensor in inputs}
+    seen, pending, found = {None, *_nodes(given.values())}, _nodes(outputs), []
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            if hasattr(node, "variable"):
+            if hasattr(node, "variable") and id(node.variable) not in given:  # A leaf may be a view.
                 found.append(node.variable)
             pending += [following for following, _ in node.next_functions]
     return found

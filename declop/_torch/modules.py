@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 MEMBERS = (PARAMETERS, BUFFERS, CHILDREN)
@@ -14,6 +17,23 @@ CONTAINERS = frozenset(name for name, value in vars(nn.Module()).items() if isin
 """The dicts and sets that every module has. Those that are not `MEMBERS` are mostly for hooks."""
 BOOKKEEPING = CONTAINERS | {"_flat_weights", "_flat_weight_refs"}
 """Those, and the lists in which a recurrent layer repeats its parameters."""
+READ_BY_CALL = {"training", *MEMBERS, *(name for name in CONTAINERS if name.startswith("_forward_"))}
+"""The attributes that calling any module reads."""
+
+
+@contextlib.contextmanager
+def without_cached_parametrizations() -> Iterator[None]:
+    """Set `parametrize.cached()` aside. It would hand a weight with no history to code outside an op, or a weight with
+    another history to a second run inside it."""
+    state: Any = parametrize
+    before = state._cache_enabled, state._cache
+    if before[0]:
+        state._cache_enabled, state._cache = 0, {}
+    try:
+        yield
+    finally:
+        if before[0]:
+            state._cache_enabled, state._cache = before
 
 
 def eager_attributes(module: nn.Module) -> dict[str, Any]:

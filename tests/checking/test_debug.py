@@ -72,3 +72,19 @@ def test_with_debugging_off_no_check_is_loaded():
         print("declop._dispatch.debug_checks" in sys.modules)
     """
     assert [run_python(source=source, env={"DECLOP_DEBUG": flag}).stdout.strip() for flag in "01"] == ["False", "True"]
+
+
+def test_a_backward_is_still_transposed_under_a_tracer():
+    source = """if True:
+        import torch, declop
+
+        class Round(declop.Op, surrogate=True):
+            def forward(self, x: torch.Tensor) -> torch.Tensor:
+                return x.round()
+
+            def backward(self, grad):
+                return grad
+
+        print(torch.func.linearize(Round.apply, torch.zeros(2))[1](torch.ones(2)).tolist())
+    """
+    assert run_python(source=source, env={"DECLOP_DEBUG": "1"}).stdout.strip() == "[1.0, 1.0]"

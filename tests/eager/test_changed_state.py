@@ -1,5 +1,6 @@
 """State that `forward` reads changes before the backward pass. The gradient is that of plain code, or an error."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -7,11 +8,13 @@ import sys
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import Tensor, nn
+from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
 
 from declop import MissingRuleError, Mut, Op, Opaque
@@ -357,3 +360,44 @@ def test_nothing_is_kept_alive_after_the_backward_pass():
     del scale
     gc.collect()
     assert alive() is None and y.grad_fn is not None
+
+
+@every_path
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: [2], lambda held: held[-1], lambda held: held.append(3)),
+        (lambda: [2] * 1000, lambda held: held[-1], lambda held: held.append(3)),
+        (lambda: [1, 1], sum, list.clear),
+        (lambda: collections.deque([2], 1), sum, lambda held: held.append(3)),
+        (set, lambda held: 3 if "on" in held else 2, lambda held: held.add("on")),
+        (dict, lambda held: held.get((0, 1), 2), lambda held: held.update({(0, 1): 3})),
+        (lambda: {1: 2, 2: 3}, lambda held: next(iter(held.values())), lambda held: held.pop(1)),
+        (lambda: np.ones((2, 2))[:, 0], np.sum, lambda held: held.fill(3)),
+    ],
+    ids=["appended", "long", "cleared", "deque", "set", "new key", "order", "array"],
+)
+def test_a_container_that_changes(path, make, read, change):
+    held, expected = make(), make()
+    with path():
+        y = op_of(lambda x: x * read(held))(x := leaf())
+        change(held), change(expected)
+        assert_close(grad(y, x), constant(2))
+    assert repr(held) == repr(expected)
+
+
+@pytest.mark.parametrize("plain_first", [False, True])
+@pytest.mark.parametrize("keywords", [{}, {"recompute": False}])
+def test_a_cached_parametrization_of_a_module_argument(plain_first, keywords):
+    class Step(Op, **keywords):
+        def forward(self, x: Tensor, net: nn.Module) -> Tensor:
+            return net(x).tanh()
+
+    net = parametrizations.weight_norm(nn.Linear(3, 3)).double()
+
+    def gradients(step):
+        with parametrize.cached():
+            h = net(step(step(net(constant()) if plain_first else constant(), net), net))
+            return torch.autograd.grad(h.sum(), list(net.parameters()))
+
+    assert_close(gradients(Step.apply), gradients(lambda x, net: net(x).tanh()))

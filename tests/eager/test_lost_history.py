@@ -1,5 +1,7 @@
 """A `backward` whose gradients have no true history gives no higher derivative of zero."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -171,3 +173,49 @@ def test_a_jvp_may_ignore_the_only_argument_that_needs_a_gradient():
             return tangents.x * x.cos()
 
     assert torch.func.grad(lambda y: Sine.apply(leaf().detach(), y).sum())(leaf()).tolist() == [0, 0, 0]
+
+
+THROUGH_NUMBERS = {
+    "tolist": lambda grad, x: grad * x.new_tensor([math.cos(value) for value in x.tolist()]),
+    "the gradient's item": lambda grad, x: grad.item() * x.cos(),
+    "float": lambda grad, x: grad * torch.stack([x.new_full((), float(each)) for each in x]).cos(),
+}
+
+
+@every_path
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+@pytest.mark.parametrize("rule", THROUGH_NUMBERS.values(), ids=THROUGH_NUMBERS)
+def test_a_backward_that_computes_with_python_numbers(path, rule):
+    class SumOfSines(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sin().sum()
+
+        def backward(self, grad, x):
+            return rule(grad, x)
+
+    with path():
+        for _ in range(6):
+            assert_close(
+                *(hessian(lambda x, f=f: f(x) ** 2, leaf()) for f in (SumOfSines.apply, lambda x: x.sin().sum()))
+            )
+
+
+@every_path
+def test_a_backward_that_only_logs_a_number_or_stops_by_it_keeps_its_own_derivative(path):
+    log = []
+
+    class Exp(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return through_numpy(np.exp, x)
+
+        def backward(self, grad, x):
+            log.append(grad.norm().item())
+            total, term, order = 0, grad, 0
+            while term.abs().max().item() > 1e-14:
+                total, term, order = total + term, term * x / (order + 1), order + 1
+            return total
+
+    with path():
+        for _ in range(3):
+            assert_close(*(hessian(lambda x, f=f: f(x).sin().sum(), leaf()) for f in (Exp.apply, torch.exp)))
+    assert len(log) == 3 * 4  # one first derivative, and one more for each row of the second

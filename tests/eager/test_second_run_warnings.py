@@ -168,3 +168,20 @@ def test_a_new_module_as_the_function_is_watched():
         assert_close(grad(run(net, x), net.weight), grad(net(x), net.weight))
     with pytest.warns(DeclopWarning, match="changed that tensor a second time"):
         grad(run(nn.BatchNorm1d(3), x), x)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"recompute": False}])
+@pytest.mark.parametrize("earlier_calls", [0, 5])
+def test_a_write_that_cuts_the_history_of_a_whole_cache(keywords, earlier_calls):
+    class Store(Op, **keywords):
+        def forward(self, row: Mut[NoGrad[Tensor]], x: Tensor) -> Tensor:
+            row[-1] = x.detach()
+            return 2 * x
+
+    for _ in range(earlier_calls):
+        Store.apply(torch.zeros(2, 3), leaf())
+    cache = torch.stack([prefix := leaf(), torch.zeros(3)])
+    with pytest.warns(DeclopWarning, match="(?s)writes to row, which is NoGrad but has a history.*Pass a view"):
+        Store.apply(cache.clone(), leaf())
+    Store.apply(cache[1:], leaf())
+    assert grad(cache, prefix).tolist() == [1, 1, 1]

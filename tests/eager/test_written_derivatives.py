@@ -1,5 +1,7 @@
 """A written derivative is the op's derivative, in both modes and at every order."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor, func, nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from declop import DeclopWarning, HigherOrderOp, MissingRuleError, Mut, Op, WithResiduals
+from declop import DeclopWarning, HigherOrderOp, MissingRuleError, Mut, NoGrad, Op, WithResiduals
 
 from .tools import every_path, grad, leaf, through_numpy
 
@@ -409,9 +411,34 @@ def test_a_forward_that_detaches_gives_second_derivatives_only_if_they_are_right
         def backward_cpu(self, grad, x):
             return (grad - (grad * x.softmax(0)).sum()) * x.softmax(0)
 
+    expected = func.hessian(lambda x: x.softmax(0))(X.to(dtype))
+    for outer, inner in itertools.product([func.jacrev, func.jacfwd], repeat=2):
+        with pytest.raises(MissingRuleError, match="no higher derivative"):
+            outer(inner(OneNewtonStep.apply))(X.to(dtype))
+        assert_close(outer(inner(Softmax.apply))(X.to(dtype)), expected)
+
+
+@pytest.mark.parametrize("outer", [func.jacrev, func.jacfwd])
+@pytest.mark.parametrize("inner", [func.jacrev, func.jacfwd])
+@pytest.mark.parametrize("tolerance", [1e-10, 1e-2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_solver_that_starts_at_its_solution_gives_no_second_derivative(outer, inner, tolerance, dtype):
+    class Sqrt(Op):
+        def forward(self, x: Tensor, guess: NoGrad[Tensor]) -> Tensor:
+            for _ in range(20):
+                guess, old = (guess + x / guess) / 2, guess
+                if (guess - old).abs().max() < tolerance:
+                    break
+            return guess
+
+        def backward_cpu(self, grad, x, guess, result):
+            return grad / (2 * result)
+
+    x = torch.tensor(4.0, dtype=dtype)
+    assert_close(outer(inner(Sqrt.apply))(x, x / 4), torch.tensor(-1 / 32, dtype=dtype), rtol=1e-3, atol=0)
+    assert_close(inner(Sqrt.apply)(x.requires_grad_(), x / 2), torch.tensor(1 / 4, dtype=dtype))
     with pytest.raises(MissingRuleError, match="no higher derivative"):
-        func.hessian(OneNewtonStep.apply)(X.to(dtype))
-    assert_close(func.hessian(Softmax.apply)(X.to(dtype)), func.hessian(lambda x: x.softmax(0))(X.to(dtype)))
+        outer(inner(Sqrt.apply))(x, x / 2)
 
 
 def test_a_backward_that_iterates_is_given_no_large_gradient():

@@ -1,12 +1,15 @@
+import contextvars
 import copy
 import functools
 import types
 from collections.abc import Callable
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -136,10 +139,81 @@ def test_a_second_run_reads_variables_as_they_were_at_the_call(name):
     assert norm.training and settings.shift.tolist() == [0, 1, 0]
 
 
-def test_a_parameter_that_changed_inside_a_list_is_an_error():
-    x, layers = torch.randn(3), [None]
-    for layers[0] in (nn.Linear(3, 3), nn.Linear(3, 3)):
-        x = OnCpu.apply(lambda t: layers[0](t), x)
+@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.parametrize("steps", [3, 300])
+def test_the_function_sees_containers_and_hooks_as_they_were(name, steps):
+    layers = [nn.Linear(3, 3), nn.Linear(3, 3)]
+
+    def gradients(call):
+        x = h = torch.ones(4, 3, requires_grad=True)
+        current, times, shift = [None], [0.0] * (steps - 3), np.zeros(1)
+        for step in range(3):
+            current[0], shift[0] = layers[step % 2], step / 4
+            times.append(step / 2)
+            with current[0].register_forward_hook(lambda module, args, output: output * 2):
+                h = call(lambda t: (current[0](t) + times[-1] + shift[0]).sin(), h)
+        found = torch.autograd.grad(h.sum(), [x, *layers[0].parameters(), *layers[1].parameters()])
+        assert (len(times), times[-1], shift[0], len(layers[0]._forward_hooks)) == (steps, 1, 0.5, 0)
+        return found
+
+    assert_close(*map(gradients, ORACLES[name]))
+
+
+@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.parametrize("plain_first", [False, True])
+def test_a_cached_parametrization(name, plain_first):
+    layer = parametrizations.weight_norm(nn.Linear(3, 3))
+
+    def gradients(call):
+        with parametrize.cached():
+            h = torch.ones(4, 3)
+            h = layer(call(layer, layer(h) if plain_first else h))
+        return torch.autograd.grad(h.sin().sum(), list(layer.parameters()))
+
+    assert_close(*map(gradients, ORACLES[name]))
+
+
+def test_a_buffer_that_a_written_backward_updates_again():
+    class Fresh(Base):
+        def forward(self, fn: Function, x: Tensor) -> Tensor:
+            return fn(x)
+
+        def backward(self, grad, fn, x):
+            return torch.autograd.functional.vjp(fn, x, grad)[1]
+
+    layer = parametrizations.spectral_norm(nn.Linear(3, 3))
+    Fresh.apply(layer.eval(), torch.ones(3, requires_grad=True)).sum().backward()
+    with pytest.warns(declop.DeclopWarning, match=r"calls fn again .* updates a buffer of shape \(3,\) a second time"):
+        Fresh.apply(layer.train(), torch.ones(3, requires_grad=True)).sum().backward()
+
+
+def test_a_fixed_point_ignores_its_initial_guess_without_a_warning():
+    class FixedPoint(Base):
+        def forward(self, fn: Function, z: Tensor) -> Tensor:
+            while ((new := fn(z)) - z).abs().max() > 1e-9:
+                z = new
+            return new
+
+        def backward(self, grad):
+            return None
+
+    x, guess = (torch.tensor([0.1, 1.0], dtype=torch.float64, requires_grad=True) for _ in range(2))
+    z = FixedPoint.apply(lambda z: 0.3 * z.sin() + x, guess)
+    z.sum().backward()
+    assert_close(x.grad, 1 / (1 - 0.3 * z.cos()))
+
+
+def test_forward_over_reverse_through_a_closed_over_input():
+    inputs = [torch.ones(1, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    function = lambda x, w: OnCpu.apply(lambda z: (z * w).sin(), x)  # noqa: E731
+    assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True)
+
+
+def test_a_parameter_that_changed_out_of_sight_is_an_error():
+    x, current = torch.randn(3), contextvars.ContextVar("layer")
+    for layer in (nn.Linear(3, 3), nn.Linear(3, 3)):
+        current.set(layer)
+        x = OnCpu.apply(lambda t: current.get()(t), x)
     with pytest.raises(MissingRuleError, match="variable that has changed"):
         x.sum().backward()
 
