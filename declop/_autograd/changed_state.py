@@ -33,7 +33,7 @@ class CallState:
 
     def has_changed(self) -> bool:
         """If it has, the backward pass must go through `gradients`."""
-        if self.snapshot is not None and (self.snapshot.assigned() or self.snapshot.overwritten()):
+        if self.snapshot is not None and any(self.snapshot.changes()):
             return True
         self._release()
         return False
@@ -45,10 +45,11 @@ class CallState:
 
     def gradients(self, record: CallRecord, compute: Callable[[], Gradients]) -> Gradients:
         """`compute` runs `forward` again, with the old values of `record.assigned`."""
-        if (snapshot := self.snapshot) is None or not self.has_changed():
-            return compute()
+        assigned, overwritten = ([], []) if self.snapshot is None else self.snapshot.changes()
         self._release()
-        record.assigned, dependence = snapshot.assigned(), Dependence(snapshot.overwritten(), _read_by)
+        if not (assigned or overwritten):
+            return compute()
+        record.assigned, dependence = assigned, Dependence(overwritten, _read_by)
         try:
             with dependence.following():
                 found = compute()

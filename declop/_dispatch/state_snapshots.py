@@ -9,8 +9,9 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Container, Hashable, Sequence
+from itertools import chain
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ from .._types import handles
 from .extra_runs import OldValue
 from .operator import Operator
 from .reached_state import ReachedVariable, contents_of, refill
-from .variable_paths import CONTAINERS, FIXED, VariablePaths
+from .variable_paths import FIXED, VariablePaths
 
 _OBJECTS, _VARIANTS = 256, 4
 """Paths are kept for so many objects, and for each in so many variants, as when a variable is None or a tensor."""
@@ -29,100 +30,107 @@ _ITEMS, _BYTES = 256, 16384
 _WITH_CODE = (types.FunctionType, types.MethodType, functools.partial, nn.Module)
 
 
-def _is_array(container: object) -> bool:
-    return not isinstance(container, CONTAINERS)
+def _items(container: Any) -> list[Any]:
+    return contents_of(container) if len(container) <= _ITEMS else []
 
 
-def _note(container: Any) -> list[Any] | bytes | int | None:
-    if _is_array(container):
-        is_small = container.nbytes <= _BYTES and container.flags.writeable and not container.dtype.hasobject
-        return container.tobytes() if is_small else None
-    if len(container) <= _ITEMS:
-        return contents_of(container)
-    return len(container) if isinstance(container, list) else None
+def _bytes(array: Any) -> bytes | None:
+    is_small = array.nbytes <= _BYTES and array.flags.writeable and not array.dtype.hasobject
+    return array.tobytes() if is_small else None
 
 
-class _OldContents:
-    def __init__(self, container: Any, before: list[Any] | bytes | int) -> None:
-        self.container, self.before = container, before
+class _OldContents(NamedTuple):
+    container: Any
+    length: int
+    items: list[Any]
 
     def has_changed(self) -> bool:
-        container, before = self.container, self.before
-        if isinstance(before, int):
-            return len(container) > before
-        now = _note(container)
-        if isinstance(before, bytes):
-            return now != before and container.nbytes == len(before)
-        return not (isinstance(now, list) and len(now) == len(before) and all(map(is_, now, before)))
+        if self.length > _ITEMS:
+            return isinstance(self.container, list) and len(self.container) > self.length
+        return len(self.container) != self.length or not all(map(is_, contents_of(self.container), self.items))
 
     def lend(self) -> Callable[[], None]:
-        container, before = self.container, self.before
-        if isinstance(before, bytes):
-            values = container.copy()
-            container[...] = type(container)(container.shape, container.dtype, before)
-            return functools.partial(container.__setitem__, ..., values)
-        now = contents_of(container)
-        old = now[:before] if isinstance(before, int) else before
-        refill(container, old)
+        container, now = self.container, contents_of(self.container)
+        refill(container, now[: self.length] if self.length > _ITEMS else self.items)
         # Another thread may append to a list meanwhile.
-        return lambda: refill(container, now + container[len(old) :] if isinstance(container, list) else now)
+        return lambda: refill(container, now + container[self.length :] if isinstance(container, list) else now)
+
+
+class _OldArray(NamedTuple):
+    array: Any
+    data: bytes | None
+
+    def has_changed(self) -> bool:
+        return self.data is not None and self.array.nbytes == len(self.data) and self.array.tobytes() != self.data
+
+    def lend(self) -> Callable[[], None]:
+        array, now = self.array, self.array.copy()
+        array[...] = type(array)(array.shape, array.dtype, self.data)
+        return functools.partial(array.__setitem__, ..., now)
 
 
 class StateSnapshot:
-    __slots__ = ("contents", "own", "paths", "roots", "values", "versions")
+    __slots__ = ("containers", "items", "own", "paths", "roots", "summary", "values")
 
     def __init__(self, paths: VariablePaths, roots: Sequence[object], values: list[Any]) -> None:
         self.paths, self.roots, self.values = paths, roots, values
-        self.versions = self._versions()
-        self.contents = self._contents() if paths.containers else {}
+        self.containers: Sequence[Any] = ()
+        self.items: Sequence[list[Any]] = ()
+        """For each container that is not empty. A module has many that are."""
+        if paths.containers:
+            self.containers = list(map(values.__getitem__, paths.containers))
+            self.items = list(map(_items, filter(None, self.containers)))
+        self.summary = self._summarize()
         self.own: Container[Hashable] = ()
         """The keys, in `_assigned` and `_overwritten`, of what the code itself has changed."""
 
-    def _versions(self) -> list[int]:
-        return memory.versions([self.values[at] for at in self.paths.tensors]) if self.paths.tensors else []
+    def _summarize(self) -> tuple[list[int], list[int], list[bytes | None]]:
+        """The versions of the tensors, the lengths of the containers, and the data of the arrays."""
+        paths, values = self.paths, self.values
+        return (
+            memory.versions(map(values.__getitem__, paths.tensors)) if paths.tensors else [],
+            list(map(len, self.containers)) if paths.containers else [],
+            [_bytes(values[at]) for at in paths.arrays] if paths.arrays else [],
+        )
 
-    def _contents(self) -> dict[int, Any]:
-        """Empty containers are left out, since a module has many."""
-        containers = ((at, self.values[at]) for at in self.paths.containers)
-        return {at: _note(each) for at, each in containers if _is_array(each) or each}
-
-    def _refilled(self) -> dict[Hashable, OldValue]:
-        noted = {
-            at: self.contents.get(at, []) for at in self.paths.containers if at in self.contents or self.values[at]
-        }
-        old = {at: _OldContents(self.values[at], before) for at, before in noted.items() if before is not None}
-        return {("contents", at): each for at, each in old.items() if each.has_changed()}
+    def _is_intact(self) -> bool:
+        """A quick test that nothing at all has changed."""
+        try:
+            if not all(map(is_, self.paths.follow(self.roots), self.values)) or self._summarize() != self.summary:
+                return False
+        except Exception:  # An object on the way has lost a member.
+            return False
+        return not self.items or all(map(is_, chain(*map(_items, filter(None, self.containers))), chain(*self.items)))
 
     def _assigned(self) -> dict[Hashable, OldValue]:
-        found = self._refilled() if self.paths.containers else {}
-        try:
-            if all(map(is_, self.paths.follow(self.roots), self.values)):
-                return found
-        except Exception:  # An object on the way has lost a member.
-            pass
+        (_, lengths, data), items = self.summary, iter(self.items)
+        old: list[_OldContents | _OldArray] = [
+            *(_OldContents(each, size, next(items) if size else []) for each, size in zip(self.containers, lengths)),
+            *(_OldArray(self.values[at], each) for at, each in zip(self.paths.arrays, data)),
+        ]
+        found: dict[Hashable, OldValue] = {("contents", at): each for at, each in enumerate(old) if each.has_changed()}
         for at, (owner, _, name) in enumerate(self.paths.steps, len(self.roots)):
-            if (
-                name is not FIXED
-                and (variable := ReachedVariable(self.values[owner], name)).before is not self.values[at]
-            ):
+            variable = None if name is FIXED else ReachedVariable(self.values[owner], name)
+            if variable is not None and variable.before is not self.values[at]:
                 variable.before, found["variable", at] = self.values[at], variable
         return found
 
     def _overwritten(self) -> dict[Hashable, Tensor]:
-        if (now := self._versions()) == self.versions:
-            return {}
-        return {at: self.values[at] for at, old, new in zip(self.paths.tensors, self.versions, now) if old != new}
+        versions = zip(self.paths.tensors, self.summary[0], self._summarize()[0])
+        return {at: self.values[at] for at, old, new in versions if old != new}
 
     def end_forward_pass(self) -> None:
-        self.own = {*self._assigned(), *self._overwritten()}
+        if not self._is_intact():
+            self.own = {*self._assigned(), *self._overwritten()}
 
-    def assigned(self) -> list[OldValue]:
-        """The variables and containers that others have changed since the call."""
-        return [each for key, each in self._assigned().items() if key not in self.own]
-
-    def overwritten(self) -> list[Tensor]:
-        """The tensors that others have written to since the call."""
-        return [each for key, each in self._overwritten().items() if key not in self.own]
+    def changes(self) -> tuple[list[OldValue], list[Tensor]]:
+        """The variables and containers that others have changed since the call, and the tensors they have written."""
+        if self._is_intact():
+            return [], []
+        return (
+            [each for key, each in self._assigned().items() if key not in self.own],
+            [each for key, each in self._overwritten().items() if key not in self.own],
+        )
 
 
 class StateReader:
@@ -140,10 +148,11 @@ class StateReader:
 
     def snapshot(self, objects: Sequence[object] = ()) -> StateSnapshot:
         """Call this before the code runs, with the Opaque objects or the function that it is given."""
-        roots, key = self.code, tuple[Hashable, ...]()
+        key: tuple[Hashable, ...] = ()
+        roots = self.code
         if objects:
             roots, key = [*roots, *map(_as_root, objects)], tuple(map(_key_of, objects))
-        variants = self.known.get(key, [])
+        variants = self.known.get(key, ())
         for paths in variants:
             try:
                 if list(map(type, values := paths.follow(roots))) == paths.types:

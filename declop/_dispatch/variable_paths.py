@@ -10,6 +10,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -25,7 +26,7 @@ from .reached_state import UNSET, holds_data, is_authors, names_in
 _ITEMS, _STEPS = 64, 8000
 """So many items of a container are followed, until so many steps have been taken."""
 _CALLED = ("forward", "jvp", "__call__", "__wrapped__")
-CONTAINERS = (dict, list, set, collections.deque)
+_CONTAINERS = (dict, list, set, collections.deque)
 _WRAPPED: dict[type, Sequence[str]] = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
@@ -34,6 +35,7 @@ _WRAPPED: dict[type, Sequence[str]] = {
     property: ("fget",),
 }
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+_call: Callable[[Any, Any], Any] = getattr(operator, "call", lambda function, value: function(value))  # Python 3.11
 FIXED = object()
 """In place of a name, for a step to a value that nobody assigns to, such as the `__dict__` of an object."""
 
@@ -49,19 +51,19 @@ class PathStep(NamedTuple):
 class VariablePaths:
     def __init__(self, cls: type, roots: Sequence[object]) -> None:
         """`cls` is the op's class."""
-        finder = _PathFinder(cls, roots)
-        self.steps, self.containers = finder.useful_steps()
-        """The second has the positions of the lists, dicts, sets and NumPy arrays among the values."""
+        self.steps, contents = _PathFinder(cls, roots).useful_steps()
+        self._owners, self._getters = [step.owner for step in self.steps], [step.get for step in self.steps]
         values = self.follow(roots)
         self.types = list(map(type, values))
         self.tensors = [at for at, value in enumerate(values) if _counts_writes(value)]
         """The positions of those values that have a version counter."""
+        self.containers = [at for at in contents if isinstance(values[at], _CONTAINERS)]
+        self.arrays = [at for at in contents if not isinstance(values[at], _CONTAINERS)]
 
     def follow(self, roots: Sequence[object]) -> list[Any]:
         """The values as they are now. It raises if an object on the way has lost a member."""
         values = list(roots)
-        for owner, get, _ in self.steps:
-            values.append(get(values[owner]))
+        values.extend(map(_call, self._getters, map(values.__getitem__, self._owners)))  # It reads as it grows.
         return values
 
 
@@ -109,11 +111,15 @@ class _PathFinder:
             self._taken.add(key)
             self._add(owner, get, name if is_variable else FIXED)
 
+    def _item(self, owner: int, key: object) -> Callable[[Any], Any]:
+        """Indexing is quicker, but would add the key to a `defaultdict`."""
+        return itemgetter(key) if type(self.values[owner]) is dict else methodcaller("get", key, UNSET)
+
     def _add_item(self, owner: int, key: str) -> None:
         value: Any = dict.get(self.values[owner], key)
         # What an `import`, `def` or `class` statement has bound is no variable, but it may lead to some.
         is_code = issubclass(type(value), _CODE) and (value.__name__ == key or isinstance(value, types.ModuleType))
-        self._add_once(owner, methodcaller("get", key, UNSET), key, not is_code)
+        self._add_once(owner, self._item(owner, key), key, not is_code)
 
     def _has_own_globals(self, home: dict[str, Any]) -> bool:
         """The globals of another installed package are its own affair, and too many to follow."""
@@ -133,7 +139,7 @@ class _PathFinder:
 
     def _open(self, at: int, value: Any) -> None:
         kind = type(value)
-        if issubclass(kind, CONTAINERS) or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        if issubclass(kind, _CONTAINERS) or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
             self._containers.add(at)
         if kind is types.FunctionType:
             self._open_function(at, value)
@@ -144,7 +150,7 @@ class _PathFinder:
             self._namespaces.append((functools.partial(self._add_item, at), value))
             for key in itertools.islice(dict.keys(value), _ITEMS):
                 if type(key) in (str, int, bool):  # Another key might be a large object.
-                    self._add(at, methodcaller("get", key, UNSET))
+                    self._add(at, self._item(at, key))
         elif issubclass(kind, list | tuple | collections.deque):
             for index in range(min(len(value), _ITEMS)):
                 self._add(at, itemgetter(index))
@@ -177,9 +183,9 @@ class _PathFinder:
 
     def _open_class(self, at: int, cls: type) -> None:
         def add(name: str) -> None:
-            member = vars(cls)[name]
-            is_method = hasattr(type(member), "__get__") or ("_declop" in vars(cls) and callable(member))
-            self._add_once(at, _class_member(name), name, not is_method)
+            is_method = hasattr(type(vars(cls)[name]), "__get__")
+            if not ("_declop" in vars(cls) and name in ("__call__", "apply")):  # declop generates those
+                self._add_once(at, _class_member(name), name, not is_method)
 
         if is_authors(cls.__module__):
             self._namespaces.append((add, vars(cls)))

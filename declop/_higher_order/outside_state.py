@@ -47,4 +47,4 @@ class OutsideState:
         return tensor in self.versions and self.versions[tensor] != _version(tensor)
 
     def restored(self) -> contextlib.AbstractContextManager[None]:
-        return extra_runs.with_old_values(self.snapshot.assigned())
+        return extra_runs.with_old_values(self.snapshot.changes()[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def versions(tensors: list[Tensor]) -> list[int]:
+def versions(tensors: Iterable[Tensor]) -> list[int]:
     """No mode or subclass sees this."""
     with C.DisableTorchFunction():
         return [tensor._version for tensor in tensors]

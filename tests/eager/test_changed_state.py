@@ -401,3 +401,14 @@ def test_a_cached_parametrization_of_a_module_argument(plain_first, keywords):
             return torch.autograd.grad(h.sum(), list(net.parameters()))
 
     assert_close(gradients(Step.apply), gradients(lambda x, net: net(x).tanh()))
+
+
+def test_an_op_that_reads_no_variable_takes_no_snapshot():
+    class Plain(Op):
+        scale: float = 2.0
+
+        def forward(self, x: Tensor) -> Tensor:
+            return torch.sin(x * self.scale)
+
+    assert not hasattr(trained(Plain.apply)(leaf()).grad_fn, "outside")
+    assert hasattr(trained(op_of(lambda x: x * SCALE))(leaf()).grad_fn, "outside")
