@@ -1,6 +1,7 @@
 """The cost of recording a gradient, and of the backward pass. All contestants run the same code for each."""
 
 import functools
+import types
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,14 @@ class AddFunction(Function):
 class DerivedMul(Op, namespace="bench"):
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.mul(x, y)
+
+
+SETTINGS = types.SimpleNamespace(function=torch.mul)
+
+
+class ConfiguredMul(Op, namespace="bench"):
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return SETTINGS.function(x, y)
 
 
 class Mul(DerivedMul):
@@ -150,6 +159,7 @@ def rows():
     yield both_passes("the same, with `needs`", (x, y), weight, declop=NeedsMul(), **peers)
     yield both_passes("the same, with a NamedTuple", (x, y), weight, declop=lambda *p: PairMul.apply(Pair(*p)), **peers)
     yield both_passes("the same, with a derived backward", (x, y), weight, declop=DerivedMul(), **peers)
+    yield both_passes("the same, derived and reading a variable", (x, y), weight, declop=ConfiguredMul(), **peers)
     yield both_passes(
         "the same, with a list of 16 tensors",
         sixteen,
