@@ -20,18 +20,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import first_calls, mutation, numerics, synchronization
+from .._dispatch import first_calls, numerics, synchronization
 from .._dispatch.escape_detection import ESCAPES
 from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator, cached_per_operator
 from .._dispatch.reached_state import is_authors
 from .._errors import MissingRuleError
-from .._lower.signature import fill, map_distinct, map_slots, tensors_in
+from .._lower.signature import map_distinct, tensors_in
 from .._read.code import has_while_loop
 from .._read.definition import Function, Rule
 from .._torch import autograd, distributed, keys, tracing, transforms
 from . import deferred, derived, written_backward, written_jvp
-from .call_record import CallRecord, TensorMeta
+from .call_record import CallRecord
 from .function import Gradients, TensorFunction, vjp
 
 _DETACHING = {"detach", "data", "no_grad", "set_grad_enabled"}
@@ -210,11 +210,7 @@ def _second_derivative_is_lost(record: CallRecord, arguments: list[Tensor], purp
     if epsilon > 1e-6 or any(point.layout is not torch.strided or point.is_nested for point in points):
         return False
 
-    def op(*tensors: Tensor) -> list[Tensor]:
-        flat = map_slots(
-            torch.clone, fill(record.flat, tensors, record.plan.tensor_arguments, TensorMeta), record.plan.new
-        )
-        return derived.outputs_of(operator, operator.call(mutation.with_new_scratch(operator, flat)), flat)
+    forward = derived.ForwardAsFunction(operator, record.flat, purpose)
 
     def first_derivative(function: TensorFunction, *given: Tensor) -> list[Tensor]:
         found = vjp(
@@ -223,15 +219,17 @@ def _second_derivative_is_lost(record: CallRecord, arguments: list[Tensor], purp
         return [torch.zeros_like(point) if grad is None else grad for point, grad in zip(given, found)]
 
     def difference(step: float) -> list[Tensor]:
-        ahead, behind = (first_derivative(op, *(p + s * d for p, d in zip(points, directions))) for s in (step, -step))
+        ahead, behind = (
+            first_derivative(forward.call_op, *(p + s * d for p, d in zip(points, directions))) for s in (step, -step)
+        )
         return [numerics.widened(a - b) / (2 * step) for a, b in zip(ahead, behind)]
 
     wanted, directions = [True] * len(points), [point * numerics.probe(point, 3).real for point in points]
-    of_forward = functools.partial(first_derivative, derived.ForwardAsFunction(operator, record.flat, purpose))
+    of_forward = functools.partial(first_derivative, forward)
     second, step = vjp(of_forward, points, wanted, directions), max(epsilon ** (1 / 3), 1e-3)
     try:
         long, short = difference(step), difference(step / 3)
-    except (RuntimeError, ValueError):  # the step has left the domain of the op
+    except Exception:  # The step has left the op's domain, and it may say so with any kind of error.
         return False
     floor = 0.01 * sum(grad.abs().max() for grad in of_forward(*points) if grad.numel())
     flags = [

@@ -158,7 +158,7 @@ def _record(
     with undeclared_writes.watching(operator, flat) if is_first_call else contextlib.nullcontext():
         returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
     if state is not None:
-        state.end_forward_pass()
+        state.end_forward_pass(derived.outputs_of(operator, returns, new))
     if operator.signature.views and not transforms.active():
         returns = _with_safe_views(operator, flat, returns, is_dual)
     own = [at for at in operator.signature.differentiable_returns if at not in operator.signature.views]

@@ -29,12 +29,12 @@ from .._torch import autograd, guards, keys, tracing, transforms
 from .._types import handles
 from . import (
     agreement,
-    backward_numbers,
     deferred,
     derived,
     opaque_backward,
     overwritten_arguments,
     reverse_from_jvp,
+    rule_numbers,
     written_backward,
 )
 from .attach_derivative import attach_derivative, raise_on_derivative, refusing
@@ -221,7 +221,7 @@ class Backward:
         is_opaque = mode.is_opaque(found)
         self.operator.kept(WatchedRuns).last_stayed_in_torch = not (is_opaque or mode.value_escape)
         if mode.value_escape and not is_opaque:
-            return found, backward_numbers.loses_derivative(self.record, rule, saved, grads)
+            return found, rule_numbers.loses_derivative(self.record, rule, saved, grads)
         return found, is_opaque
 
     def _check_ignored(self, rule: Rule, grads: Gradients) -> Tensor | None:

@@ -22,6 +22,7 @@ from .._torch import transforms
 from .._types import tree
 from .._types.custom import Converted
 from .._types.kind import Kind
+from .first_outputs import FirstOutputs
 from .plan import NodePlan
 
 
@@ -73,6 +74,7 @@ class CallRecord:
     """The `FirstRun`, where a second run of `forward` is to be checked against it."""
     assigned: Sequence[OldValue] = ()
     """During a backward pass, the variables that have had other values since the call, each with its old one."""
+    first_outputs: FirstOutputs | None = None
     kept: Sequence[object] = ()
     """It keeps `Opaque` residuals alive where the saved tensors may not."""
 

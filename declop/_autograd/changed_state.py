@@ -6,8 +6,10 @@ would in plain code.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from .._dispatch import kernel_checks, state_snapshots
 from .._dispatch.operator import Operator
@@ -16,20 +18,29 @@ from .._torch import autograd
 from . import derived
 from .call_record import CallRecord
 from .dependence import Dependence
+from .first_outputs import FirstOutputs
 from .function import Gradients
 
 
 class CallState:
     """Make it just before `forward` runs. The slots may name Opaque objects."""
 
-    __slots__ = ("snapshot",)
+    __slots__ = ("first_outputs", "operator", "snapshot")
 
     def __init__(self, operator: Operator, slots: Sequence[object] = ()) -> None:
+        self.operator = operator
         self.snapshot: StateSnapshot | None = _snapshot(operator, slots)
+        self.first_outputs: FirstOutputs | None = None
 
-    def end_forward_pass(self) -> None:
+    def end_forward_pass(self, outputs: Iterable[Tensor | None]) -> None:
         assert self.snapshot is not None
-        self.snapshot.end_forward_pass()
+        self.snapshot = self.snapshot.after_forward_pass()
+        if self.snapshot.paths.steps or self.operator.python_call or self.operator.definition.takes_opaque:
+            self.first_outputs = FirstOutputs.of(self.operator, outputs)
+
+    def is_repeated_by(self, outputs: Iterable[Tensor | None]) -> bool:
+        """If not, the backward pass must go through `gradients`."""
+        return self.first_outputs is None or self.first_outputs.match(outputs)
 
     def has_changed(self) -> bool:
         """If it has, the backward pass must go through `gradients`."""
@@ -47,6 +58,8 @@ class CallState:
         """`compute` runs `forward` again, with the old values of `record.assigned`."""
         assigned, overwritten = ([], []) if self.snapshot is None else self.snapshot.changes()
         self._release()
+        # Outputs may depend on an overwritten tensor although the gradients do not.
+        record.first_outputs = None if overwritten else self.first_outputs
         if not (assigned or overwritten):
             return compute()
         record.assigned, dependence = assigned, Dependence(overwritten, _read_by)

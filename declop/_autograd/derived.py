@@ -7,6 +7,7 @@ gradient is missing, `forward` runs once more under `escape_detection`, to tell 
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
 from .._torch import autograd, keys, memory, tracing, transforms
 from .call_record import CallRecord, TensorMeta
+from .first_outputs import FirstOutputs
 from .function import Gradients, vjp
 from .plan import linear_slots, why_not_rerun
 from .rerun_checks import FirstRun
@@ -95,17 +97,11 @@ def explaining(operator: Operator, purpose: Purpose) -> Iterator[None]:
 class ForwardAsFunction:
     """`forward` as a pure function from all the tensors of one call to the outputs that have gradients."""
 
-    def __init__(
-        self,
-        operator: Operator,
-        metas: Flat,
-        purpose: Purpose,
-        first_run: FirstRun | None = None,
-        assigned: Sequence[OldValue] = (),
-    ) -> None:
+    def __init__(self, operator: Operator, metas: Flat, purpose: Purpose, first_run: FirstRun | None = None) -> None:
         self.operator, self.metas, self.purpose, self.first_run = operator, metas, purpose, first_run
-        self.assigned = assigned
+        self.assigned: Sequence[OldValue] = ()
         """These have their old values while `forward` runs. The `backward` of a Function inside it sees the new."""
+        self.first_outputs: FirstOutputs | None = None
         self.written = operator.signature.differentiable_updated
         self.is_strict = bool(self.written) or operator.definition.has_written_derivative
         """Any use of raw memory is refused: it may be a write, or the very work that a written rule differentiates."""
@@ -137,11 +133,23 @@ class ForwardAsFunction:
             )
         if self.first_run:
             self.first_run.compare(self._run_aside, tensors, outputs, self.purpose.what)
+        if self.first_outputs:
+            self.first_outputs.check(outputs, self._filled(tensors), lambda: self.call_op(*tensors), self.purpose.what)
         return outputs
+
+    def _filled(self, tensors: Sequence[Tensor]) -> Flat:
+        return fill(self.metas, tensors, self.operator.signature.with_values, TensorMeta)
+
+    def call_op(self, *tensors: Tensor) -> list[Tensor]:
+        """The same function, but computed by the op itself, with its kernels and its written derivative."""
+        operator = self.operator
+        flat = map_slots(torch.clone, self._filled(tensors), operator.signature.updated)
+        with keys.without_autocast(), extra_runs.with_old_values(self.assigned):
+            return outputs_of(operator, operator.call(mutation.with_new_scratch(operator, flat)), flat)
 
     def _run_aside(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """One more run, which leaves what is known of the last one as it is."""
-        return ForwardAsFunction(self.operator, self.metas, self.purpose, assigned=self.assigned)._run(tensors)
+        return copy.copy(self)._run(tensors)
 
     def _run_watched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with escape_detection.watching() as self.escapes:
@@ -154,7 +162,7 @@ class ForwardAsFunction:
         return self.purpose.error(self.operator, f"forward leaves torch through Tensor.{method}()")
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        given = fill(self.metas, tensors, self.operator.signature.with_values, TensorMeta)
+        given = self._filled(tensors)
         flat = map_slots(torch.clone, _with_constants_detached(self.operator, given), self.operator.signature.updated)
         pairs = zip(pick(given, self.written), pick(flat, self.written))
         copies = [(old, new, new.grad_fn, memory.version(new)) for old, new in pairs if new.requires_grad]
@@ -287,7 +295,9 @@ def gradients(record: CallRecord, saved: Sequence[Tensor], grads: Gradients, pur
 
 
 def function_of(record: CallRecord, purpose: Purpose) -> ForwardAsFunction:
-    return ForwardAsFunction(record.operator, record.flat, purpose, record.first_run, record.assigned)
+    function = ForwardAsFunction(record.operator, record.flat, purpose, record.first_run)
+    function.assigned, function.first_outputs = record.assigned, record.first_outputs
+    return function
 
 
 def gradients_of(

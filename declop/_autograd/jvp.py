@@ -20,7 +20,7 @@ from .._errors import ContractError, MissingRuleError
 from .._lower.signature import Flat, map_distinct, map_slots, pick, tensors_in
 from .._read.definition import Rule
 from .._torch import autograd, keys, tracing, transforms
-from . import agreement, deferred, derived, transposition, written_backward, written_jvp
+from . import agreement, deferred, derived, rule_numbers, transposition, written_backward, written_jvp
 from .attach_derivative import attach_derivative, raise_on_derivative
 from .call_record import CallRecord, TensorMeta
 from .function import Gradients, vjp
@@ -119,7 +119,11 @@ class _WrittenDerivative:
     def from_jvp(self) -> Gradients:
         with escape_detection.watching() as mode:
             found = written_jvp.run(self.record, self.rule, self.saved, _or_zeros(self.tangents, self.inputs))
-        return self._with_higher_derivatives(_or_zeros(found, self.outputs), bool(mode.memory_escape))
+        is_opaque = bool(mode.memory_escape)
+        if mode.value_escape and not is_opaque and self._is_followed():
+            tangents = _or_zeros(self.tangents, self.inputs)
+            is_opaque = rule_numbers.loses_derivative(self.record, self.rule, self.saved, tangents)
+        return self._with_higher_derivatives(_or_zeros(found, self.outputs), is_opaque)
 
     def from_backward(self) -> Gradients:
         probes = agreement.output_probes(self.record)
@@ -150,12 +154,15 @@ class _WrittenDerivative:
             return _or_zeros(probes, self.outputs)
         function, is_tracked = written_backward.as_function_of_grads(record, rule, self.saved, probes), list[bool]()
 
+        modes: list[BackwardMode] = []
+
         def watched(*given: Tensor) -> Sequence[Tensor]:
             with tracing.function_modes_enabled(), (mode := BackwardMode()):
                 found = function(*given)
             if mode.is_opaque(found):
                 raise derived.FORWARD.error(self.operator, f"{rule.name} is opaque")
             is_tracked.extend(map(autograd.is_tracked, found))
+            modes.append(mode)
             return found
 
         tangents = [tangent for tangent in self.tangents if tangent is not None]
@@ -168,7 +175,9 @@ class _WrittenDerivative:
         if not (is_trusted or definition.is_random):
             found = deferred.plus_each(found, transposition.check(record, rule, self.saved))
         agreement.check_closed_over(record, self.saved, self.arguments)
-        return self._with_higher_derivatives(found, False)
+        reads_numbers = any(mode.value_escape for mode in modes) and self._is_followed()
+        is_opaque = reads_numbers and rule_numbers.loses_derivative(record, rule, self.saved, probes)
+        return self._with_higher_derivatives(found, is_opaque)
 
     def _from_agreeing_forward(self, purpose: derived.Purpose) -> list[Tensor]:
         found = _or_zeros(_from_forward(self.call, purpose), self.outputs)

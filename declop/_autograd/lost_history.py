@@ -14,9 +14,10 @@ from torch import Tensor
 from .._dispatch.escape_detection import ESCAPES, EscapeMode
 from .._torch import autograd, writes
 from .._types import tree
+from . import lost_numbers
 
 _RUN_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_NOTED = frozenset((*_RUN_AUTOGRAD, Tensor.detach, Tensor.requires_grad_))
+_NOTED = frozenset((*_RUN_AUTOGRAD, Tensor.detach, Tensor.requires_grad_, *lost_numbers.TAKE_NUMBERS))
 
 
 class BackwardMode(EscapeMode):
@@ -44,6 +45,8 @@ class BackwardMode(EscapeMode):
         return result
 
     def _note(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        if func in lost_numbers.TAKE_NUMBERS and lost_numbers.drops_derivative(func, args, kwargs, result):
+            self.value_escape = lost_numbers.TAKE_NUMBERS[func]
         if func in _RUN_AUTOGRAD:
             self.has_own_graph |= self.had_grad_mode and not kwargs.get("create_graph")
         elif func is Tensor.requires_grad_:

@@ -23,13 +23,13 @@ from .._types import tree
 
 _GIVE_NUMBERS = {getattr(Tensor, name): f"Tensor.{name}" for name in ("item", "tolist", "__float__", "__complex__")}
 _FACTORIES = ("tensor", "as_tensor", "asarray", "scalar_tensor", "linspace", "logspace", "arange", "full")
-_TAKE_NUMBERS = {getattr(torch, name): f"torch.{name}" for name in _FACTORIES}
-"""These accept a tensor in the place of a number, and read its value."""
 _TAKE_TEMPLATE_AND_NUMBERS: dict[Any, str] = {
     Tensor.new_tensor: "Tensor.new_tensor",
     Tensor.new_full: "Tensor.new_full",
     torch.full_like: "torch.full_like",
 }
+TAKE_NUMBERS = {getattr(torch, name): f"torch.{name}" for name in _FACTORIES} | _TAKE_TEMPLATE_AND_NUMBERS
+"""These accept a tensor in the place of a number, and read its value."""
 
 
 class Escape(NamedTuple):
@@ -59,7 +59,7 @@ class Escape(NamedTuple):
 
 def reads_numbers(func: Any) -> str | None:
     """The name of a function that may take the values of a tensor as plain numbers."""
-    return _GIVE_NUMBERS.get(func) or _TAKE_NUMBERS.get(func) or _TAKE_TEMPLATE_AND_NUMBERS.get(func)
+    return _GIVE_NUMBERS.get(func) or TAKE_NUMBERS.get(func)
 
 
 def drops_derivative(func: Any, args: Any, kwargs: Any, result: object) -> bool:

@@ -135,9 +135,8 @@ class _ForwardWriter:
         return f"_d_ctx.outside = {self.name(CallState)}({self.name(node.operator, 'operator')}, {tupled(slots)})"
 
     def _unpack_result(self) -> list[str]:
-        node, definition = self.variables, self.definition
-        lines = ["_d_ctx.outside.end_forward_pass()"] if node.reads_state else []
-        used = node.saved + node.with_meta if self.returns_result else node.saved + node.with_meta + node.outputs
+        node, definition, lines = self.variables, self.definition, []
+        used = node.saved + node.with_meta + (node.outputs if node.reads_state or not self.returns_result else [])
         slots = [*slots_in(definition.result, self.result, self.name)]
         slots += slots_in(definition.residuals, "_d_result.residuals", self.name)
         for variable, slot in zip(node.result + node.residuals, slots):
@@ -145,6 +144,8 @@ class _ForwardWriter:
                 lines.append(f"{variable.name} = {slot}")
         for tensor, new in node.new.items():
             lines.append(f"{new.name}, {tensor.name} = {tensor.name}, {tensor.prefixed('old').name}")
+        if node.reads_state:
+            lines.append(f"_d_ctx.outside.end_forward_pass({packing(node.outputs)})")
         for tensor in node.tracked:
             lines += self._declare_write(tensor)
         return lines

@@ -39,13 +39,14 @@ def backward(
     before = random_state.states(generators)
     try:
         outputs = _outputs(node, run, leaves)
-        has_drawn = random_state.states(generators) != before
+        is_unusual = random_state.states(generators) != before  # It may have been another thread that drew.
+        is_unusual = is_unusual or (node.reads_state and not ctx.outside.is_repeated_by(outputs))
         wanted = [leaf for leaf, flag in zip(leaves, flags) if flag and leaf is not None]
-        found = () if has_drawn else autograd.gradients(outputs, wanted, grads)
+        found = () if is_unusual else autograd.gradients(outputs, wanted, grads)
     except Exception:
         with derived.explaining(node.operator, derived.REVERSE):
             raise
-    if has_drawn:  # It may have been another thread that drew.
+    if is_unusual:
         return backward_fallback.run_backward(node, ctx, saved, grads)
     is_constant = any(grad is not None and not output.requires_grad for output, grad in zip(outputs, grads))
     if is_constant or any(grad is None for grad in found):

@@ -92,12 +92,17 @@ def run(signature: Signature, method: str, flat: Flat, call: Callable[..., Any],
     with contextlib.ExitStack() as stack:
         if recomputes and torch.is_grad_enabled():
             stack.enter_context(repeated(where, modules))
-        if recomputes or not torch.is_grad_enabled():
-            stack.enter_context(internals.without_cached_parametrizations())
+        is_plain_code = torch.is_grad_enabled() and not recomputes
+        was_cached = not is_plain_code and stack.enter_context(internals.without_cached_parametrizations())
         result = call(*args, **kwargs)
     writes: dict[Tensor, Tensor] = {}
     for path, module, name, buffer, version in buffers:
         new = getattr(module, name, None)
+        if was_cached and ".parametrizations." in path and (new is not buffer or tracing.version_of(buffer) != version):
+            raise ContractError(
+                f"{where} updates {path} each time that it uses the weight, since parametrize.cached() does not act "
+                "inside an op.\nCall the op outside of that block, or pass recompute=False as a class keyword."
+            )
         if id(buffer) in originals:
             if writes.setdefault(originals[id(buffer)], _checked(where, path, buffer, new)) is not new:
                 raise ContractError(

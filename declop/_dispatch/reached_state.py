@@ -118,17 +118,6 @@ class ReachedVariable:
         else:
             base.__setattr__(self.owner, self.attribute, self.before)
 
-    def lend(self) -> Callable[[], None]:
-        """Restore it for a while. The result puts back what it holds now."""
-        now = ReachedVariable(self.owner, self.name)
-        self.restore()
-
-        def put_back() -> None:
-            if now.get() is self.before:  # Otherwise another thread has assigned to it meanwhile.
-                now.restore()
-
-        return put_back
-
 
 class ReachedState:
     """Only what outlives the call belongs here, so of a function's locals it takes just classes and modules."""
@@ -291,7 +280,7 @@ class ReachedState:
             self._pending += [value.args, value.keywords]
         if kind.__module__ in ("builtins", "functools"):
             self._pending += functions_in(value)
-        if is_authors(kind.__module__) or kind in (types.FunctionType, _LRU_CACHE) or holds_data(kind):
+        if is_authors(kind.__module__) or kind in (types.FunctionType, _LRU_CACHE) or _holds_data(kind):
             attributes, inherited = _attributes(value), _class_attributes(kind)
             slots = {name for name in inherited if isinstance(getattr(kind, name, None), types.MemberDescriptorType)}
             self._add_container(attributes, inherited - slots)
@@ -414,7 +403,7 @@ def _cached_values(cache: Any, entries: dict[Any, Any]) -> list[Any]:
     return [*itertools.islice(entries.values(), _ITEMS), *itertools.islice(outside, _ITEMS)]
 
 
-def holds_data(kind: type) -> bool:
+def _holds_data(kind: type) -> bool:
     return issubclass(kind, torch.nn.Module) or kind.__name__ in _HOLDS_DATA
 
 
@@ -466,7 +455,7 @@ def _holds_fake(value: Any, or_symbol: bool = True, depth: int = 6) -> bool:
         parts = [*closure_of(value), value.__defaults__, value.__kwdefaults__]
     elif kind is functools.partial:
         parts = [value.func, value.args, value.keywords]
-    elif (is_authors(kind.__module__) or holds_data(kind)) and not issubclass(kind, type):
+    elif (is_authors(kind.__module__) or _holds_data(kind)) and not issubclass(kind, type):
         parts = [part for part in gc.get_referents(value) if part is not kind]
     else:
         return False

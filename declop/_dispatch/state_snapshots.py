@@ -1,14 +1,14 @@
 """What code reads outside its arguments, as it was at one call, so that a second run of it can read the same.
 
-A variable or a container that has changed since the call, such as an annealed temperature, gets its old value back for
-the length of that run. What the code changes by itself, such as a counter or a workspace, is left to it.
+A variable or a container that has changed since the call returned, such as an annealed temperature, gets its old value
+back for the length of that run. Afterwards it has its new value again, whatever the run has assigned to it.
 """
 
 from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -21,22 +21,38 @@ from .._types import handles
 from .extra_runs import OldValue
 from .operator import Operator
 from .reached_state import ReachedVariable, contents_of, refill
-from .variable_paths import FIXED, VariablePaths
+from .variable_paths import FIXED, SMALL, VariablePaths
 
 _OBJECTS, _VARIANTS = 256, 4
 """Paths are kept for so many objects, and for each in so many variants, as when a variable is None or a tensor."""
-_ITEMS, _BYTES = 256, 16384
-"""Of a longer list only the length is noted, and of a larger dict, set or array nothing."""
+_BYTES = 16384
+"""Nothing is noted of a larger array, or of a container that is not `SMALL`, apart from the length of a list."""
 _WITH_CODE = (types.FunctionType, types.MethodType, functools.partial, nn.Module)
 
 
 def _items(container: Any) -> list[Any]:
-    return contents_of(container) if len(container) <= _ITEMS else []
+    return contents_of(container) if len(container) <= SMALL else []
 
 
 def _bytes(array: Any) -> bytes | None:
     is_small = array.nbytes <= _BYTES and array.flags.writeable and not array.dtype.hasobject
     return array.tobytes() if is_small else None
+
+
+class _OldVariable(NamedTuple):
+    variable: ReachedVariable
+    is_own: bool
+    """The code itself assigns to it."""
+
+    def lend(self) -> Callable[[], None]:
+        now = ReachedVariable(self.variable.owner, self.variable.name)
+        self.variable.restore()
+
+        def put_back() -> None:
+            if self.is_own or now.get() is self.variable.before:  # Otherwise another thread has assigned to it.
+                now.restore()
+
+        return put_back
 
 
 class _OldContents(NamedTuple):
@@ -45,13 +61,13 @@ class _OldContents(NamedTuple):
     items: list[Any]
 
     def has_changed(self) -> bool:
-        if self.length > _ITEMS:
+        if self.length > SMALL:
             return isinstance(self.container, list) and len(self.container) > self.length
         return len(self.container) != self.length or not all(map(is_, contents_of(self.container), self.items))
 
     def lend(self) -> Callable[[], None]:
         container, now = self.container, contents_of(self.container)
-        refill(container, now[: self.length] if self.length > _ITEMS else self.items)
+        refill(container, now[: self.length] if self.length > SMALL else self.items)
         # Another thread may append to a list meanwhile.
         return lambda: refill(container, now + container[self.length :] if isinstance(container, list) else now)
 
@@ -70,10 +86,11 @@ class _OldArray(NamedTuple):
 
 
 class StateSnapshot:
-    __slots__ = ("containers", "items", "own", "paths", "roots", "summary", "values")
+    __slots__ = ("containers", "items", "objects", "own", "paths", "reader", "roots", "summary", "values")
 
-    def __init__(self, paths: VariablePaths, roots: Sequence[object], values: list[Any]) -> None:
-        self.paths, self.roots, self.values = paths, roots, values
+    def __init__(self, reader: StateReader, objects: Sequence[object], paths: VariablePaths, values: list[Any]) -> None:
+        self.reader, self.objects, self.paths, self.values = reader, objects, paths, values
+        self.roots = values[: len(values) - len(paths.steps)]
         self.containers: Sequence[Any] = ()
         self.items: Sequence[list[Any]] = ()
         """For each container that is not empty. A module has many that are."""
@@ -82,7 +99,7 @@ class StateSnapshot:
             self.items = list(map(_items, filter(None, self.containers)))
         self.summary = self._summarize()
         self.own: Container[Hashable] = ()
-        """The keys, in `_assigned` and `_overwritten`, of what the code itself has changed."""
+        """The identities of the variables and tensors that the call itself has changed."""
 
     def _summarize(self) -> tuple[list[int], list[int], list[bytes | None]]:
         """The versions of the tensors, the lengths of the containers, and the data of the arrays."""
@@ -102,35 +119,39 @@ class StateSnapshot:
             return False
         return not self.items or all(map(is_, chain(*map(_items, filter(None, self.containers))), chain(*self.items)))
 
-    def _assigned(self) -> dict[Hashable, OldValue]:
+    def _refilled(self) -> list[OldValue]:
         (_, lengths, data), items = self.summary, iter(self.items)
         old: list[_OldContents | _OldArray] = [
             *(_OldContents(each, size, next(items) if size else []) for each, size in zip(self.containers, lengths)),
             *(_OldArray(self.values[at], each) for at, each in zip(self.paths.arrays, data)),
         ]
-        found: dict[Hashable, OldValue] = {("contents", at): each for at, each in enumerate(old) if each.has_changed()}
+        return [each for each in old if each.has_changed()]
+
+    def _assigned(self) -> Iterator[ReachedVariable]:
         for at, (owner, _, name) in enumerate(self.paths.steps, len(self.roots)):
             variable = None if name is FIXED else ReachedVariable(self.values[owner], name)
             if variable is not None and variable.before is not self.values[at]:
-                variable.before, found["variable", at] = self.values[at], variable
-        return found
+                variable.before = self.values[at]
+                yield variable
 
-    def _overwritten(self) -> dict[Hashable, Tensor]:
+    def _overwritten(self) -> list[Tensor]:
         versions = zip(self.paths.tensors, self.summary[0], self._summarize()[0])
-        return {at: self.values[at] for at, old, new in versions if old != new}
+        return [self.values[at] for at, old, new in versions if old != new]
 
-    def end_forward_pass(self) -> None:
-        if not self._is_intact():
-            self.own = {*self._assigned(), *self._overwritten()}
+    def after_forward_pass(self) -> StateSnapshot:
+        """The state as the call has left it."""
+        if self._is_intact():
+            return self
+        after = self.reader.snapshot(self.objects)
+        after.own = {*((id(each.owner), each.name) for each in self._assigned()), *map(id, self._overwritten())}
+        return after
 
     def changes(self) -> tuple[list[OldValue], list[Tensor]]:
-        """The variables and containers that others have changed since the call, and the tensors they have written."""
+        """The variables and containers that have changed, and the tensors that only others have written to."""
         if self._is_intact():
             return [], []
-        return (
-            [each for key, each in self._assigned().items() if key not in self.own],
-            [each for key, each in self._overwritten().items() if key not in self.own],
-        )
+        variables = [_OldVariable(each, (id(each.owner), each.name) in self.own) for each in self._assigned()]
+        return [*variables, *self._refilled()], [each for each in self._overwritten() if id(each) not in self.own]
 
 
 class StateReader:
@@ -156,14 +177,14 @@ class StateReader:
         for paths in variants:
             try:
                 if list(map(type, values := paths.follow(roots))) == paths.types:
-                    return StateSnapshot(paths, roots, values)
+                    return StateSnapshot(self, objects, paths, values)
             except Exception:  # An object on the way has lost a member, or has given way to one of another kind.
                 pass
         if len(self.known) >= _OBJECTS:
             self.known.clear()
         paths = VariablePaths(self.operator.cls, roots)
         self.known[key] = [paths, *variants][:_VARIANTS]
-        return StateSnapshot(paths, roots, paths.follow(roots))
+        return StateSnapshot(self, objects, paths, paths.follow(roots))
 
 
 def reader_for(operator: Operator) -> StateReader:

@@ -21,11 +21,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._torch import modules
-from .reached_state import UNSET, holds_data, is_authors, names_in
+from .reached_state import UNSET, is_authors, names_in
 
 _ITEMS, _STEPS = 64, 8000
 """So many items of a container are followed, until so many steps have been taken."""
-_CALLED = ("forward", "jvp", "__call__", "__wrapped__")
+SMALL, _ALL_ITEMS = 256, 2048
+"""The contents of a container of up to so many items are noted, until so many items have been."""
+_CALLED = ("forward", "jvp", "__call__", "__getattr__", "__getitem__", "__wrapped__")
 _CONTAINERS = (dict, list, set, collections.deque)
 _WRAPPED: dict[type, Sequence[str]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -71,6 +73,10 @@ def _counts_writes(value: Any) -> bool:
     return issubclass(type(value), Tensor) and not nn.parameter.is_lazy(value) and not value.is_inference()
 
 
+def _imported(name: str) -> Callable[[object], object]:
+    return lambda _: sys.modules[name]
+
+
 def _class_member(name: str) -> Callable[[type], object]:
     return lambda cls: vars(cls).get(name, UNSET)
 
@@ -88,6 +94,7 @@ class _PathFinder:
         """For each of those, how many names were known when it was last searched."""
         self._taken: set[tuple[int, Hashable]] = set()
         self._containers: set[int] = set()
+        self._items_left = _ALL_ITEMS
         self._pending = collections.deque(range(len(roots)))
         opened = set()
         while self._pending and len(self.steps) < _STEPS:
@@ -140,7 +147,10 @@ class _PathFinder:
     def _open(self, at: int, value: Any) -> None:
         kind = type(value)
         if issubclass(kind, _CONTAINERS) or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-            self._containers.add(at)
+            size = len(value) if issubclass(kind, _CONTAINERS) else 0
+            if self._items_left > 0:
+                self._containers.add(at)
+                self._items_left -= size if size <= SMALL else 0
         if kind is types.FunctionType:
             self._open_function(at, value)
         elif kind in _WRAPPED:
@@ -159,7 +169,7 @@ class _PathFinder:
         elif issubclass(kind, types.ModuleType):
             if self._has_own_globals(vars(value)):
                 self._open_attributes(at)
-        elif (is_authors(kind.__module__) or holds_data(kind)) and not issubclass(kind, Tensor):
+        elif not issubclass(kind, Tensor) and (kind.__module__.partition(".")[0] != "declop"):
             self._open_object(at, value)
 
     def _open_function(self, at: int, function: types.FunctionType) -> None:
@@ -180,6 +190,8 @@ class _PathFinder:
             home = self._add(at, attrgetter("__globals__"), opens=False)
             for name in sorted(names.loaded & function.__globals__.keys() - set(function.__code__.co_freevars)):
                 self._add_item(home, name)
+            for name in sorted(names.imports & sys.modules.keys()):
+                self._add(at, _imported(name))
 
     def _open_class(self, at: int, cls: type) -> None:
         def add(name: str) -> None:
@@ -199,6 +211,14 @@ class _PathFinder:
             self._namespaces.append((lambda name: self._add_once(at, attrgetter(name), name), slots))
         self._add(at, type)
         self._open_attributes(at)
+        # An instance may come to hide the default that its class has.
+        members = (item for base in type(value).__mro__ if is_authors(base.__module__) for item in vars(base).items())
+        defaults = {name for name, member in members if not hasattr(type(member), "__get__")}
+        if defaults := defaults - vars(value).keys():
+            own = self._add(at, vars, opens=False)
+            self._namespaces.append(
+                (lambda name: self._add_once(own, methodcaller("get", name, UNSET), name), defaults)
+            )
 
     def _open_attributes(self, at: int) -> None:
         attributes = self._add(at, vars, opens=False)

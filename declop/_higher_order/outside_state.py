@@ -36,7 +36,7 @@ class OutsideState:
 
     def end_forward_pass(self, modules: Iterable[nn.Module]) -> None:
         """What the function changes by itself, such as a counter, is left to it."""
-        self.snapshot.end_forward_pass()
+        self.snapshot = self.snapshot.after_forward_pass()
         buffers = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
         for tensor in list(filter(self.was_overwritten, self.versions)):
             del self.versions[tensor]

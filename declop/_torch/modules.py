@@ -22,15 +22,15 @@ READ_BY_CALL = {"training", *MEMBERS, *(name for name in CONTAINERS if "_forward
 
 
 @contextlib.contextmanager
-def without_cached_parametrizations() -> Iterator[None]:
+def without_cached_parametrizations() -> Iterator[bool]:
     """Set `parametrize.cached()` aside. It would hand a weight with no history to code outside an op, or a weight with
-    another history to a second run inside it."""
+    another history to a second run inside it. Yields whether it was on."""
     state: Any = parametrize
     before = state._cache_enabled, state._cache
     if before[0]:
         state._cache_enabled, state._cache = 0, {}
     try:
-        yield
+        yield bool(before[0])
     finally:
         if before[0]:
             state._cache_enabled, state._cache = before

@@ -202,6 +202,21 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
+class unseen:
+    """Hide a block from modes and subclasses. Unlike `real_tensors`, this is quick enough for every call."""
+
+    __slots__ = ("dispatch", "function")
+
+    def __enter__(self) -> None:
+        self.dispatch, self.function = C._DisableTorchDispatch(), C.DisableTorchFunction()
+        self.dispatch.__enter__()
+        self.function.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self.function.__exit__(*error)
+        self.dispatch.__exit__(*error)
+
+
 def unrecorded() -> contextlib.AbstractContextManager[object]:
     """Keep the ops of a block out of the graph that is being traced. Nothing in that graph may use their results."""
     block: contextlib.AbstractContextManager[object] = T.fx.experimental.proxy_tensor.disable_proxy_modes_tracing()

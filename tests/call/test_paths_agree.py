@@ -564,6 +564,9 @@ def observe(call, dtype, forms, same, k, mode, order):
     return found, describe(x), describe(y), x._version, list(SEEN)
 
 
+@pytest.mark.filterwarnings(
+    "ignore:.* is NoGrad but has a history"
+)  # It is true, but only the first path would get it.
 @pytest.mark.parametrize("name", CALLS)
 @settings(max_examples=50)
 @given(

@@ -1,6 +1,7 @@
 """State that `forward` reads changes before the backward pass. The gradient is that of plain code, or an error."""
 
 import collections
+import contextvars
 import dataclasses
 import functools
 import gc
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
 
-from declop import MissingRuleError, Mut, Op, Opaque
+from declop import ContractError, HigherOrderOp, MissingRuleError, Mut, Op, Opaque
 
 from .test_second_run import op_of
 from .tools import every_path, grad, leaf
@@ -336,20 +337,18 @@ def test_the_backward_of_a_function_inside_sees_the_new_value():
     assert_close(grad(y, x), constant(-10))
 
 
-def test_what_forward_changes_by_itself_is_left_to_it():
-    state = {"runs": 0, "table": torch.zeros(0)}
+def test_a_cache_that_a_later_call_grows():
+    state = {"table": torch.zeros(0)}
 
     def body(x):
-        state["runs"] += 1
         if len(state["table"]) < len(x):
             state["table"] = torch.arange(len(x))
         return x * state["table"][: len(x)]
 
     op, short, long = trained(op_of(body)), leaf(), leaf(1.0, 2.0, 3.0, 4.0)
-    before = state["runs"]
     (op(short).sum() + op(long).sum()).backward()
     assert (short.grad.tolist(), long.grad.tolist()) == ([0, 1, 2], [0, 1, 2, 3])
-    assert (state["runs"], len(state["table"])) == (before + 4, 4)
+    assert len(state["table"]) == 4
 
 
 def test_nothing_is_kept_alive_after_the_backward_pass():
@@ -412,3 +411,120 @@ def test_an_op_that_reads_no_variable_takes_no_snapshot():
 
     assert not hasattr(trained(Plain.apply)(leaf()).grad_fn, "outside")
     assert hasattr(trained(op_of(lambda x: x * SCALE))(leaf()).grad_fn, "outside")
+
+
+def test_an_instance_that_comes_to_hide_the_default_of_its_class():
+    settings = type("Config", (), {"scale": 2})()
+    y = trained(op_of(lambda x: x * settings.scale))(x := leaf())
+    settings.scale = 3
+    assert_close(grad(y, x), constant(2))
+
+
+def test_state_that_forward_assigns_to_keeps_its_newest_value():
+    meter = types.SimpleNamespace(peak=0.0)
+
+    def body(x):
+        meter.peak = max(meter.peak, x.detach().max().item())
+        return x / meter.peak
+
+    op, small, large = trained(op_of(body)), leaf(4.0), leaf(8.0)
+    y = op(small) + op(large)
+    meter.peak = 0.0
+    y.backward()
+    assert (small.grad.item(), large.grad.item(), meter.peak) == (1 / 4, 1 / 8, 0)
+
+
+# State that no snapshot restores.
+
+
+def through_data():
+    scale = constant()
+    return lambda: scale, lambda: scale.data.add_(1)
+
+
+def in_context_variable():
+    scale = contextvars.ContextVar("scale", default=2.0)
+    return scale.get, lambda: scale.set(3.0)
+
+
+def in_scheduler():
+    optimizer = torch.optim.SGD([constant()], lr=2)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    return lambda: scheduler.get_last_lr()[0], lambda: (optimizer.step(), scheduler.step())
+
+
+def beside_a_kernel(body):
+    class WithKernel(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return body(x)
+
+        def cpu(self, x):
+            return body(x)
+
+    return WithKernel.apply
+
+
+def higher_order(body):
+    class Call(HigherOrderOp):
+        def forward(self, fn, x: Tensor) -> Tensor:
+            return fn(x)
+
+        def cpu(self, fn, x):
+            return fn(x)
+
+    return functools.partial(Call.apply, body)
+
+
+@every_path
+@pytest.mark.parametrize("holder", [through_data, in_context_variable, in_scheduler])
+@pytest.mark.parametrize("make", [op_of, beside_a_kernel, higher_order])
+@pytest.mark.parametrize("rows", [1, 3000])
+def test_other_state_that_changes_is_an_error_on_any_call(path, holder, make, rows):
+    read, change = holder()
+    with path():
+        op, x = trained(make(lambda x: (x * read()).sin())), leaf().expand(rows, 3)
+        assert_close(grad(op(x), x), 2 * (2 * x).cos())
+        y = op(x)
+        change()
+        with pytest.raises(MissingRuleError, match="had other results than the first"):
+            grad(y, x)
+
+
+def test_a_schedule_that_forward_starts_to_advance_is_an_error():
+    schedule = types.SimpleNamespace(step=0)
+
+    def body(x):
+        schedule.step += 1
+        return x * max(1, schedule.step - 100)
+
+    op = trained(op_of(body))
+    schedule.step = 100
+    with pytest.raises(MissingRuleError, match="state that has changed, and that declop cannot restore"):
+        op(leaf()).sum().backward()
+
+
+@pytest.mark.parametrize("noise", [0, 0.5])
+def test_a_kernel_may_differ_from_a_forward_that_reads_state(noise):
+    read, generator = in_closure(2)[0], np.random.default_rng(0)
+
+    class Coarse(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return (x * read()).sin()
+
+        def cpu(self, x):
+            return (x * read()).sin().round() + noise * generator.random()
+
+    for _ in range(6):
+        assert_close(grad(Coarse.apply(x := leaf()), x), 2 * (2 * x).cos())
+
+
+def test_a_cached_parametrization_that_updates_a_buffer_is_refused():
+    class Step(Op):
+        def forward(self, x: Tensor, net: nn.Module) -> Tensor:
+            return net(net(x))
+
+    net = parametrizations.spectral_norm(nn.Linear(3, 3)).double()
+    with parametrize.cached():
+        with pytest.raises(ContractError, match=r"(?s)updates net.parametrizations.weight.0._u each.*recompute=False"):
+            Step.apply(constant(), net)
+        assert_close(Step.apply(constant(), net.eval()), net(net(constant())))

@@ -178,6 +178,7 @@ def test_a_jvp_may_ignore_the_only_argument_that_needs_a_gradient():
 THROUGH_NUMBERS = {
     "tolist": lambda grad, x: grad * x.new_tensor([math.cos(value) for value in x.tolist()]),
     "the gradient's item": lambda grad, x: grad.item() * x.cos(),
+    "torch.tensor": lambda grad, x: grad * torch.tensor([each.cos() for each in x], dtype=x.dtype),
     "float": lambda grad, x: grad * torch.stack([x.new_full((), float(each)) for each in x]).cos(),
 }
 
@@ -198,6 +199,26 @@ def test_a_backward_that_computes_with_python_numbers(path, rule):
             assert_close(
                 *(hessian(lambda x, f=f: f(x) ** 2, leaf()) for f in (SumOfSines.apply, lambda x: x.sin().sum()))
             )
+
+
+@pytest.mark.parametrize("outer", [torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize("inner", [torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize("method", ["backward", "jvp"])
+def test_a_rule_that_divides_by_a_python_number(outer, inner, method):
+    class Norm(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.norm()
+
+        if method == "backward":
+
+            def backward(self, grad, x):
+                return grad * x / x.norm().item()
+        else:
+
+            def jvp(self, tangents, x):
+                return tangents.x @ x / x.norm().item()
+
+    assert_close(outer(inner(Norm.apply))(leaf()), hessian(torch.norm, leaf()))
 
 
 @every_path

@@ -441,6 +441,19 @@ def test_a_solver_that_starts_at_its_solution_gives_no_second_derivative(outer, 
         outer(inner(Sqrt.apply))(x, x / 2)
 
 
+def test_an_op_that_asserts_on_its_argument_has_second_derivatives():
+    class Entropy(Op):
+        def forward(self, p: Tensor) -> Tensor:
+            assert abs(p.sum() - 1) < 1e-9
+            return -(p * p.log()).sum()
+
+        def backward_cpu(self, grad, p):
+            return -grad * (p.log() + 1)
+
+    p = torch.tensor([0.25, 0.25, 0.5], dtype=torch.float64)
+    assert_close(func.hessian(Entropy.apply)(p), torch.diag(-1 / p))
+
+
 def test_a_backward_that_iterates_is_given_no_large_gradient():
     class Square(Op):
         def forward(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Noticing that a written `backward` computes with numbers from `.item()` or `.tolist()`.
+"""Noticing that a written `backward` or `jvp` computes with numbers from `.item()` or `.tolist()`.
 
 A higher derivative would take those for constants, so such a rule counts as opaque. One that only logs a number, or
 ends a loop by it, does not. Telling the two apart takes extra runs, so it is done ever more rarely.
@@ -16,7 +16,7 @@ from .._dispatch import extra_runs, first_calls
 from .._dispatch.operator import Operator
 from .._read.definition import Rule
 from .._torch import autograd, tracing
-from . import agreement, written_backward
+from . import agreement, written_backward, written_jvp
 from .call_record import CallRecord
 from .function import Gradients
 from .rerun_mode import RerunMode, depends_on_escaped
@@ -31,7 +31,7 @@ class _Verdicts:
 
 
 def loses_derivative(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> bool:
-    """For a rule that has just turned a tensor into numbers."""
+    """For a rule that has just turned a tensor into numbers. For `jvp`, `grads` holds the tangents."""
     tensors, verdicts = [*saved, *(grad for grad in grads if grad is not None)], record.operator.kept(_Verdicts)
     tracked, definition = tuple(map(autograd.is_tracked, tensors)), record.operator.definition
     if not any(tracked) or tracing.has_no_data(tensors) or not definition.is_pure:
@@ -52,7 +52,10 @@ def _depends_on_numbers(
         remaining = iter(given[count:])
         saved = written_backward.with_copied_residuals(record, given[:count]) if rule.consumes else given[:count]
         with extra_runs.undone(rule.function):
-            found = written_backward.run(record, rule, saved, [g if g is None else next(remaining) for g in grads])
+            if rule is record.operator.definition.jvp:
+                found = written_jvp.run(record, rule, saved, given[count:])
+            else:
+                found = written_backward.run(record, rule, saved, [g if g is None else next(remaining) for g in grads])
         return [grad for grad in found if grad is not None]
 
     with agreement.outside_transforms(tensors) as plain:
