@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._torch import modules
+from .._torch import modules, tracing
 from .reached_state import UNSET, is_authors, names_in
 
 _ITEMS, _STEPS = 64, 8000
@@ -70,7 +70,17 @@ class VariablePaths:
 
 
 def _counts_writes(value: Any) -> bool:
-    return issubclass(type(value), Tensor) and not nn.parameter.is_lazy(value) and not value.is_inference()
+    if not issubclass(type(value), Tensor):
+        return False
+    with tracing.unseen():
+        return not value.is_inference()
+
+
+def _is_container(kind: type) -> bool:
+    """A subclass that computes its items, or refuses writes, is searched as any other object is."""
+    methods = ("get", "values", "__iter__", "__len__", "__setitem__", "__delitem__", "clear", "extend")
+    is_plain = not any(type(getattr(kind, name, None)) is types.FunctionType for name in methods)
+    return issubclass(kind, _CONTAINERS) and is_plain
 
 
 def _imported(name: str) -> Callable[[object], object]:
@@ -82,6 +92,8 @@ def _class_member(name: str) -> Callable[[type], object]:
 
 
 class _PathFinder:
+    """A breadth-first search from the roots. Of an object, it follows only the attributes that the code names."""
+
     def __init__(self, cls: type, roots: Sequence[object]) -> None:
         self.packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
         self.values: list[Any] = list(roots)
@@ -146,22 +158,21 @@ class _PathFinder:
 
     def _open(self, at: int, value: Any) -> None:
         kind = type(value)
-        if issubclass(kind, _CONTAINERS) or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-            size = len(value) if issubclass(kind, _CONTAINERS) else 0
-            if self._items_left > 0:
-                self._containers.add(at)
-                self._items_left -= size if size <= SMALL else 0
+        is_container, is_array = _is_container(kind), kind is getattr(sys.modules.get("numpy"), "ndarray", None)
+        if (is_container or is_array) and self._items_left > 0:
+            self._containers.add(at)
+            self._items_left -= len(value) if is_container and len(value) <= SMALL else 0
         if kind is types.FunctionType:
             self._open_function(at, value)
         elif kind in _WRAPPED:
             for name in _WRAPPED[kind]:
                 self._add(at, attrgetter(name))
-        elif issubclass(kind, dict):
+        elif is_container and issubclass(kind, dict):
             self._namespaces.append((functools.partial(self._add_item, at), value))
             for key in itertools.islice(dict.keys(value), _ITEMS):
                 if type(key) in (str, int, bool):  # Another key might be a large object.
                     self._add(at, self._item(at, key))
-        elif issubclass(kind, list | tuple | collections.deque):
+        elif issubclass(kind, tuple) or (is_container and not issubclass(kind, set)):
             for index in range(min(len(value), _ITEMS)):
                 self._add(at, itemgetter(index))
         elif issubclass(kind, type):
@@ -169,7 +180,7 @@ class _PathFinder:
         elif issubclass(kind, types.ModuleType):
             if self._has_own_globals(vars(value)):
                 self._open_attributes(at)
-        elif not issubclass(kind, Tensor) and (kind.__module__.partition(".")[0] != "declop"):
+        elif not issubclass(kind, Tensor) and kind.__module__.partition(".")[0] != "declop":
             self._open_object(at, value)
 
     def _open_function(self, at: int, function: types.FunctionType) -> None:
@@ -211,7 +222,10 @@ class _PathFinder:
             self._namespaces.append((lambda name: self._add_once(at, attrgetter(name), name), slots))
         self._add(at, type)
         self._open_attributes(at)
-        # An instance may come to hide the default that its class has.
+        self._open_defaults(at, value)
+
+    def _open_defaults(self, at: int, value: Any) -> None:
+        """An instance may come to hide the default that its class has."""
         members = (item for base in type(value).__mro__ if is_authors(base.__module__) for item in vars(base).items())
         defaults = {name for name, member in members if not hasattr(type(member), "__get__")}
         if defaults := defaults - vars(value).keys():

@@ -528,3 +528,26 @@ def test_a_cached_parametrization_that_updates_a_buffer_is_refused():
         with pytest.raises(ContractError, match=r"(?s)updates net.parametrizations.weight.0._u each.*recompute=False"):
             Step.apply(constant(), net)
         assert_close(Step.apply(constant(), net.eval()), net(net(constant())))
+
+
+def test_state_of_unusual_types_is_left_alone():
+    class Computed(dict):
+        def get(self, key, default=None):
+            return [dict.get(self, key, default)]
+
+        def __setitem__(self, key, value):
+            raise TypeError("frozen")
+
+    class Strict(Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            assert func.__name__ == "__get__", "it supports only attributes"
+            return super().__torch_function__(func, types, args, kwargs)
+
+    with torch.inference_mode():
+        inference = constant()
+    settings, others = Computed(scale=2), [constant().as_subclass(Strict), inference, nn.LazyLinear(3), np.zeros(())]
+    op, x = trained(op_of(lambda x: x * settings.get("scale")[0] * bool(others))), leaf()
+    y = op(x) + op(x)
+    others.append(None)
+    assert_close(grad(y, x), constant(4))
