@@ -22,7 +22,7 @@ from .._torch import autograd, callers, compilers, keys, memory, tracing, transf
 from . import derived, in_place, jvp, lost_numbers, overwritten_arguments, single_run
 from .backward import Backward
 from .call_record import CallRecord
-from .changed_state import CallState
+from .first_outputs import FirstOutputs
 from .function import function_for, with_room_for_tangent
 from .plan import NodePlan, choose_rule, plan_for
 from .rerun_checks import FirstRun
@@ -154,11 +154,8 @@ def _record(
             before = map_slots(torch.clone, flat, plan.new)
         else:
             before = map_slots(saved_before_write.snapshot, flat, plan.read_before_write)
-    state = CallState(operator, flat) if plan.rule is None and not tracing.has_no_data(tensors_in(flat)) else None
     with undeclared_writes.watching(operator, flat) if is_first_call else contextlib.nullcontext():
         returns, new = direct.run(level, flat, before) if direct else level.run(flat, copied)
-    if state is not None:
-        state.end_forward_pass(derived.outputs_of(operator, returns, new))
     if operator.signature.views and not transforms.active():
         returns = _with_safe_views(operator, flat, returns, is_dual)
     own = [at for at in operator.signature.differentiable_returns if at not in operator.signature.views]
@@ -180,9 +177,12 @@ def _record(
         record, saved, extra = save_call(call, () if is_dual or is_transformed else outputs)
         if (is_dual or is_transformed) and record.takes_untracked:
             saved = with_anchors(record, saved, inputs)
+        if plan.rule is None or plan.rule.derived_slots:
+            record.first_outputs = FirstOutputs.of(
+                operator, outputs, pick(before, plan.tensor_arguments), is_first_call
+            )
         backward = Backward(record, is_transformed)
         backward.watched = overwritten_arguments.watch(saved) if plan.rule is None else ()
-        backward.state = state
         forward_mode = jvp.ForwardMode(call, outputs)
         declare = direct.declare if direct else None
         function_for(operator).attach(inputs, outputs + extra, saved, backward, forward_mode, declare)

@@ -13,14 +13,13 @@ differentiable in turn:
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._dispatch import escape_detection, extra_runs
+from .._dispatch import escape_detection
 from .._dispatch.operator import Operator
 from .._dtensor import sharding
 from .._errors import ContractError, MissingRuleError
@@ -39,7 +38,6 @@ from . import (
 )
 from .attach_derivative import attach_derivative, raise_on_derivative, refusing
 from .call_record import CallRecord
-from .changed_state import CallState
 from .function import Gradients, TensorFunction, may_differentiate
 from .lost_history import BackwardMode
 from .plan import is_opaque_rule, why_not_rerun
@@ -69,7 +67,6 @@ class Backward:
         """A transform or a graph owns the saved tensors, so a rule may overwrite only copies."""
         self.has_overwritten_residuals = False
         self.watched: overwritten_arguments.Watched = ()
-        self.state: CallState | None = None
         self.tokens = handles.keep_alive(record.values)
 
     @staticmethod
@@ -121,9 +118,10 @@ class Backward:
             raise self._no_higher_derivative()
         grads = grads[:count]
         present = [grad for grad in grads if grad is not None]
+        if self.rule is None and self.operator.definition.jvp and self._forward_can_stand_in():
+            return reverse_from_jvp.gradients(self.record, saved, grads, lambda: self._derived(saved, grads, present))
         if self.rule is None:
-            compute = functools.partial(self._without_rule, saved, grads, present)
-            return compute() if self.state is None else self.state.gradients(self.record, compute)
+            return self._derived(saved, grads, present)
         zero = self._check_ignored(self.rule, grads) if self.record.plan.grads_ignored else None
         if self.rule.derived_slots and self._forward_can_stand_in():
             agreement.check_closed_over(
@@ -131,13 +129,6 @@ class Backward:
             )
         found = self._written(self.rule, saved, grads, present)
         return found if zero is None else self._plus(found, zero)
-
-    def _without_rule(self, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
-        if self.operator.definition.jvp and self._forward_can_stand_in():
-            from_forward = functools.partial(self._derived, saved, grads, present)
-            with extra_runs.with_old_values(self.record.assigned):
-                return reverse_from_jvp.gradients(self.record, saved, grads, from_forward)
-        return self._derived(saved, grads, present)
 
     def _derived(self, saved: Sequence[Tensor], grads: Gradients, present: Sequence[Tensor]) -> Gradients:
         if not (saved and deferred.can_wait(present)):

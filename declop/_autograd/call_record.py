@@ -13,7 +13,6 @@ import attrs
 import torch
 from torch import Tensor
 
-from .._dispatch.extra_runs import OldValue
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, spread, tensors_in
 from .._markers import Shapes
@@ -72,8 +71,6 @@ class CallRecord:
     is_first_call: bool = False
     first_run: Any = None
     """The `FirstRun`, where a second run of `forward` is to be checked against it."""
-    assigned: Sequence[OldValue] = ()
-    """During a backward pass, the variables that have had other values since the call, each with its old one."""
     first_outputs: FirstOutputs | None = None
     kept: Sequence[object] = ()
     """It keeps `Opaque` residuals alive where the saved tensors may not."""

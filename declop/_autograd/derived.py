@@ -7,7 +7,6 @@ gradient is missing, `forward` runs once more under `escape_detection`, to tell 
 from __future__ import annotations
 
 import contextlib
-import copy
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,14 +16,12 @@ from torch import Tensor
 
 from .._dispatch import (
     escape_detection,
-    extra_runs,
     mutation,
     numerics,
     random_state,
     synchronization,
     undeclared_writes,
 )
-from .._dispatch.extra_runs import OldValue
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in
@@ -99,8 +96,6 @@ class ForwardAsFunction:
 
     def __init__(self, operator: Operator, metas: Flat, purpose: Purpose, first_run: FirstRun | None = None) -> None:
         self.operator, self.metas, self.purpose, self.first_run = operator, metas, purpose, first_run
-        self.assigned: Sequence[OldValue] = ()
-        """These have their old values while `forward` runs. The `backward` of a Function inside it sees the new."""
         self.first_outputs: FirstOutputs | None = None
         self.written = operator.signature.differentiable_updated
         self.is_strict = bool(self.written) or operator.definition.has_written_derivative
@@ -134,7 +129,8 @@ class ForwardAsFunction:
         if self.first_run:
             self.first_run.compare(self._run_aside, tensors, outputs, self.purpose.what)
         if self.first_outputs:
-            self.first_outputs.check(outputs, self._filled(tensors), lambda: self.call_op(*tensors), self.purpose.what)
+            flat = self._filled(tensors)
+            self.first_outputs.check(outputs, flat, tensors, lambda: self.call_op(*tensors), self.purpose.what)
         return outputs
 
     def _filled(self, tensors: Sequence[Tensor]) -> Flat:
@@ -144,12 +140,12 @@ class ForwardAsFunction:
         """The same function, but computed by the op itself, with its kernels and its written derivative."""
         operator = self.operator
         flat = map_slots(torch.clone, self._filled(tensors), operator.signature.updated)
-        with keys.without_autocast(), extra_runs.with_old_values(self.assigned):
+        with keys.without_autocast():
             return outputs_of(operator, operator.call(mutation.with_new_scratch(operator, flat)), flat)
 
     def _run_aside(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """One more run, which leaves what is known of the last one as it is."""
-        return copy.copy(self)._run(tensors)
+        return ForwardAsFunction(self.operator, self.metas, self.purpose)._run(tensors)
 
     def _run_watched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with escape_detection.watching() as self.escapes:
@@ -166,7 +162,7 @@ class ForwardAsFunction:
         flat = map_slots(torch.clone, _with_constants_detached(self.operator, given), self.operator.signature.updated)
         pairs = zip(pick(given, self.written), pick(flat, self.written))
         copies = [(old, new, new.grad_fn, memory.version(new)) for old, new in pairs if new.requires_grad]
-        with explaining(self.operator, self.purpose), extra_runs.with_old_values(self.assigned):
+        with explaining(self.operator, self.purpose):
             returns = _run_on_detached(self.operator, flat)
         self.unseen_writes = {
             id(new): was_written(old, new, version) for old, new, node, version in copies if new.grad_fn is node
@@ -296,7 +292,7 @@ def gradients(record: CallRecord, saved: Sequence[Tensor], grads: Gradients, pur
 
 def function_of(record: CallRecord, purpose: Purpose) -> ForwardAsFunction:
     function = ForwardAsFunction(record.operator, record.flat, purpose, record.first_run)
-    function.assigned, function.first_outputs = record.assigned, record.first_outputs
+    function.first_outputs = record.first_outputs
     return function
 
 

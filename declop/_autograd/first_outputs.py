@@ -1,8 +1,10 @@
 """Noticing, on any call, that a second run of `forward` has read other state than the first.
 
-A snapshot restores most state, but not all: a thread-local, a tensor that was written through `.data`, or a schedule
-that `forward` itself advances. So an op that reads any state keeps a few elements of its outputs, to compare. That is
-done on the CPU alone, where it waits for nothing.
+State may start to change late, as when a temperature is annealed, so watching the first calls is not enough. An op
+that reads any state therefore keeps a few elements of its outputs, to compare. On an accelerator that would wait for
+the device, so there it is left to the first calls.
+
+The state itself is not put back. A cache would be filled from the old values, and a closed file be written to.
 """
 
 from __future__ import annotations
@@ -13,79 +15,129 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .._dispatch import extra_runs, kernels, numerics
+from .._dispatch import extra_runs, kernels, numerics, synchronization
+from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat
-from .._torch import guards, tracing, transforms, writes
+from .._torch import autograd, memory, tracing, transforms, writes
 
 _OUTPUTS, _ELEMENTS = 8, 1024
 
 
-class _Comparable:
+class RunComparison:
+    """Whether, and how closely, the two runs of one op are compared."""
+
     def __init__(self, operator: Operator) -> None:
-        self.is_so = not (operator.definition.identity.existing or operator.has_foreign_kernel())
-        """False once the op has shown that its two runs differ by their nature, as a kernel with fewer digits does."""
+        definition = operator.definition
+        is_given_code = definition.takes_opaque or bool(operator.python_call or operator.signature.in_modules)
+        reads_state = is_given_code or Mentioned(operator.cls, [definition.forward.function]).has_state(operator.cls)
+        self.is_wanted = reads_state and not (definition.identity.existing or definition.why_not_rerun)
+        """It turns false if the two runs differ by their nature, as with a kernel that has fewer digits."""
+        self.tolerance = 5e-3 if operator.kernels or definition.has_written_derivative else 0.0
+        """Such an op may be a solver that starts from its last solution."""
 
 
-def _samples(outputs: Iterable[Tensor | None]) -> list[Tensor] | None:
-    found = []
-    with tracing.unseen():
-        for output in outputs:
-            if output is None or not (output.is_floating_point() or output.is_complex()):
-                continue
-            if not (output.is_cpu and guards.is_plain(output) and output.layout is torch.strided) or output.is_nested:
-                return None
-            if (size := output.numel()) <= _ELEMENTS:
-                found.append(output.detach().clone())
-            else:  # With an odd step, the elements are not all from a few columns.
-                found.append(output.detach().take(torch.arange(0, size, size // _ELEMENTS | 1, device="cpu")))
-            if len(found) == _OUTPUTS:
-                break
+def _hidden() -> contextlib.AbstractContextManager[None]:
+    """From modes and transforms. A selective checkpoint, for one, expects the same ops in both passes."""
+    return tracing.real_tensors() if transforms.active() else tracing.unseen()
+
+
+def _samples(tensors: Iterable[Tensor | None], count: int, may_wait: bool = True) -> list[Tensor] | None:
+    """Some elements of the first few floating tensors, or a small tensor itself. None if they cannot be read."""
+    found: list[Tensor] = []
+    for tensor in tensors:
+        if tensor is None or not autograd.is_inexact(tensor):
+            continue
+        while transforms.is_tracking(tensor):
+            tensor = transforms.layers(tensor)[1]
+        if not memory.has_own_data(tensor) or not (
+            tensor.is_cpu or (may_wait and synchronization.is_allowed([tensor]))
+        ):
+            return None
+        if (size := tensor.numel()) > _ELEMENTS:  # With an odd step, the elements are not all from a few columns.
+            tensor = tensor.detach().take(torch.arange(0, size, size // _ELEMENTS | 1, device=tensor.device))
+        found.append(tensor)
+        if len(found) == count:
+            break
     return found
 
 
-def _is_noisy(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    """A kernel may round at random where `forward` does not."""
-    return not numerics.are_close(first, second)
+def _copies(tensors: Iterable[Tensor | None], count: int, may_wait: bool = True) -> list[Tensor] | None:
+    with _hidden():
+        samples = _samples(tensors, count, may_wait)
+        return samples and [sample.detach().clone() for sample in samples]
+
+
+def _are_close(kept: Sequence[Tensor], tensors: Iterable[Tensor | None], tolerance: float) -> bool:
+    """True also if they cannot be compared."""
+    with _hidden():
+        now = _samples(tensors, _OUTPUTS)
+        return now is None or all(map(torch.equal, kept, now)) or numerics.are_close(kept, now, tolerance)
 
 
 class FirstOutputs:
-    __slots__ = ("operator", "samples")
+    __slots__ = ("arguments", "operator", "outputs", "tolerance")
 
-    def __init__(self, operator: Operator, samples: list[Tensor]) -> None:
-        self.operator, self.samples = operator, samples
+    def __init__(self, operator: Operator, outputs: list[Tensor], arguments: list[Tensor] | None) -> None:
+        self.operator, self.outputs, self.tolerance = operator, outputs, operator.kept(RunComparison).tolerance
+        self.arguments = arguments
+        """Kept only under a saved-tensor hook, which may give them back with fewer digits."""
 
     @staticmethod
-    def of(operator: Operator, outputs: Iterable[Tensor | None]) -> FirstOutputs | None:
-        # A saved-tensor hook may give the arguments back with fewer digits.
-        if transforms.active() or writes.has_saved_tensor_hooks() or not operator.kept(_Comparable).is_so:
+    def of(
+        operator: Operator, outputs: Iterable[Tensor | None], arguments: Sequence[Tensor | None], may_wait: bool = False
+    ) -> FirstOutputs | None:
+        if not operator.kept(RunComparison).is_wanted or not (samples := _copies(outputs, _OUTPUTS, may_wait)):
             return None
-        return FirstOutputs(operator, samples) if (samples := _samples(outputs)) else None
+        if not writes.has_saved_tensor_hooks():
+            return FirstOutputs(operator, samples, None)
+        given = _copies(arguments, len(arguments), may_wait)
+        return None if given is None else FirstOutputs(operator, samples, given)
 
     def match(self, outputs: Iterable[Tensor | None]) -> bool:
-        """True also if these cannot be compared."""
-        if transforms.active() or (samples := _samples(outputs)) is None:
-            return True
-        with tracing.unseen():
-            return all(map(torch.equal, self.samples, samples)) or numerics.are_close(self.samples, samples)
+        return _are_close(self.outputs, outputs, self.tolerance)
 
-    def check(self, outputs: Sequence[Tensor], flat: Flat, run_op: Callable[[], Sequence[Tensor]], what: str) -> None:
-        """Given the outputs and arguments of the second run. `run_op` makes the call again, as it was first made."""
-        if self.match(outputs):
-            return
+    def check(
+        self,
+        outputs: Sequence[Tensor],
+        flat: Flat,
+        tensors: Sequence[Tensor],
+        run: Callable[[], list[Tensor]],
+        what: str,
+    ) -> None:
+        """Given the second run's outputs, and its arguments as slots and as tensors. `run` calls the op on those."""
         operator = self.operator
-        candidates = kernels.candidates(operator, backend := kernels.backend_for(operator, flat))
-        # Where the call may have chosen another kernel than it would now, nothing can be told.
-        is_changed = not candidates or (len(candidates) == 1 and kernels.choose(operator, backend, flat) is not None)
-        with contextlib.suppress(Exception), torch.no_grad(), extra_runs.undone(operator.definition.forward.function):
-            if is_changed:
-                again = run_op()
-                is_changed = not self.match(again) and not (candidates and _is_noisy(again, run_op()))
-        if is_changed:
+        if not operator.kept(RunComparison).is_wanted or self.match(outputs) or self._has_other_arguments(tensors):
+            return
+        if self._can_call_again(flat) and not self._is_explained(run):
             raise operator.missing(
                 what,
                 "a second run of forward, which gives the derivative, had other results than the first. It reads state "
-                "that has changed, and that declop cannot restore",
+                "that has changed since the call",
                 "Change that state after the backward pass, or pass it as an argument",
             )
-        operator.kept(_Comparable).is_so = False
+        operator.kept(RunComparison).is_wanted = False
+
+    def _has_other_arguments(self, tensors: Sequence[Tensor]) -> bool:
+        if self.arguments is None:
+            return False
+        with _hidden():
+            now = _samples(tensors, len(tensors))
+            return now is None or not all(map(torch.equal, self.arguments, now))
+
+    def _can_call_again(self, flat: Flat) -> bool:
+        """Not if the call may have chosen another kernel than it would now."""
+        operator, backend = self.operator, kernels.backend_for(self.operator, flat)
+        count = len(kernels.candidates(operator, backend))
+        is_certain = count == 0 or (count == 1 and kernels.choose(operator, backend, flat) is not None)
+        return is_certain and not operator.has_foreign_kernel()
+
+    def _is_explained(self, run: Callable[[], list[Tensor]]) -> bool:
+        """Whether the op still gives the first outputs, or has a kernel whose results vary by themselves."""
+        forward = self.operator.definition.forward.function
+        with contextlib.suppress(Exception), autograd.modes(False, False), extra_runs.undone(forward):
+            if self.match(again := run()):
+                return True
+            if self.operator.kernels and (samples := _copies(again, _OUTPUTS)):
+                return not _are_close(samples, run(), self.tolerance)
+        return False

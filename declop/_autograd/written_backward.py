@@ -47,7 +47,7 @@ def _with_grads(record: CallRecord, rule: Rule, grads: Gradients) -> tuple[list[
         first = [] if isinstance(signature.result.kind, Nothing) else [in_result_structure(with_grads, rule.width)]
     if rule.derived_slots:
         wanted = [meta.requires_grad for meta in record.metas(rule.derived_slots)]
-        first.insert(0, (wanted, [grad is not None for grad in grads]))
+        first.insert(0, (wanted, [grad is not None for grad in grads], record))
     return first, with_grads
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._autograd import check_grads, compiled_autograd
 from .._autograd.backward import Backward
 from .._autograd.call_record import CallRecord, TensorMeta
-from .._autograd.changed_state import CallState
+from .._autograd.first_outputs import FirstOutputs
 from .._autograd.function import Gradients, without_hooks_or_inference_mode
 from .._autograd.saved_tensors import FromSave, make_record
 from .._lower.signature import Flat, map_slots
@@ -103,13 +103,13 @@ def _run(
     saved: Sequence[Tensor | None],
     grads: Gradients,
     overwritten: list[bool] | None = None,
-    outside: CallState | None = None,
+    first_outputs: FirstOutputs | None = None,
 ) -> Gradients:
     if all(grad is None for grad in grads):
         return _spread(record, (), ())
     complete, tensors, grads = _complete(record, saved, grads)
+    complete.first_outputs = first_outputs
     backward = Backward(complete, is_transformed=overwritten is None)
-    backward.state = outside
     try:
         return _spread(
             record, complete.metas(record.plan.inputs), without_hooks_or_inference_mode(backward, tensors, grads)
@@ -130,7 +130,7 @@ def run_backward(
 
     A rule may overwrite the residuals only if there is a list `overwritten` to note that in.
     """
-    found = _run(_from_state(node, ctx), saved, grads, overwritten, ctx.outside if node.reads_state else None)
+    found = _run(_from_state(node, ctx), saved, grads, overwritten, ctx.first_outputs if node.compares_runs else None)
     return (None, *found) if node.constants else tuple(found)
 
 

@@ -158,8 +158,6 @@ class _BackwardWriter:
             unusual.append(f"_d_extra and not {name(_all_none)}(_d_extra)")
         if must_be_plain:
             unusual.append(f"not {name(guards.PlainTensorTest(), 'plain')}.holds{packing(_grads(used))}")
-        if node.reads_state:
-            unusual.append("_d_ctx.outside.has_changed()")
         saved = (
             unpacking(node.saved, "_d_saved", self._lengths(node.saved), name, "_d_" if takes_saved else "")
             if node.saved

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .._autograd import in_place, overwritten_arguments, saved_tensors
-from .._autograd.changed_state import CallState
+from .._autograd.first_outputs import FirstOutputs
 from .._autograd.plan import choose_rule, plan_for
 from .._dispatch.operator import Operator
 from .._dispatch.shared_results import ResidualUse
 from .._read.definition import Source
 from .._torch import autograd, functions, keys, tracing
-from .._types.handles import holds_opaque
 from .._types.kind import tupled
 from . import accept_outputs, backward_fallback, function_backward
 from .node_inputs import can_generate_nodes
@@ -112,7 +111,7 @@ class _ForwardWriter:
         )
 
     def _prepare(self) -> list[str]:
-        """Lines that make the instance, `needs`, the aliases of `Mut` arguments, and the snapshot of outside state."""
+        """Lines that make the instance, `needs`, and the aliases of `Mut` arguments."""
         node, save = self.variables, self.definition.save
         lines = [] if node.op is None else [f"_d_op = {self.name(node.op, 'op')}"]
         if self.definition.forward.takes_needs or (self.plan.takes_saved and save and save.takes(Source.NEEDS)):
@@ -125,18 +124,11 @@ class _ForwardWriter:
             else:
                 lines.append(f"{old} = {clone if tensor in node.saved else tensor.name}")
                 lines.append(tensor.each(self.name(autograd.bump_versions, "bump_versions") + "(({},))"))
-        return [*lines, self._take_snapshot()] if node.reads_state else lines
-
-    def _take_snapshot(self) -> str:
-        node, fields = self.variables, self.definition.fields
-        given = [(each.kind, node.value(index, self.name)) for index, each in enumerate(node.parameters)]
-        given += [(field.kind, f"_d_op.{field.name}") for field in fields]
-        slots = [f"*{self.name(kind, 'kind')}.flatten({value})" for kind, value in given if holds_opaque(kind)]
-        return f"_d_ctx.outside = {self.name(CallState)}({self.name(node.operator, 'operator')}, {tupled(slots)})"
+        return lines
 
     def _unpack_result(self) -> list[str]:
         node, definition, lines = self.variables, self.definition, []
-        used = node.saved + node.with_meta + (node.outputs if node.reads_state or not self.returns_result else [])
+        used = node.saved + node.with_meta + (node.outputs if node.compares_runs or not self.returns_result else [])
         slots = [*slots_in(definition.result, self.result, self.name)]
         slots += slots_in(definition.residuals, "_d_result.residuals", self.name)
         for variable, slot in zip(node.result + node.residuals, slots):
@@ -144,8 +136,9 @@ class _ForwardWriter:
                 lines.append(f"{variable.name} = {slot}")
         for tensor, new in node.new.items():
             lines.append(f"{new.name}, {tensor.name} = {tensor.name}, {tensor.prefixed('old').name}")
-        if node.reads_state:
-            lines.append(f"_d_ctx.outside.end_forward_pass({packing(node.outputs)})")
+        if node.compares_runs:
+            given = f"{self.name(node.operator, 'operator')}, {packing(node.outputs)}, {packing(node.saved)}"
+            lines.append(f"_d_ctx.first_outputs = {self.name(FirstOutputs.of, 'first_outputs')}({given})")
         for tensor in node.tracked:
             lines += self._declare_write(tensor)
         return lines

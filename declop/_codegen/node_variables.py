@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from .._autograd.call_record import cloned, shape_of
+from .._autograd.first_outputs import RunComparison
 from .._autograd.plan import NodePlan
-from .._dispatch import state_snapshots
 from .._markers import Shapes
 from .._read.definition import Rule, Source
 from .._types.kind import Kind, Namer, tupled
@@ -53,8 +53,8 @@ class NodeVariables(NodeInputs):
         self.outputs, self.extra_outputs, self.saved = map(self.of, (plan.outputs, plan.extra_outputs, plan.saved))
         self.is_single = signature.result.is_plain and not (self.tracked or self.extra_outputs or plan.takes_saved)
         """The node gives one tensor, and not a tuple."""
-        self.reads_state = plan.rule is None and state_snapshots.reader_for(operator).has_state()
-        """Then `ctx.outside` is a `CallState`, for the second run of `forward`."""
+        self.compares_runs = plan.rule is None and operator.kept(RunComparison).is_wanted
+        """Then the node has the attribute `first_outputs`."""
 
         # Each item of the state costs time on every call, so it holds only what cannot be found out later: from a saved
         # tensor, from the gradient of a single output, or from autograd's own record of an input's dtype and device.

@@ -40,7 +40,8 @@ def backward(
     try:
         outputs = _outputs(node, run, leaves)
         is_unusual = random_state.states(generators) != before  # It may have been another thread that drew.
-        is_unusual = is_unusual or (node.reads_state and not ctx.outside.is_repeated_by(outputs))
+        if node.compares_runs and ctx.first_outputs is not None:
+            is_unusual |= not ctx.first_outputs.match(outputs)
         wanted = [leaf for leaf, flag in zip(leaves, flags) if flag and leaf is not None]
         found = () if is_unusual else autograd.gradients(outputs, wanted, grads)
     except Exception:

@@ -10,15 +10,15 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._torch import tracing
-from .reached_state import ReachedState, without_collection
+from .reached_state import ReachedState, ReachedVariable, without_collection
 
 
 class UndoableState(ReachedState):
@@ -83,18 +83,21 @@ def undone(*roots: object) -> Iterator[UndoableState]:
         afterwards.close()
 
 
-class OldValue(Protocol):
-    def lend(self) -> Callable[[], None]:
-        """Put the old value in place. The result puts back the present one."""
-
-
 @contextlib.contextmanager
-def with_old_values(changed: Iterable[OldValue]) -> Iterator[None]:
-    """For the length of a block, each variable or container holds what it did when it was noted.
+def with_old_values(variables: Iterable[ReachedVariable]) -> Iterator[None]:
+    """For the length of a block, each variable holds what it did when it was noted.
 
     Inside `undone` that lasts until the undoing is over, which would otherwise take the old values for the right ones.
     """
+
+    def put_back(now: ReachedVariable, lent: object) -> None:
+        if now.get() is lent:  # Otherwise another thread has assigned to it meanwhile.
+            now.restore()
+
     with contextlib.ExitStack() as own:
-        for each in changed:
-            (_after_undoing.get() or own).callback(each.lend())
+        afterwards = _after_undoing.get() or own
+        for variable in variables:
+            if variable.get() is not variable.before:
+                afterwards.callback(put_back, ReachedVariable(variable.owner, variable.name), variable.before)
+                variable.restore()
         yield

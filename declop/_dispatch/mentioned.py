@@ -19,11 +19,12 @@ from torch import Tensor
 from .._read.code import closure_of, functions_in, names_in
 from .._torch import autograd, guards, transforms
 from . import random_state, reached_state
-from .reached_state import ReachedVariable, generator_access
+from .reached_state import UNSET, ReachedVariable, generator_access
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "declop", "numpy", "scipy", "triton", "attr", "attrs"}
 _GENERATORS = {"Generator", "Random", "RandomState"}
 _RANDOM_NAMES = {"random", "default_rng", "urandom", *_GENERATORS}
+_CODE = (types.FunctionType, types.BuiltinFunctionType, types.MemberDescriptorType, staticmethod, classmethod)
 _LIMIT = 2000
 
 
@@ -112,6 +113,27 @@ class Mentioned:
     def tensor_variables(self) -> list[ReachedVariable]:
         """The variables, attributes and items that hold a tensor now."""
         return [variable for variable in self._variables() if issubclass(type(variable.before), Tensor)]
+
+    def variables_read(self) -> list[ReachedVariable]:
+        """Those that the author's code names, closure variables, and what torch's own modules read."""
+        names = {"", "training", *self.names}
+        tables = {id(vars(module).get(name)) for module in self.modules() for name in ("_parameters", "_buffers")}
+        variables = (variable for variable in self._variables() if variable.before is not UNSET)
+        return [each for each in variables if each.name in names or id(each.owner) in tables]
+
+    def has_state(self, cls: type) -> bool:
+        """Whether the code may read anything but its arguments, the fields of the op `cls`, and torch."""
+
+        def is_code(value: Any) -> bool:
+            if isinstance(value, types.ModuleType | type):
+                home = value.__module__ if isinstance(value, type) else value.__name__
+                return value is cls or home.partition(".")[0] in ("torch", "declop", "math")
+            return isinstance(value, _CODE)
+
+        values = [value for value in self.objects.values() if value is not None]
+        values += [variable.before for variable in self._variables() if variable.before is not UNSET]
+        has_imports = any(reached_state.names_in(function.__code__).imports for function in self._functions)
+        return has_imports or not all(map(is_code, values))
 
     def generators(self) -> dict[int, Callable[[], object]]:
         """For each generator of Python or NumPy, and each `torch.Generator`, a function that gives its state."""

@@ -59,13 +59,13 @@ def any_of(flags: Sequence[Tensor]) -> Tensor | bool:
     return torch.stack([flag.to(device, non_blocking=flag.is_cpu) for flag in flags]).any() if flags else False
 
 
-def differ(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor | bool:
-    """Whether some element differs by more than half the digits of its tensor's largest."""
+def differ(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float = 0) -> Tensor | bool:
+    """Whether some element differs by more than half the digits, and the `tolerance`, of its tensor's largest."""
     if [(t.shape, t.dtype) for t in first] != [(t.shape, t.dtype) for t in second]:
         return True
-    pairs = [(epsilon([a]) ** 0.5, widened(a), widened(b)) for a, b in zip(first, second) if a.numel()]
-    return any_of([(a - b).abs().max() > tolerance * a.abs().max() for tolerance, a, b in pairs])
+    pairs = [(max(tolerance, epsilon([a]) ** 0.5), widened(a), widened(b)) for a, b in zip(first, second) if a.numel()]
+    return any_of([(a - b).abs().max() > part * a.abs().max() for part, a, b in pairs])
 
 
-def are_close(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    return not is_true(differ(first, second))
+def are_close(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float = 0) -> bool:
+    return not is_true(differ(first, second, tolerance))

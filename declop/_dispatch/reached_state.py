@@ -291,7 +291,7 @@ class ReachedState:
 
     def _add_container(self, container: Any, inherited: Iterable[str] = ()) -> None:
         if not isinstance(container, tuple | frozenset):
-            self._containers.append((container, contents_of(container)))
+            self._containers.append((container, _contents(container)))
         if isinstance(container, dict):
             self._namespaces.append((container, set(inherited), set()))
 
@@ -331,21 +331,21 @@ class ReachedState:
         return bool(moved)
 
     def _changed_containers(self) -> list[tuple[Any, list[Any]]]:
-        return [(c, before) for c, before in self._containers if list(map(id, contents_of(c))) != list(map(id, before))]
+        return [(c, before) for c, before in self._containers if list(map(id, _contents(c))) != list(map(id, before))]
 
     def undo_stores(self) -> None:
         """Put back every variable and container."""
         for variable in self.changed_variables():
             variable.restore()
         for container, before in self._changed_containers():
-            refill(container, before)
+            _refill(container, before)
 
     def remove_fakes(self) -> None:
         """If the method has stored or filled a fake tensor, undo all that it has stored: a flag may describe that."""
         variables, has_leaked = self.changed_variables(), self.has_lost_write
         for container, before in self._changed_containers():
             # A list of symbolic sizes is a log, and nothing will compute with it.
-            has_leaked |= _holds_fake(_added(contents_of(container), before), isinstance(container, dict))
+            has_leaked |= _holds_fake(_added(_contents(container), before), isinstance(container, dict))
         caches = [(entries, _added(entries, keys), cache) for cache, entries, keys in self._caches]
         has_leaked |= any(added and _holds_fake(gc.get_referents(cache)) for _, added, cache in caches)
         if not (has_leaked or _holds_fake([variable.get() for variable in variables])):
@@ -418,7 +418,7 @@ def _attributes(value: object) -> dict[str, Any]:
         return {}
 
 
-def contents_of(container: Any) -> list[Any]:
+def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
@@ -427,7 +427,7 @@ def _added(now: Iterable[Any], before: Iterable[Any]) -> list[Any]:
     return [item for item in now if id(item) not in known]
 
 
-def refill(container: Any, contents: list[Any]) -> None:
+def _refill(container: Any, contents: list[Any]) -> None:
     if not isinstance(container, dict):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)
@@ -438,9 +438,6 @@ def refill(container: Any, contents: list[Any]) -> None:
             del container[key]
     for key, value in zip(contents[:half], contents[half:]):  # The `update` of a Counter would add.
         container[key] = value
-    if len(container) == half and list(container) != contents[:half]:
-        for key in contents[:half]:
-            container[key] = container.pop(key)
 
 
 def _holds_fake(value: Any, or_symbol: bool = True, depth: int = 6) -> bool:
@@ -450,7 +447,7 @@ def _holds_fake(value: Any, or_symbol: bool = True, depth: int = 6) -> bool:
     if kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
         return or_symbol
     if issubclass(kind, (dict, *_SEQUENCES)):
-        parts = contents_of(value)
+        parts = _contents(value)
     elif kind is types.FunctionType:
         parts = [*closure_of(value), value.__defaults__, value.__kwdefaults__]
     elif kind is functools.partial:

@@ -117,9 +117,8 @@ class WatchedFunction:
         self.operator, self.function = operator, within_outer_calls(function)
         mentioned = Mentioned(object, [function])
         first_calls.of(operator).meet_generators(mentioned)
-        self.modules = mentioned.modules()
-        first_calls.of(operator).meet_objects(*self.modules[:1])
-        self.outside = OutsideState(operator, function)
+        first_calls.of(operator).meet_objects(*mentioned.modules()[:1])
+        self.outside = OutsideState(mentioned)
         self.found: dict[int, Tensor] = {}
         """What it closes over that has a derivative. The tensors of a closure stand for these, in order."""
         self.is_searching, self.depth = True, len(transforms.kinds())
@@ -133,7 +132,7 @@ class WatchedFunction:
 
     def end_search(self) -> None:
         self.is_searching = False
-        self.outside.end_forward_pass(self.modules)
+        self.outside.end_forward_pass()
 
     def __call__(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         swaps = dict(zip(self.found, closure.tensors))

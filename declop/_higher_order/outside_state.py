@@ -7,14 +7,13 @@ variables get their old values back for the length of the run. A constant tensor
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._dispatch import extra_runs, state_snapshots
-from .._dispatch.operator import Operator
+from .._dispatch import extra_runs
+from .._dispatch.mentioned import Mentioned
 from .._torch import tracing, transforms
 
 
@@ -25,8 +24,8 @@ def _version(tensor: Tensor) -> int:
 class OutsideState:
     """Make it before the function first runs."""
 
-    def __init__(self, operator: Operator, function: object) -> None:
-        self.snapshot = state_snapshots.reader_for(operator).snapshot([function])
+    def __init__(self, mentioned: Mentioned) -> None:
+        self.variables, self.modules = mentioned.variables_read(), mentioned.modules()
         self.versions: Any = WeakIdKeyDictionary()
         self.updated_buffer: Tensor | None = None
         """One that the function wrote to in the forward pass."""
@@ -34,17 +33,16 @@ class OutsideState:
     def note(self, tensor: Tensor) -> None:
         self.versions.setdefault(tensor, _version(tensor))
 
-    def end_forward_pass(self, modules: Iterable[nn.Module]) -> None:
+    def end_forward_pass(self) -> None:
         """What the function changes by itself, such as a counter, is left to it."""
-        self.snapshot = self.snapshot.after_forward_pass()
-        buffers = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
+        self.variables = [variable for variable in self.variables if variable.get() is variable.before]
         for tensor in list(filter(self.was_overwritten, self.versions)):
             del self.versions[tensor]
-            if id(tensor) in buffers:
+            if any(tensor is buffer for module in self.modules for buffer in module.buffers(recurse=False)):
                 self.updated_buffer = tensor
 
     def was_overwritten(self, tensor: Tensor) -> bool:
         return tensor in self.versions and self.versions[tensor] != _version(tensor)
 
     def restored(self) -> contextlib.AbstractContextManager[None]:
-        return extra_runs.with_old_values(self.snapshot.changes()[0])
+        return extra_runs.with_old_values(self.variables)

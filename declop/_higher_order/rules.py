@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 from torch import Tensor
 
 from .._autograd import check_grads, derived
-from .._autograd.call_record import TensorMeta
+from .._autograd.call_record import CallRecord, TensorMeta
 from .._dispatch import numerics, synchronization
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat, map_slots, tensors_in
@@ -40,12 +40,14 @@ def _backward(definition: Definition, rule: Rule, operator: Callable[[], Operato
         RuleParameter(f"_declop_{i}", Style.KEYWORD_ONLY, Source.ARGUMENT, i) for i in range(len(definition.parameters))
     ]
 
-    def function(op: object, flags: Sequence[list[bool]], grad: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        closed, came = flags  # which closed-over tensors need a gradient, and which results have one
+    def function(
+        op: object, call: tuple[list[bool], list[bool], CallRecord], grad: Any, /, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        closed, came, record = call  # which closed-over tensors need a gradient, and which results have one
         values, needs = [kwargs.pop(want.name) for want in extra], kwargs.pop(_NEEDS.name)
         signature = operator().signature
         flat = signature.flatten(op, values)
-        found: dict[str, Any] = {first: _derive(operator(), flat, grad, closed, came) if any(closed) else None}
+        found: dict[str, Any] = {first: _derive(record, flat, grad, closed, came) if any(closed) else None}
         operands = [argument for argument in signature.arguments[1:] if argument.parameter.kind.differentiable]
         if not any(getattr(needs, operand.parameter.name) for operand in operands):
             return found
@@ -61,7 +63,8 @@ def _backward(definition: Definition, rule: Rule, operator: Callable[[], Operato
     return attrs.evolve(rule, function=function, parameters=(*rule.parameters, *extra, _NEEDS), derived_slots=(1,))
 
 
-def _derive(operator: Operator, flat: Flat, grad: Any, closed: list[bool], came: list[bool]) -> list[Tensor | None]:
+def _derive(record: CallRecord, flat: Flat, grad: Any, closed: list[bool], came: list[bool]) -> list[Tensor | None]:
+    operator = record.operator
     signature, name = operator.signature, operator.definition.parameters[0].name
     purpose = derived.Purpose(f"has no gradient for the tensors that {name} closes over", _REMEDY)
     lists = [column for column in signature.result.columns if column.differentiable and column.arity is Arity.MANY]
@@ -73,9 +76,9 @@ def _derive(operator: Operator, flat: Flat, grad: Any, closed: list[bool], came:
     # The zeros for an unused result would give NaN where its derivative is infinite. If all are unused, they stay.
     all_unused = not any(came[: len(filled)])
     grads = [each if is_used or all_unused else None for each, is_used in zip(filled, came)]
-    return list(
-        derived.ForwardAsFunction(operator, map_slots(TensorMeta.of, flat), purpose).vjp(tensors, wanted, grads)[:count]
-    )
+    function = derived.ForwardAsFunction(operator, map_slots(TensorMeta.of, flat), purpose)
+    function.first_outputs = record.first_outputs
+    return list(function.vjp(tensors, wanted, grads)[:count])
 
 
 def _jvp(name: str, rule: Rule, operator: Callable[[], Operator]) -> Rule:

@@ -16,8 +16,6 @@ set_grad_enabled: Callable[[bool], None] = C._set_grad_enabled
 is_forward_enabled: Callable[[], bool] = C._is_fwd_grad_enabled
 set_forward_enabled: Callable[[bool], None] = C._set_fwd_grad_enabled
 bump_versions: Callable[[Sequence[Tensor]], None] = C._increment_version
-keeps_graph: Callable[[], bool] = C._autograd._get_current_graph_task_keep_graph
-"""Whether the backward pass that is running has `retain_graph=True`."""
 saved_tensor_hooks: Callable[[bool], Any] = C._autograd._top_saved_tensors_default_hooks
 """Given True, the innermost pair of hooks, or None."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -31,6 +30,16 @@ LONE_LOCAL, LONE_MEMBER = _lone_references()
 def storage_identity(tensor: Tensor) -> int | None:
     """A number that is equal for tensors with one storage. None where a tensor has no storage."""
     return tensor.untyped_storage()._cdata if C._has_storage(tensor) else None
+
+
+def has_own_data(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor of no subclass, in no wrapper of a transform."""
+    is_plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
+    return (
+        is_plain
+        and C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_meta or T._is_functional_tensor(tensor))
+    )
 
 
 def is_sole_owner(tensor: Tensor) -> bool:
@@ -65,12 +74,6 @@ def is_view(tensor: Tensor) -> bool:
 
 def version(tensor: Tensor) -> int:
     return tensor._version
-
-
-def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """No mode or subclass sees this."""
-    with C.DisableTorchFunction():
-        return [tensor._version for tensor in tensors]
 
 
 def edge_metadata(node: Any) -> list[tuple[torch.dtype, torch.device]]:

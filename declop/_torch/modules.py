@@ -17,8 +17,6 @@ CONTAINERS = frozenset(name for name, value in vars(nn.Module()).items() if isin
 """The dicts and sets that every module has. Those that are not `MEMBERS` are mostly for hooks."""
 BOOKKEEPING = CONTAINERS | {"_flat_weights", "_flat_weight_refs"}
 """Those, and the lists in which a recurrent layer repeats its parameters."""
-READ_BY_CALL = {"training", *MEMBERS, *(name for name in CONTAINERS if "_forward_" in name and "always" not in name)}
-"""The attributes that calling any module reads."""
 
 
 @contextlib.contextmanager

@@ -140,6 +140,10 @@ def layers(tensor: Tensor) -> list[Tensor]:
     return found
 
 
+is_tracking: Callable[[Tensor], bool] = _F.is_gradtrackingtensor
+"""Whether this is the wrapper of `grad` or `jvp`, which holds a tensor with the same values."""
+
+
 def innermost(tensor: Tensor) -> Tensor:
     return layers(tensor)[-1]
 

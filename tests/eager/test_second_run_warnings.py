@@ -117,7 +117,8 @@ def test_state_that_changes_beside_a_kernel(changed):
 
     y = Sine.apply(x := leaf())
     setattr(state, changed, 2.0)
-    assert_close(grad(y, x), x.cos())
+    with pytest.raises(MissingRuleError, match="state that has changed") if changed == "scale" else warns_if(False, ""):
+        assert_close(grad(y, x), x.cos())
     assert getattr(state, changed) == 2
 
 

@@ -23,7 +23,7 @@ FEATURES = {"OpInfo", *KINDS, *USES, *FORMULAS, *DTYPES, *VIEWS, *SHARINGS, *RES
 def generate(seed, compiled=False, device="cpu"):
     """The kind is drawn once and the rest until it makes sense, so that every kind is equally likely."""
     rng = random.Random(f"{seed} {compiled}")
-    kind = rng.choice([name for name, each in KINDS.items() if each.compiles or not compiled])
+    kind = rng.choice(list(KINDS))
     bodies = list(FORMULAS if rng.random() < 0.6 or not opinfo.OPINFOS else opinfo.OPINFOS)
 
     def often_first(choices):

@@ -41,7 +41,6 @@ class Kind:
     class_only: bool = False  # `torch.ops` takes other arguments than the class does
     higher_order: bool = False
     exports: bool = True
-    compiles: bool = True
 
     def pair(self, body, name):
         made = self.make(body, name)

@@ -1,10 +1,8 @@
-import contextvars
 import copy
 import functools
 import types
 from collections.abc import Callable
 
-import numpy as np
 import pytest
 import torch
 from torch import Tensor, nn
@@ -139,24 +137,20 @@ def test_a_second_run_reads_variables_as_they_were_at_the_call(name):
     assert norm.training and settings.shift.tolist() == [0, 1, 0]
 
 
-@pytest.mark.parametrize("name", ORACLES)
-@pytest.mark.parametrize("steps", [3, 300])
-def test_the_function_sees_containers_and_hooks_as_they_were(name, steps):
-    layers = [nn.Linear(3, 3), nn.Linear(3, 3)]
+def test_a_list_that_grows_beside_a_written_backward_is_an_error():
+    class Step(Base):
+        def forward(self, fn: Function, x: Tensor) -> Tensor:
+            return fn(x)
 
-    def gradients(call):
-        x = h = torch.ones(4, 3, requires_grad=True)
-        current, times, shift = [None], [0.0] * (steps - 3), np.zeros(1)
-        for step in range(3):
-            current[0], shift[0] = layers[step % 2], step / 4
-            times.append(step / 2)
-            with current[0].register_forward_hook(lambda module, args, output: output * 2):
-                h = call(lambda t: (current[0](t) + times[-1] + shift[0]).sin(), h)
-        found = torch.autograd.grad(h.sum(), [x, *layers[0].parameters(), *layers[1].parameters()])
-        assert (len(times), times[-1], shift[0], len(layers[0]._forward_hooks)) == (steps, 1, 0.5, 0)
-        return found
+        def backward(self, grad, fn, x):
+            return torch.func.vjp(fn, x)[1](grad)[0]
 
-    assert_close(*map(gradients, ORACLES[name]))
+    h, weight, times = torch.ones(3), torch.ones(3, requires_grad=True), []
+    for step in range(3):
+        times.append(step)
+        h = Step.apply(lambda t: (t * weight + times[-1]).sin(), h)
+    with pytest.raises(MissingRuleError, match="reads state that has changed"):
+        h.sum().backward()
 
 
 @pytest.mark.parametrize("name", ORACLES)
@@ -209,11 +203,10 @@ def test_forward_over_reverse_through_a_closed_over_input():
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True)
 
 
-def test_a_parameter_that_changed_out_of_sight_is_an_error():
-    x, current = torch.randn(3), contextvars.ContextVar("layer")
-    for layer in (nn.Linear(3, 3), nn.Linear(3, 3)):
-        current.set(layer)
-        x = OnCpu.apply(lambda t: current.get()(t), x)
+def test_a_parameter_that_changed_inside_a_list_is_an_error():
+    x, layers = torch.randn(3), [None]
+    for layers[0] in (nn.Linear(3, 3), nn.Linear(3, 3)):
+        x = OnCpu.apply(lambda t: layers[0](t), x)
     with pytest.raises(MissingRuleError, match="variable that has changed"):
         x.sum().backward()
 
