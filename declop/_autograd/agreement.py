@@ -47,19 +47,19 @@ def probe_size(operator: Operator, function: Function) -> int:
     return 1 if any(has_while_loop(each.__code__) for each in authors) else 64
 
 
-class Shortcuts:
-    """Whether `forward` may have the right first derivative and a wrong second one.
+class FiniteDifferenceTest:
+    """It is needed if `forward` may have the right first derivative and a wrong second one.
 
-    A solver has if it ends with one Newton step: after a detached solve, or since it was started at the solution and
-    so has left its loop at once.
+    That is so for a solver whose history holds one Newton step: after a detached solve, or since it was started at the
+    solution and has left its loop at once. So the signs are that `forward` detaches, or reads the values of a tensor.
     """
 
     def __init__(self, operator: Operator) -> None:
         names = Mentioned(operator.cls, [operator.definition.forward.function]).names
-        self.are_possible = not names.isdisjoint(_DETACHING)
+        self.is_needed = not names.isdisjoint(_DETACHING)
 
     def note(self, function: derived.ForwardAsFunction) -> None:
-        self.are_possible |= not _READ_VALUES.isdisjoint(function.escapes.called)
+        self.is_needed |= not _READ_VALUES.isdisjoint(function.escapes.called)
 
 
 @contextlib.contextmanager
@@ -124,7 +124,7 @@ def check_forward(
     with outside_transforms([*saved, *arguments]) as tensors:
         fails = _forward_disagrees(record, record.plan.rule, tensors[: len(saved)], tensors[len(saved) :], purpose)
         is_higher = purpose.what == derived.HIGHER.what
-        if is_higher and isinstance(fails, Tensor) and record.operator.kept(Shortcuts).are_possible:
+        if is_higher and isinstance(fails, Tensor) and record.operator.kept(FiniteDifferenceTest).is_needed:
             fails = fails | _second_derivative_is_lost(record, tensors[len(saved) :], purpose)
         return require(record, fails, _disagrees(record, record.plan.rule, purpose))
 
@@ -175,7 +175,7 @@ def _forward_disagrees(
         return False
     function = derived.function_of(record, purpose)
     expected = derived.gradients_of(record, function, arguments, grads)
-    record.operator.kept(Shortcuts).note(function)
+    record.operator.kept(FiniteDifferenceTest).note(function)
     if rule is record.operator.definition.jvp:
         return _compare_jvp(record, rule, saved, arguments, grads, expected)
     saved = written_backward.with_copied_residuals(record, saved) if rule.consumes else saved
@@ -209,13 +209,14 @@ def _second_derivative_is_lost(record: CallRecord, arguments: list[Tensor], purp
     points, epsilon = list(moving.values()), numerics.epsilon(record.wanted() + record.outputs())
     if epsilon > 1e-6 or any(point.layout is not torch.strided or point.is_nested for point in points):
         return False
-
     forward = derived.ForwardAsFunction(operator, record.flat, purpose)
 
     def first_derivative(function: TensorFunction, *given: Tensor) -> list[Tensor]:
-        found = vjp(
-            lambda *own: function(*(dict(zip(moving, own)).get(id(t), t) for t in arguments)), given, wanted, grads
-        )
+        def of_points(*own: Tensor) -> Sequence[Tensor]:
+            moved = dict(zip(moving, own))
+            return function(*(moved.get(id(tensor), tensor) for tensor in arguments))
+
+        found = vjp(of_points, given, wanted, grads)
         return [torch.zeros_like(point) if grad is None else grad for point, grad in zip(given, found)]
 
     def difference(step: float) -> list[Tensor]:

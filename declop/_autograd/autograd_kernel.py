@@ -178,9 +178,8 @@ def _record(
         if (is_dual or is_transformed) and record.takes_untracked:
             saved = with_anchors(record, saved, inputs)
         if plan.rule is None or plan.rule.derived_slots:
-            record.first_outputs = FirstOutputs.of(
-                operator, outputs, pick(before, plan.tensor_arguments), is_first_call
-            )
+            arguments = pick(before, plan.tensor_arguments)
+            record.first_outputs = FirstOutputs.of(operator, outputs, arguments, may_wait=is_first_call)
         backward = Backward(record, is_transformed)
         backward.watched = overwritten_arguments.watch(saved) if plan.rule is None else ()
         forward_mode = jvp.ForwardMode(call, outputs)

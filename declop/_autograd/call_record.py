@@ -72,6 +72,7 @@ class CallRecord:
     first_run: Any = None
     """The `FirstRun`, where a second run of `forward` is to be checked against it."""
     first_outputs: FirstOutputs | None = None
+    """For the lighter check that any call gets if `forward` reads state."""
     kept: Sequence[object] = ()
     """It keeps `Opaque` residuals alive where the saved tensors may not."""
 

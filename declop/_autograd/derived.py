@@ -14,14 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch import (
-    escape_detection,
-    mutation,
-    numerics,
-    random_state,
-    synchronization,
-    undeclared_writes,
-)
+from .._dispatch import escape_detection, mutation, numerics, random_state, synchronization, undeclared_writes
 from .._dispatch.operator import Operator
 from .._errors import MissingRuleError
 from .._lower.signature import Flat, fill, map_distinct, map_slots, pick, tensors_in

@@ -22,6 +22,7 @@ from .._lower.signature import Flat
 from .._torch import autograd, memory, tracing, transforms, writes
 
 _OUTPUTS, _ELEMENTS = 8, 1024
+_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
 class RunComparison:
@@ -50,9 +51,9 @@ def _samples(tensors: Iterable[Tensor | None], count: int, may_wait: bool = True
             continue
         while transforms.is_tracking(tensor):
             tensor = transforms.layers(tensor)[1]
-        if not memory.has_own_data(tensor) or not (
-            tensor.is_cpu or (may_wait and synchronization.is_allowed([tensor]))
-        ):
+        if not memory.has_own_data(tensor) or tensor.dtype not in _DTYPES:
+            return None
+        if not (tensor.is_cpu or (may_wait and synchronization.is_allowed([tensor]))):
             return None
         if (size := tensor.numel()) > _ELEMENTS:  # With an odd step, the elements are not all from a few columns.
             tensor = tensor.detach().take(torch.arange(0, size, size // _ELEMENTS | 1, device=tensor.device))
@@ -94,8 +95,9 @@ class FirstOutputs:
         given = _copies(arguments, len(arguments), may_wait)
         return None if given is None else FirstOutputs(operator, samples, given)
 
-    def match(self, outputs: Iterable[Tensor | None]) -> bool:
-        return _are_close(self.outputs, outputs, self.tolerance)
+    def differ_from(self, outputs: Iterable[Tensor | None], arguments: Sequence[Tensor | None]) -> bool:
+        """Whether a second run gave other outputs, although it had the same arguments."""
+        return not (_are_close(self.outputs, outputs, self.tolerance) or self._has_other_arguments(arguments))
 
     def check(
         self,
@@ -107,7 +109,7 @@ class FirstOutputs:
     ) -> None:
         """Given the second run's outputs, and its arguments as slots and as tensors. `run` calls the op on those."""
         operator = self.operator
-        if not operator.kept(RunComparison).is_wanted or self.match(outputs) or self._has_other_arguments(tensors):
+        if not (operator.kept(RunComparison).is_wanted and self.differ_from(outputs, tensors)):
             return
         if self._can_call_again(flat) and not self._is_explained(run):
             raise operator.missing(
@@ -118,7 +120,7 @@ class FirstOutputs:
             )
         operator.kept(RunComparison).is_wanted = False
 
-    def _has_other_arguments(self, tensors: Sequence[Tensor]) -> bool:
+    def _has_other_arguments(self, tensors: Sequence[Tensor | None]) -> bool:
         if self.arguments is None:
             return False
         with _hidden():
@@ -136,7 +138,7 @@ class FirstOutputs:
         """Whether the op still gives the first outputs, or has a kernel whose results vary by themselves."""
         forward = self.operator.definition.forward.function
         with contextlib.suppress(Exception), autograd.modes(False, False), extra_runs.undone(forward):
-            if self.match(again := run()):
+            if _are_close(self.outputs, again := run(), self.tolerance):
                 return True
             if self.operator.kernels and (samples := _copies(again, _OUTPUTS)):
                 return not _are_close(samples, run(), self.tolerance)

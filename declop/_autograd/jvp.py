@@ -182,7 +182,7 @@ class _WrittenDerivative:
     def _from_agreeing_forward(self, purpose: derived.Purpose) -> list[Tensor]:
         found = _or_zeros(_from_forward(self.call, purpose), self.outputs)
         found = deferred.plus_each(found, agreement.check_forward(self.record, self.saved, self.arguments, purpose))
-        if self.operator.kept(agreement.Shortcuts).are_possible and self._is_followed():
+        if self.operator.kept(agreement.FiniteDifferenceTest).is_needed and self._is_followed():
             return self._with_derivative_of([tangent.detach() for tangent in found], found)
         return found
 

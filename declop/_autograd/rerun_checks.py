@@ -47,6 +47,8 @@ class FirstRun:
         self.objects = kernel_checks.objects_in(flat)
         # Under a function mode, compiled code inside forward would be compiled again.
         self.is_thorough = is_first_call and not self._mentioned().has_compiled_code()
+        self.read = self._mentioned().variables_read() if is_first_call and self._has_kernels() else []
+        """A kernel's results cannot show that one of these variables has changed, since they may differ anyway."""
         self.mode: RerunMode | None = None
         self.variables: list[ReachedVariable] = []
         """Those that held a tensor before the second run."""
@@ -68,6 +70,7 @@ class FirstRun:
         """Put this around the second run."""
         self.mode = RerunMode(tensors) if self.is_thorough else None
         self.variables = self._mentioned().tensor_variables() if self.is_thorough else []
+        self.read = [variable for variable in self.read if variable.get() is not variable.before]
         if self.mode is not None and self.state.written_argument is None:
             for tensor in tensors:
                 self.mode.keep_values(tensor)
@@ -155,6 +158,10 @@ class FirstRun:
             return False
         with self._undone():
             third = sampled(rerun(tensors))
+        if self.read:
+            with self._undone(), extra_runs.with_old_values(self.read):
+                if not numerics.are_close(sampled(rerun(tensors)), third):
+                    return False
         if numerics.are_close(third, self.outputs):
             self._warn(
                 "requires_grad",

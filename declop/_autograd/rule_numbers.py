@@ -7,6 +7,7 @@ ends a loop by it, does not. Telling the two apart takes extra runs, so it is do
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -58,8 +59,10 @@ def _depends_on_numbers(
                 found = written_backward.run(record, rule, saved, [g if g is None else next(remaining) for g in grads])
         return [grad for grad in found if grad is not None]
 
-    with agreement.outside_transforms(tensors) as plain:
+    # The rule may refuse these tensors, as when it takes only a subclass.
+    with contextlib.suppress(Exception), agreement.outside_transforms(tensors) as plain:
         leaves = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(plain, tracked)]
         with torch.enable_grad(), tracing.function_modes_enabled(), (mode := RerunMode(leaves)):
             run(leaves)
         return mode.first_escape is not None and depends_on_escaped(run, plain, tracked, mode.escaped)
+    return False

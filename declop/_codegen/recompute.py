@@ -41,7 +41,7 @@ def backward(
         outputs = _outputs(node, run, leaves)
         is_unusual = random_state.states(generators) != before  # It may have been another thread that drew.
         if node.compares_runs and ctx.first_outputs is not None:
-            is_unusual |= not ctx.first_outputs.match(outputs)
+            is_unusual |= ctx.first_outputs.differ_from(outputs, saved)
         wanted = [leaf for leaf, flag in zip(leaves, flags) if flag and leaf is not None]
         found = () if is_unusual else autograd.gradients(outputs, wanted, grads)
     except Exception:

@@ -313,3 +313,28 @@ def test_a_cached_parametrization_that_updates_a_buffer_is_refused():
         with pytest.raises(ContractError, match=r"(?s)updates net.parametrizations.weight.0._u each.*recompute=False"):
             Step.apply(constant(), net)
         assert_close(Step.apply(constant(), net.eval()), net(net(constant())))
+
+
+@pytest.mark.parametrize("size", [0, 3, 3000])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        Tensor.half,
+        Tensor.bfloat16,
+        lambda y: y.to(torch.float8_e4m3fn),
+        lambda y: torch.complex(y, y).conj(),
+        lambda y: y.expand(2, -1).t(),
+        lambda y: y.masked_fill(torch.arange(len(y)) == 0, torch.nan),
+    ],
+    ids=["half", "bfloat16", "float8", "conjugate", "expanded", "NaN"],
+)
+def test_any_result_can_be_compared(size, finish):
+    read, _ = in_growing_list()
+
+    def gradient(function):
+        y = function(x := torch.ones(size, requires_grad=True))
+        return torch.autograd.grad(y, x, torch.ones(y.shape).to(y.dtype))
+
+    op = op_of(lambda x: finish(x * read()))
+    for _ in range(4):
+        assert_close(gradient(op), gradient(lambda x: finish(x * 2)))
