@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.escape_detection import ESCAPES, EscapeMode
-from .._torch import autograd, writes
+from .._torch import autograd, tracing, writes
 from .._types import tree
 from . import lost_numbers
 
@@ -45,7 +45,8 @@ class BackwardMode(EscapeMode):
         return result
 
     def _note(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        if func in lost_numbers.TAKE_NUMBERS and lost_numbers.drops_derivative(func, args, kwargs, result):
+        may_read = func in lost_numbers.TAKE_NUMBERS and not tracing.has_no_data(_tensors((args, kwargs, result)))
+        if may_read and lost_numbers.drops_derivative(func, args, kwargs, result):
             self.value_escape = lost_numbers.TAKE_NUMBERS[func]
         if func in _RUN_AUTOGRAD:
             self.has_own_graph |= self.had_grad_mode and not kwargs.get("create_graph")

@@ -34,8 +34,9 @@ class _Verdicts:
 def loses_derivative(record: CallRecord, rule: Rule, saved: Sequence[Tensor], grads: Gradients) -> bool:
     """For a rule that has just turned a tensor into numbers. For `jvp`, `grads` holds the tangents."""
     tensors, verdicts = [*saved, *(grad for grad in grads if grad is not None)], record.operator.kept(_Verdicts)
-    tracked, definition = tuple(map(autograd.is_tracked, tensors)), record.operator.definition
-    if not any(tracked) or tracing.has_no_data(tensors) or not definition.is_pure:
+    if tracing.has_no_data(tensors) or not record.operator.definition.is_pure:
+        return False
+    if not any(tracked := tuple(map(autograd.is_tracked, tensors))):
         return False
     verdicts.occasions[tracked] += 1
     is_due = tracked not in verdicts.opaque and first_calls.is_checked(verdicts.occasions[tracked])

@@ -240,3 +240,20 @@ def test_a_backward_that_only_logs_a_number_or_stops_by_it_keeps_its_own_derivat
         for _ in range(3):
             assert_close(*(hessian(lambda x, f=f: f(x).sin().sum(), leaf()) for f in (Exp.apply, torch.exp)))
     assert len(log) == 3 * 4  # one first derivative, and one more for each row of the second
+
+
+@pytest.mark.parametrize(
+    "two",
+    [lambda x: x.new_full([], 2), lambda x: torch.full_like(x, 2), lambda x: torch.tensor(2.0)],
+    ids=["new_full", "full_like", "tensor"],
+)
+def test_a_backward_that_makes_a_constant_compiles_under_a_transform(two):
+    class Square(Op):
+        def forward(self, x: Tensor) -> Tensor:
+            return x * x
+
+        def backward(self, grad, x):
+            return grad * x * two(x)
+
+    gradient = torch.compile(torch.func.grad(lambda x: Square.apply(x).sum()), backend="aot_eager", fullgraph=True)
+    assert gradient(torch.arange(3.0)).tolist() == [0, 2, 4]
