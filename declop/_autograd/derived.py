@@ -87,9 +87,16 @@ def explaining(operator: Operator, purpose: Purpose) -> Iterator[None]:
 class ForwardAsFunction:
     """`forward` as a pure function from all the tensors of one call to the outputs that have gradients."""
 
-    def __init__(self, operator: Operator, metas: Flat, purpose: Purpose, first_run: FirstRun | None = None) -> None:
+    def __init__(
+        self,
+        operator: Operator,
+        metas: Flat,
+        purpose: Purpose,
+        first_run: FirstRun | None = None,
+        first_outputs: FirstOutputs | None = None,
+    ) -> None:
         self.operator, self.metas, self.purpose, self.first_run = operator, metas, purpose, first_run
-        self.first_outputs: FirstOutputs | None = None
+        self.first_outputs = first_outputs
         self.written = operator.signature.differentiable_updated
         self.is_strict = bool(self.written) or operator.definition.has_written_derivative
         """Any use of raw memory is refused: it may be a write, or the very work that a written rule differentiates."""
@@ -284,9 +291,7 @@ def gradients(record: CallRecord, saved: Sequence[Tensor], grads: Gradients, pur
 
 
 def function_of(record: CallRecord, purpose: Purpose) -> ForwardAsFunction:
-    function = ForwardAsFunction(record.operator, record.flat, purpose, record.first_run)
-    function.first_outputs = record.first_outputs
-    return function
+    return ForwardAsFunction(record.operator, record.flat, purpose, record.first_run, record.first_outputs)
 
 
 def gradients_of(

@@ -19,7 +19,7 @@ from .._dispatch import extra_runs, kernels, numerics, synchronization
 from .._dispatch.mentioned import Mentioned
 from .._dispatch.operator import Operator
 from .._lower.signature import Flat
-from .._torch import autograd, memory, tracing, transforms, writes
+from .._torch import autograd, guards, memory, tracing, transforms, writes
 
 _OUTPUTS, _ELEMENTS = 8, 1024
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
@@ -35,11 +35,11 @@ class RunComparison:
         self.is_wanted = reads_state and not (definition.identity.existing or definition.why_not_rerun)
         """It turns false if the two runs differ by their nature, as with a kernel that has fewer digits."""
         self.tolerance = 5e-3 if operator.kernels or definition.has_written_derivative else 0.0
-        """Such an op may be a solver that starts from its last solution."""
+        """It is wider beside a kernel or a rule, since the op may be a solver that starts from its last solution."""
 
 
 def _hidden() -> contextlib.AbstractContextManager[None]:
-    """From modes and transforms. A selective checkpoint, for one, expects the same ops in both passes."""
+    """Hide a block from modes and transforms. A selective checkpoint expects the same ops in both passes."""
     return tracing.real_tensors() if transforms.active() else tracing.unseen()
 
 
@@ -51,7 +51,7 @@ def _samples(tensors: Iterable[Tensor | None], count: int, may_wait: bool = True
             continue
         while transforms.is_tracking(tensor):
             tensor = transforms.layers(tensor)[1]
-        if not memory.has_own_data(tensor) or tensor.dtype not in _DTYPES:
+        if not (guards.is_plain(tensor) and memory.has_own_data(tensor) and tensor.dtype in _DTYPES):
             return None
         if not (tensor.is_cpu or (may_wait and synchronization.is_allowed([tensor]))):
             return None
@@ -128,7 +128,7 @@ class FirstOutputs:
             return now is None or not all(map(torch.equal, self.arguments, now))
 
     def _can_call_again(self, flat: Flat) -> bool:
-        """Not if the call may have chosen another kernel than it would now."""
+        """Whether a new call is sure to run the same kernel as the first one did."""
         operator, backend = self.operator, kernels.backend_for(self.operator, flat)
         count = len(kernels.candidates(operator, backend))
         is_certain = count == 0 or (count == 1 and kernels.choose(operator, backend, flat) is not None)

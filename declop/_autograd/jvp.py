@@ -120,9 +120,8 @@ class _WrittenDerivative:
         with escape_detection.watching() as mode:
             found = written_jvp.run(self.record, self.rule, self.saved, _or_zeros(self.tangents, self.inputs))
         is_opaque = bool(mode.memory_escape)
-        if mode.value_escape and not is_opaque and self._is_followed():
-            tangents = _or_zeros(self.tangents, self.inputs)
-            is_opaque = rule_numbers.loses_derivative(self.record, self.rule, self.saved, tangents)
+        if mode.value_escape and not is_opaque:
+            is_opaque = self._computes_with_numbers(_or_zeros(self.tangents, self.inputs))
         return self._with_higher_derivatives(_or_zeros(found, self.outputs), is_opaque)
 
     def from_backward(self) -> Gradients:
@@ -153,16 +152,16 @@ class _WrittenDerivative:
         if not grads:
             return _or_zeros(probes, self.outputs)
         function, is_tracked = written_backward.as_function_of_grads(record, rule, self.saved, probes), list[bool]()
-
-        modes: list[BackwardMode] = []
+        reads_numbers = False
 
         def watched(*given: Tensor) -> Sequence[Tensor]:
+            nonlocal reads_numbers
             with tracing.function_modes_enabled(), (mode := BackwardMode()):
                 found = function(*given)
             if mode.is_opaque(found):
                 raise derived.FORWARD.error(self.operator, f"{rule.name} is opaque")
             is_tracked.extend(map(autograd.is_tracked, found))
-            modes.append(mode)
+            reads_numbers |= bool(mode.value_escape)
             return found
 
         tangents = [tangent for tangent in self.tangents if tangent is not None]
@@ -175,9 +174,11 @@ class _WrittenDerivative:
         if not (is_trusted or definition.is_random):
             found = deferred.plus_each(found, transposition.check(record, rule, self.saved))
         agreement.check_closed_over(record, self.saved, self.arguments)
-        reads_numbers = any(mode.value_escape for mode in modes) and self._is_followed()
-        is_opaque = reads_numbers and rule_numbers.loses_derivative(record, rule, self.saved, probes)
-        return self._with_higher_derivatives(found, is_opaque)
+        return self._with_higher_derivatives(found, reads_numbers and self._computes_with_numbers(probes))
+
+    def _computes_with_numbers(self, given: Gradients) -> bool:
+        """For a rule that has just called `.item()` or the like, on these gradients or tangents."""
+        return self._is_followed() and rule_numbers.loses_derivative(self.record, self.rule, self.saved, given)
 
     def _from_agreeing_forward(self, purpose: derived.Purpose) -> list[Tensor]:
         found = _or_zeros(_from_forward(self.call, purpose), self.outputs)
@@ -193,7 +194,7 @@ class _WrittenDerivative:
             torch.is_grad_enabled() and any(layer.requires_grad for t in inputs for layer in transforms.layers(t))
         )
 
-    def _higher(self) -> derived.Purpose:
+    def _higher_purpose(self) -> derived.Purpose:
         return derived.HIGHER._replace(remedy=derived.HIGHER.remedy.replace("backward", self.rule.name))
 
     def _with_higher_derivatives(self, found: list[Tensor], is_opaque: bool) -> list[Tensor]:
@@ -201,7 +202,7 @@ class _WrittenDerivative:
         if not ((is_opaque or self.record.takes_untracked) and self._is_followed()):
             return found
         try:
-            exact = _or_zeros(_from_forward(self.call, self._higher()), found)
+            exact = _or_zeros(_from_forward(self.call, self._higher_purpose()), found)
         except MissingRuleError as error:
             message = str(error)
             return raise_on_derivative(
@@ -211,7 +212,7 @@ class _WrittenDerivative:
 
     def _with_derivative_of(self, found: list[Tensor], exact: list[Tensor]) -> list[Tensor]:
         """`exact` has the tangents of `forward`, which is tested once their derivative is taken."""
-        purpose, (saved, arguments) = self._higher(), agreement.without_transforms(self.saved, self.arguments)
+        purpose, (saved, arguments) = self._higher_purpose(), agreement.without_transforms(self.saved, self.arguments)
 
         def checked(*same: Tensor) -> list[Tensor]:
             return deferred.times_one_plus(same, agreement.check_forward(self.record, saved, arguments, purpose))

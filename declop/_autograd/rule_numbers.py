@@ -24,7 +24,7 @@ from .rerun_mode import RerunMode, depends_on_escaped
 
 
 class _Verdicts:
-    """By which of the rule's tensors autograd follows."""
+    """What is known of one op's rules. Each key has a flag for each tensor: whether autograd follows it."""
 
     def __init__(self, operator: Operator) -> None:
         self.occasions = collections.Counter[tuple[bool, ...]]()

@@ -57,6 +57,7 @@ def _flags_in(mentioned: Mentioned) -> _ModuleFlags | None:
 
 
 def is_checked(occasion: int) -> bool:
+    """True for the first four occasions, and then for the 8th, the 16th and so on."""
     return occasion <= 4 or occasion.bit_count() == 1
 
 

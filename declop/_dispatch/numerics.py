@@ -60,7 +60,7 @@ def any_of(flags: Sequence[Tensor]) -> Tensor | bool:
 
 
 def differ(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float = 0) -> Tensor | bool:
-    """Whether some element differs by more than half the digits, and the `tolerance`, of its tensor's largest."""
+    """Whether some element differs, relative to its tensor's largest, by over both `tolerance` and half the digits."""
     if [(t.shape, t.dtype) for t in first] != [(t.shape, t.dtype) for t in second]:
         return True
     pairs = [(max(tolerance, epsilon([a]) ** 0.5), widened(a), widened(b)) for a, b in zip(first, second) if a.numel()]

@@ -117,8 +117,8 @@ class WatchedFunction:
         self.operator, self.function = operator, within_outer_calls(function)
         mentioned = Mentioned(object, [function])
         first_calls.of(operator).meet_generators(mentioned)
-        first_calls.of(operator).meet_objects(*mentioned.modules()[:1])
         self.outside = OutsideState(mentioned)
+        first_calls.of(operator).meet_objects(*self.outside.modules[:1])
         self.found: dict[int, Tensor] = {}
         """What it closes over that has a derivative. The tensors of a closure stand for these, in order."""
         self.is_searching, self.depth = True, len(transforms.kinds())
@@ -163,8 +163,9 @@ class WatchedFunction:
 
         if self.is_searching:
             return FreeTensorMode(meet).call(self.function, args, kwargs)
+        # For an op with no written derivative, `rerun_checks` gives this warning.
         if (buffer := self.outside.updated_buffer) is not None and self.operator.definition.has_written_derivative:
-            self._warn_of_update(buffer)  # Without one, the checks of the second run of `forward` see it.
+            self._warn_of_update(buffer)
         with self.outside.restored():
             result = FreeTensorMode(meet).call(self.function, args, kwargs)
         can_walk = torch.is_grad_enabled() and not (self.interrupts or transforms.active())

@@ -76,8 +76,8 @@ def _derive(record: CallRecord, flat: Flat, grad: Any, closed: list[bool], came:
     # The zeros for an unused result would give NaN where its derivative is infinite. If all are unused, they stay.
     all_unused = not any(came[: len(filled)])
     grads = [each if is_used or all_unused else None for each, is_used in zip(filled, came)]
-    function = derived.ForwardAsFunction(operator, map_slots(TensorMeta.of, flat), purpose)
-    function.first_outputs = record.first_outputs
+    metas = map_slots(TensorMeta.of, flat)
+    function = derived.ForwardAsFunction(operator, metas, purpose, first_outputs=record.first_outputs)
     return list(function.vjp(tensors, wanted, grads)[:count])
 
 

@@ -33,13 +33,8 @@ def storage_identity(tensor: Tensor) -> int | None:
 
 
 def has_own_data(tensor: Tensor) -> bool:
-    """Whether it is a dense tensor of no subclass, in no wrapper of a transform."""
-    is_plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
-    return (
-        is_plain
-        and C._has_storage(tensor)
-        and not (tensor.is_nested or tensor.is_meta or T._is_functional_tensor(tensor))
-    )
+    """Whether it is dense, has data, and is in no wrapper of a transform."""
+    return C._has_storage(tensor) and not (tensor.is_nested or tensor.is_meta or T._is_functional_tensor(tensor))
 
 
 def is_sole_owner(tensor: Tensor) -> bool:

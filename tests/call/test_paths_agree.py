@@ -564,9 +564,8 @@ def observe(call, dtype, forms, same, k, mode, order):
     return found, describe(x), describe(y), x._version, list(SEEN)
 
 
-@pytest.mark.filterwarnings(
-    "ignore:.* is NoGrad but has a history"
-)  # It is true, but only the first path would get it.
+# This warning is true of some cases, but it comes once for each op, so only the first path would get it.
+@pytest.mark.filterwarnings("ignore:.* is NoGrad but has a history")
 @pytest.mark.parametrize("name", CALLS)
 @settings(max_examples=50)
 @given(
